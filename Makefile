@@ -1,0 +1,45 @@
+PYTHON ?= python3
+# The model's engine: vLLM beside a GPU, transformers without one.
+EXTRA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,cpu)
+
+BIN := .venv/bin
+# uv does not read pip's settings, so hand it the two that mirrors use.
+UV_SOURCES := $(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
+# Without cached bytecode every process that we start compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup run lint test test-slow bench constraints
+
+setup: .venv/installed-$(EXTRA)
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "forkgym needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+.venv/installed-$(EXTRA): pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(UV_SOURCES) \
+		--constraint constraints.txt --editable '.[$(EXTRA)]' --group dev
+	touch $@
+
+run: setup
+	$(BIN)/gym rollout appworld --limit 2 --group-size 4 --max-turns 3 --max-tokens 96 --out rollouts.jsonl
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+bench: setup
+	$(BIN)/python -m benchmarks.appworld
+
+constraints: | $(BIN)/uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --python-version 3.11 \
+		--python-platform x86_64-manylinux_2_35 --no-header --no-annotate --output-file constraints.txt

@@ -1,0 +1,1 @@
+"""AppWorld: tasks across nine simulated apps, solved by writing Python."""

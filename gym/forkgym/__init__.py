@@ -1,0 +1,1 @@
+"""Agent environments as RL training data."""

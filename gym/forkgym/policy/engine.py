@@ -1,0 +1,70 @@
+"""The protocol between the episode loop and a model: token ids in, token ids out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from forkgym.errors import BadRequest, GymError
+
+if TYPE_CHECKING:
+    from forkgym.policy.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to sample one turn. An engine applies exactly these, never a model's own defaults."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """Every token that was sampled, the end-of-turn token included, each with its logprob."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: Literal["stop", "length"]
+    version: int = 0
+
+
+class Engine(Protocol):
+    """A model that continues a list of token ids."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def max_model_len(self) -> int: ...
+
+    async def generate(
+        self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str
+    ) -> Generation:
+        """Sample one turn. Calls of one `session` share a prefix, and so a replica's cache."""
+        ...
+
+
+class ContextOverflow(BadRequest):
+    """The prompt leaves no room for a reply. Clients recognise this error by its wording."""
+
+    code = "context_length_exceeded"
+
+    def __init__(self, prompt_tokens: int, max_model_len: int):
+        super().__init__(
+            f"This model's maximum context length is {max_model_len} tokens. However, your prompt "
+            f"has {prompt_tokens} tokens, which leaves no room for a reply. Shorten the prompt, "
+            "or raise --max-model-len."
+        )
+
+
+class EngineError(GymError):
+    """The engine is down, stalled or gave a reply that cannot be trusted."""
+
+    status = 502
+    code = "engine_error"

@@ -1,0 +1,1 @@
+"""Runs: schedule groups of rollouts, store them, stream them and report on them."""

@@ -1,0 +1,1 @@
+"""The episode loop, and the advantages of a group of rollouts."""

@@ -1,0 +1,1 @@
+"""The programs: the HTTP service, its embedded model and the command line."""
