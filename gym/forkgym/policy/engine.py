@@ -68,3 +68,30 @@ class EngineError(GymError):
 
     status = 502
     code = "engine_error"
+
+
+def reply_room(prompt_ids: Sequence[int], sampling: Sampling, max_model_len: int) -> int:
+    """How many tokens a reply may have: `max_tokens`, or what is left of the context."""
+    if not prompt_ids:
+        raise BadRequest("The prompt is empty. Give at least one token.")
+    if sampling.max_tokens < 1:
+        raise BadRequest(f"max_tokens must be at least 1, not {sampling.max_tokens}.")
+    if len(prompt_ids) >= max_model_len:
+        raise ContextOverflow(len(prompt_ids), max_model_len)
+    return min(sampling.max_tokens, max_model_len - len(prompt_ids))
+
+
+def check_generation(generation: Generation, source: str = "The engine") -> None:
+    """Refuse a generation that would put a wrong number in front of a trainer."""
+    token_ids, logprobs = generation.token_ids, generation.logprobs
+    if not token_ids or len(token_ids) != len(logprobs):
+        raise EngineError(f"{source} gave {len(token_ids)} token ids and {len(logprobs)} logprobs.")
+    for token, logprob in zip(token_ids, logprobs, strict=True):
+        if type(token) is not int or token < 0:
+            raise EngineError(f"{source} gave {token!r} as a token id.")
+        # vLLM writes -9999 for minus infinity, and rounding can pass zero by a hair.
+        if not (isinstance(logprob, int | float) and -9999 < logprob < 1e-3):
+            raise EngineError(
+                f"{source} gave {logprob} as the logprob of a sampled token. Its logits are "
+                "probably broken: check the weights and their dtype."
+            )

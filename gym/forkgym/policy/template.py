@@ -1,0 +1,82 @@
+"""Chat templates, in the dialect of Jinja that transformers gives them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from forkgym.errors import BadRequest, GymError
+
+if TYPE_CHECKING:
+    from jinja2 import Environment, nodes
+    from jinja2.parser import Parser
+
+
+class ChatTemplate:
+    """`sources` holds a "default" template, and may hold a "tool_use" one."""
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        from jinja2 import TemplateError
+
+        environment = _environment()
+        try:
+            self._templates = {
+                name: environment.from_string(source, globals=dict(special_tokens))
+                for name, source in sources.items()
+            }
+        except TemplateError as error:
+            raise GymError(f"The model's chat template is not valid Jinja: {error}") from error
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        *,
+        generation_prompt: bool = True,
+    ) -> str:
+        ours = {
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": generation_prompt,
+        }
+        if taken := sorted(ours.keys() & variables.keys()):
+            raise BadRequest(f"chat_template_kwargs cannot set {taken[0]}. Remove it.")
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        try:
+            return self._templates[name].render({"documents": None, **variables, **ours})
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise BadRequest(f"The model's chat template refused the messages: {error}") from error
+
+
+def _environment() -> Environment:
+    from jinja2.ext import Extension, loopcontrols
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class GenerationTag(Extension):
+        """`{% generation %}` marks the assistant's text for SFT and renders as its body."""
+
+        tags = {"generation"}
+
+        def parse(self, parser: Parser) -> list[nodes.Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise ValueError(message)

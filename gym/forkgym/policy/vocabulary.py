@@ -1,0 +1,108 @@
+"""Text to token ids and back, such that only a chat template can write a control token.
+
+The underlying tokenizer is told to read every control token as ordinary text, and is given an
+unguessable alias for each. Markup has its control tokens swapped for their aliases and is then
+encoded in one piece, so the text around them splits exactly as it does in the stock tokenizer.
+"""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+BRACKETED = re.compile(r"<\S.*>|\[\S.*\]|◁.+▷")
+SURROGATE = re.compile("[\ud800-\udfff]")
+MATCHING_RULES = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class Vocabulary:
+    """The tokenizer that `spec`, the content of a tokenizer.json, describes."""
+
+    def __init__(self, spec: Mapping[str, Any]) -> None:
+        from tokenizers import AddedToken, Tokenizer
+
+        added = [{**token, "special": _is_control(token)} for token in spec["added_tokens"]]
+        uncut = {**spec, "added_tokens": added, "truncation": None, "padding": None}
+        self._backend = Tokenizer.from_buffer(orjson.dumps(uncut))
+        self._backend.encode_special_tokens = True
+
+        self._secret = "z" + secrets.token_hex(16)
+        self._shielded = re.compile(self._secret + "s([0-9a-f]+)z")
+        controls = {token["content"]: token for token in added if token["special"]}
+        self._aliases = {text: f"{self._secret}a{n}z" for n, text in enumerate(controls)}
+        self._backend.add_tokens(
+            [
+                AddedToken(self._aliases[text], **{rule: token[rule] for rule in MATCHING_RULES})
+                for text, token in controls.items()
+            ]
+        )
+        ids = {token.content: n for n, token in self._backend.get_added_tokens_decoder().items()}
+        self._real_ids = {ids[alias]: ids[text] for text, alias in self._aliases.items()}
+        self.control_ids: frozenset[int] = frozenset(self._real_ids.values())
+        longest_first = sorted(controls, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._longest = max(map(len, controls), default=0)
+        self._beginnings = {
+            text[:n] for text in controls if not text[0].isalnum() for n in range(1, len(text))
+        }
+
+    def shield(self, value: Any) -> Any:
+        """Disguise the control tokens in every string of `value`, to pass it to a template."""
+        if isinstance(value, Mapping):
+            return {self.shield(key): self.shield(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.shield(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        text = self._control.sub(lambda found: self._disguise(found[0]), value)
+        end = len(text.rstrip())  # What the template writes next could complete half a token.
+        for start in range(max(end - self._longest, 0), end):
+            if text[start:end] in self._beginnings:
+                return text[:start] + self._disguise(text[start:end]) + text[end:]
+        return text
+
+    def encode_markup(self, markup: str) -> list[int]:
+        """Encode a template's output: its own control tokens count, shielded ones are text."""
+        text = self._control.sub(lambda found: self._aliases[found[0]], markup)
+        return self.encode(self._shielded.sub(lambda found: bytes.fromhex(found[1]).decode(), text))
+
+    def encode(self, text: str) -> list[int]:
+        """Encode plain text."""
+        encoding = self._encoding(text)
+        ids: list[int] = encoding.ids
+        if not self.control_ids.isdisjoint(ids):  # Some models can also spell one out of pieces.
+            for token, (start, end) in zip(ids, encoding.offsets, strict=True):
+                if token in self.control_ids and end - start > 1:
+                    return self.encode(text[: end - 1]) + self.encode(text[end - 1 :])
+        return [self._real_ids.get(token, token) for token in ids]
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """The characters that each token of plain text covers."""
+        return list(self._encoding(text).offsets)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        # A model's embedding table is often padded, so it can sample an id that an alias took.
+        known = [token for token in token_ids if token not in self._real_ids]
+        return str(self._backend.decode(known, skip_special_tokens=False))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+    def _encoding(self, text: str) -> Encoding:
+        return self._backend.encode(SURROGATE.sub("\ufffd", text), add_special_tokens=False)
+
+    def _disguise(self, text: str) -> str:
+        return f"{self._secret}s{text.encode().hex()}z"
+
+
+def _is_control(token: Mapping[str, Any]) -> bool:
+    """Qwen does not flag <think> as special. Added words and runs of spaces are ordinary."""
+    return bool(token["special"] or BRACKETED.fullmatch(token["content"]))
