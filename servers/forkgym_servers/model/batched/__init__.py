@@ -1,0 +1,1 @@
+"""The engine for machines without vLLM: continuous batching over a transformers model."""

@@ -1,0 +1,151 @@
+"""A transformers model that advances many sequences in one pass.
+
+The new tokens of all sequences lie end to end in one row, without padding. Only attention has
+to tell them apart, so ours replaces the model's own and keeps each sequence's keys and values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from forkgym.errors import GymError
+
+ATTENTION = "forkgym_packed"
+
+
+@dataclass(eq=False)
+class Cache:
+    """The keys and values of `token_ids`, with room for `capacity` tokens."""
+
+    capacity: int
+    token_ids: list[int] = field(default_factory=list)
+    layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+
+    def copy(self, length: int, capacity: int) -> Cache:
+        """A new cache that starts with the first `length` tokens of this one."""
+        copy = Cache(capacity, self.token_ids[:length])
+        for index, (keys, values) in self.layers.items():
+            copy.write(index, 0, keys[:, :, :length], values[:, :, :length])
+        return copy
+
+    def write(
+        self, layer: int, start: int, keys: torch.Tensor, values: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Store a layer's entries from position `start` on, and return all that it now has."""
+        if layer not in self.layers:
+            self.layers[layer] = (self._room_for(keys), self._room_for(values))
+        all_keys, all_values = self.layers[layer]
+        end = start + keys.shape[2]
+        all_keys[:, :, start:end] = keys
+        all_values[:, :, start:end] = values
+        return all_keys[:, :, :end], all_values[:, :, :end]
+
+    def _room_for(self, like: torch.Tensor) -> torch.Tensor:
+        return like.new_empty(1, like.shape[1], self.capacity, like.shape[3])
+
+
+Feed = tuple[Cache, list[int]]
+
+
+class Network:
+    def __init__(self, folder: str) -> None:
+        gpu = torch.cuda.is_available()
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto" if gpu else torch.float32)
+        self._model = model.to("cuda" if gpu else "cpu").eval().requires_grad_(False)
+        config = model.config.get_text_config()
+        self.vocab_size: int = config.vocab_size
+        self.max_positions: int | None = getattr(config, "max_position_embeddings", None)
+        self.bytes_per_token = self._replace_attention()
+
+    def advance(self, feeds: Sequence[Feed]) -> torch.Tensor:
+        """Add tokens to each cache, and return a row of next-token logits for each."""
+        positions = [len(cache.token_ids) + n for cache, new in feeds for n in range(len(new))]
+        ends = list(accumulate(len(new) for _, new in feeds))
+        output = self._model(
+            input_ids=self._tensor([[token for _, new in feeds for token in new]]),
+            position_ids=self._tensor([positions]),
+            logits_to_keep=self._tensor(ends) - 1,
+            use_cache=False,
+            feeds=feeds,
+        )
+        for cache, new in feeds:
+            cache.token_ids += new
+        return output.logits[0].float().cpu()
+
+    def _replace_attention(self) -> int:
+        """Switch to our attention, check it against the model's own, and size a cached token."""
+        tokens = [(7 * n + 100) % self.vocab_size for n in range(8)]
+        expected = self._model(input_ids=self._tensor([tokens])).logits[0, -1].float().cpu()
+        AttentionInterface.register(ATTENTION, _attend)
+        cache = Cache(len(tokens))
+        try:
+            self._model.set_attn_implementation(ATTENTION)
+            self.advance([(cache, tokens[:5])])
+            logits = self.advance([(Cache(3), tokens[2:5]), (cache, tokens[5:])])[1]
+            tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
+            if not (logits - expected).norm() <= tolerance * expected.norm():
+                raise ValueError("batching changes its logits")
+        except Exception as error:
+            raise GymError(
+                f"The transformers engine cannot run a {self._model.config.model_type} model: "
+                f"{error}. Use vLLM, or a model whose layers all have plain attention."
+            ) from error
+        return sum(int(part.nbytes) for pair in cache.layers.values() for part in pair) // len(
+            tokens
+        )
+
+    def _tensor(self, values: Sequence[Any]) -> torch.Tensor:
+        return torch.tensor(values, device=self._model.device)
+
+
+def _attend(
+    module: Any,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    attention_mask: None,
+    *,
+    feeds: Sequence[Feed],
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """Attention for transformers' registry. Inputs are [1, heads, tokens, head size]."""
+    if options.get("softcap") or options.get("s_aux") is not None:
+        raise ValueError("its attention has soft caps or sinks")
+    counts = [len(new) for _, new in feeds]
+    pieces = (tensor.split(counts, dim=2) for tensor in (queries, keys, values))
+    outputs = []
+    for (cache, _), query, key, value in zip(feeds, *pieces, strict=True):
+        key, value = cache.write(module.layer_idx, len(cache.token_ids), key, value)
+        outputs.append(_attend_one(query, key, value, scaling, sliding_window))
+    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+
+
+def _attend_one(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    _, heads, count, size = query.shape
+    if count == 1:
+        if window:
+            keys, values = keys[:, :, -window:], values[:, :, -window:]
+        # Heads that share keys go in as the rows of one query, so the keys are read once.
+        grouped = query.reshape(1, keys.shape[1], -1, size)
+        output = scaled_dot_product_attention(grouped, keys, values, scale=scale)
+        return output.reshape(1, heads, 1, -1)
+    earlier = keys.shape[2] - count
+    visible = keys.new_ones(count, keys.shape[2], dtype=torch.bool).tril_(earlier)
+    if window:
+        visible.triu_(earlier - window + 1)
+    return scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True)

@@ -1,0 +1,48 @@
+"""Downloads a model in a process of its own, because a thread could not be stopped."""
+
+import asyncio
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from forkgym.errors import GymError
+from forkgym.hosting.program import Program
+from forkgym.policy.hub import model_folder
+from forkgym_servers.model.commands import NO_TELEMETRY, PYTHON
+
+MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.py")
+
+
+async def download(name: str, patterns: Sequence[str], *, scratch: Path, log: Path) -> Path:
+    """The folder that holds the model's files. Progress goes to `log`."""
+    if await asyncio.to_thread(Path(name).expanduser().is_dir):
+        return model_folder(name, patterns)
+    result = scratch / "download.json"
+    result.unlink(missing_ok=True)
+    with log.open("ab") as output:
+        command = [*PYTHON, __name__, str(result), name, *patterns]
+        program = await Program.start(command, env={**os.environ, **NO_TELEMETRY}, output=output)
+    try:
+        code = await program.wait()
+    finally:
+        await program.stop()
+    if not result.exists():
+        raise GymError(f"The download of {name} ended with code {code}. See {log}.")
+    outcome = json.loads(result.read_text())
+    if "error" in outcome:
+        raise GymError(outcome["error"])
+    return Path(outcome["folder"])
+
+
+def main(result: str, name: str, *patterns: str) -> None:
+    try:
+        outcome = {"folder": str(model_folder(name, patterns))}
+    except GymError as error:
+        outcome = {"error": str(error)}
+    Path(result).write_text(json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
