@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from appworld.common.utils import answer_to_text
+
 Row = dict[str, Any]
 
 
@@ -65,8 +67,6 @@ def no_checks(changes: Changes, expected: dict[str, Any]) -> Iterable[Check]:
 
 def all_checks(judge: Judge, outcome: Outcome, private: dict[str, Any], answer: Any) -> list[Check]:
     """A scenario's own checks, then those that every task has."""
-    from appworld.common.utils import answer_to_text
-
     checks = list(judge(outcome.changes, private["expected"]))
     if answer is None:
         # Tied to the work, or an agent would earn progress by calling complete_task at once.

@@ -25,7 +25,8 @@ class Scenario:
     """A family of tasks.
 
     The source of `solve` and `judge` is copied into each task with whatever they use, so they may
-    use only the standard library, `toolkit` and `grading`, and what those can be copied with.
+    use only `toolkit`, `grading` and the part of the standard library that AppWorld lets an agent
+    import.
     """
 
     name: str
