@@ -17,7 +17,10 @@ NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_U
 # Left alone, vLLM finds its own address by aiming a socket at a public one.
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 # Environments share the cores, and threads that spin while they wait would starve each other.
-CPU_ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE"}
+CPU_ENVIRONMENT = {
+    "OMP_NUM_THREADS": str(min(max(len(os.sched_getaffinity(0)) // 2, 1), 16)),
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
 VLLM_CPU_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

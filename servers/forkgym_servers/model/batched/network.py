@@ -6,6 +6,7 @@ to tell them apart, so ours replaces the model's own and keeps each sequence's k
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -62,33 +63,36 @@ class Network:
         config = model.config.get_text_config()
         self.vocab_size: int = config.vocab_size
         self.max_positions: int | None = getattr(config, "max_position_embeddings", None)
-        self.bytes_per_token = self._replace_attention()
+        self.bytes_per_token = self._adapt()
 
     def advance(self, feeds: Sequence[Feed]) -> torch.Tensor:
         """Add tokens to each cache, and return a row of next-token logits for each."""
         positions = [len(cache.token_ids) + n for cache, new in feeds for n in range(len(new))]
         ends = list(accumulate(len(new) for _, new in feeds))
-        output = self._model(
-            input_ids=self._tensor([[token for _, new in feeds for token in new]]),
-            position_ids=self._tensor([positions]),
-            logits_to_keep=self._tensor(ends) - 1,
-            use_cache=False,
-            feeds=feeds,
-        )
+        with torch.inference_mode():
+            output = self._model(
+                input_ids=self._tensor([[token for _, new in feeds for token in new]]),
+                position_ids=self._tensor([positions]),
+                logits_to_keep=self._tensor(ends) - 1,
+                use_cache=False,
+                feeds=feeds,
+            )
         for cache, new in feeds:
             cache.token_ids += new
         return output.logits[0].float().cpu()
 
-    def _replace_attention(self) -> int:
-        """Switch to our attention, check it against the model's own, and size a cached token."""
+    def _adapt(self) -> int:
+        """Put in our parts, check the result against the stock model, and size a cached token."""
         tokens = [(7 * n + 100) % self.vocab_size for n in range(8)]
         expected = self._model(input_ids=self._tensor([tokens])).logits[0, -1].float().cpu()
         AttentionInterface.register(ATTENTION, _attend)
         cache = Cache(len(tokens))
         try:
             self._model.set_attn_implementation(ATTENTION)
-            self.advance([(cache, tokens[:5])])
-            logits = self.advance([(Cache(3), tokens[2:5]), (cache, tokens[5:])])[1]
+            _pack_linear_layers(self._model)
+            self.advance([(cache, tokens[:4])])
+            self.advance([(cache, tokens[4:7])])
+            logits = self.advance([(Cache(3), tokens[2:5]), (cache, tokens[7:])])[1]
             tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
             if not (logits - expected).norm() <= tolerance * expected.norm():
                 raise ValueError("batching changes its logits")
@@ -103,6 +107,24 @@ class Network:
 
     def _tensor(self, values: Sequence[Any]) -> torch.Tensor:
         return torch.tensor(values, device=self._model.device)
+
+
+def _pack_linear_layers(model: Any) -> None:
+    """Lay the weights out for oneDNN once, where torch has the operators for it.
+
+    The stock CPU kernel rearranges a weight on every call, which is most of a small batch's time.
+    """
+    onednn = torch.ops.mkldnn
+    operators = all(hasattr(onednn, op) for op in ("_reorder_linear_weight", "_linear_pointwise"))
+    if not (operators and model.device.type == "cpu" and platform.machine() == "x86_64"):
+        return
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear:
+            weight = onednn._reorder_linear_weight(layer.weight, 8)
+            layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+            layer.forward = lambda inputs, weight=weight, bias=layer.bias: onednn._linear_pointwise(
+                inputs, weight, bias, "none", [], ""
+            )
 
 
 def _attend(
@@ -142,8 +164,9 @@ def _attend_one(
             keys, values = keys[:, :, -window:], values[:, :, -window:]
         # Heads that share keys go in as the rows of one query, so the keys are read once.
         grouped = query.reshape(1, keys.shape[1], -1, size)
-        output = scaled_dot_product_attention(grouped, keys, values, scale=scale)
-        return output.reshape(1, heads, 1, -1)
+        scores = (keys @ grouped.mT).mT * (scale or size**-0.5)
+        weights = scores.softmax(-1, dtype=torch.float32).to(values.dtype)
+        return (weights @ values).reshape(1, heads, 1, -1)
     earlier = keys.shape[2] - count
     visible = keys.new_ones(count, keys.shape[2], dtype=torch.bool).tril_(earlier)
     if window:
