@@ -29,7 +29,9 @@ VLLM_CPU_ENVIRONMENT = {
 VLLM_CPU_ARGUMENTS = {
     "dtype": "float32",
     "enforce-eager": True,
-    "max-num-batched-tokens": 256,
+    # A seeded request whose prompt is read in chunks kills vLLM 0.32 on a CPU, with
+    # "CPU Generator does not use offset".
+    "enable-chunked-prefill": False,
     "max-num-seqs": 16,
     "block-size": 32,
     "kv-cache-memory-bytes": 2 << 30,

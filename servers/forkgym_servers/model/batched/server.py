@@ -49,7 +49,7 @@ class Server:
         self._network = Network(folder)
         self._max_model_len = _context_length(max_model_len, self._network.max_positions)
         cache_tokens = max(CACHE_BYTES // self._network.bytes_per_token, self._max_model_len)
-        self._batcher = Batcher(self._network, self._tokenizer, cache_tokens)
+        self.batcher = Batcher(self._network, self._tokenizer, cache_tokens)
 
     async def serve(self, socket: str) -> None:
         app = web.Application(client_max_size=64 << 20)
@@ -62,7 +62,7 @@ class Server:
         try:
             await web.UnixSite(runner, socket, backlog=4096).start()
             print(f"Serving {self._name}, with a context of {self._max_model_len} tokens.")
-            await self._batcher.run()
+            await self.batcher.run()
         finally:
             await runner.cleanup()
 
@@ -84,7 +84,7 @@ class Server:
         room = reply_room(body.prompt, sampling, self._max_model_len)
         if max(body.prompt) >= self._network.vocab_size:
             raise BadRequest(f"Token id {max(body.prompt)} is out of vocabulary.")
-        generation = await self._batcher.generate(
+        generation = await self.batcher.generate(
             body.prompt,
             dataclasses.replace(sampling, max_tokens=room),
             body.stop_token_ids | self._tokenizer.end_of_turn_ids,
