@@ -1,1 +1,44 @@
-"""Agent environments as RL training data."""
+"""Agent environments as RL training data.
+
+Side environments import this package without our dependencies, so every name that needs one is
+loaded on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from forkgym.environment import Action, Environment, Step, Task, ToolCall
+from forkgym.errors import GymError
+
+if TYPE_CHECKING:
+    from forkgym.policy.engine import Engine, Generation, Sampling
+    from forkgym.policy.tokenizer import Tokenizer
+    from forkgym.sampling.linear import rollout
+
+__all__ = [
+    "Action",
+    "Engine",
+    "Environment",
+    "Generation",
+    "GymError",
+    "Sampling",
+    "Step",
+    "Task",
+    "Tokenizer",
+    "ToolCall",
+    "rollout",
+]
+
+_HOMES = {
+    "Engine": "forkgym.policy.engine",
+    "Generation": "forkgym.policy.engine",
+    "Sampling": "forkgym.policy.engine",
+    "Tokenizer": "forkgym.policy.tokenizer",
+    "rollout": "forkgym.sampling.linear",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'forkgym' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,5 +1,8 @@
 """Errors whose message is written for the user: what happened, and what to do about it."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class GymError(Exception):
     """An error to show as it is, with no traceback.
@@ -45,3 +48,16 @@ class Unavailable(GymError):
 
     status = 503
     code = "unavailable"
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or else lists the first few.
+
+    >>> suggest("max_turn", ["max_turns", "seed"])
+    "Did you mean 'max_turns'?"
+    """
+    names = list(known)
+    if nearest := difflib.get_close_matches(name[:200], names[:10_000], n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    more = ", ..." if len(names) > 8 else "."
+    return f"Choose from: {', '.join(names[:8])}{more}" if names else "There are none."

@@ -68,8 +68,8 @@ def main(line: int, argv: list[str]) -> None:
     while reap(program, line):  # Killing a child hands its own children to us.
         for pid in children():
             with contextlib.suppress(ProcessLookupError):
-                if os.getpgid(pid) == program:
-                    os.killpg(program, signal.SIGKILL)
+                if (group := os.getpgid(pid)) != os.getpgrp():
+                    os.killpg(group, signal.SIGKILL)
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.005)
 

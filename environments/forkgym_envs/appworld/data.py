@@ -1,0 +1,111 @@
+"""Reading an AppWorld data root."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forkgym import GymError, Task
+
+STARTER = "starter"
+DATA_VERSION = "0.1.0"
+OFFICIAL_SIZES = {"train": 90, "dev": 57, "test_normal": 168, "test_challenge": 417}
+APPS = (
+    *("admin", "api_docs", "supervisor", "amazon", "phone", "file_system"),
+    *("spotify", "venmo", "gmail", "splitwise", "simple_note", "todoist"),
+)
+GROUND_TRUTH = ("answer", "metadata", "private_data", "public_data", "test_data")
+NOT_FOR_GRADING = ("solution", "compiled_solution", "generator")
+
+
+@dataclass(frozen=True)
+class DataRoot:
+    """A folder that holds AppWorld's `data` folder."""
+
+    path: Path
+
+    @property
+    def data(self) -> Path:
+        return self.path / "data"
+
+    def check(self) -> None:
+        if problem := self.problem():
+            raise GymError(
+                f"{self.path} holds no usable AppWorld data: {problem}. Set APPWORLD_ROOT to the "
+                "folder that contains `data`, or fill it with `gym prepare appworld`. To serve "
+                "only the starter tasks, unset APPWORLD_ROOT."
+            )
+
+    def problem(self) -> str | None:
+        for name in ("", "version.txt", "tasks", *(f"base_dbs/{app}.db" for app in APPS)):
+            if not (self.data / name).exists():
+                return f"{Path('data', name)} is missing"
+        if (version := _text(self.data / "version.txt").strip()) != DATA_VERSION:
+            return f"its version is {version:.20}, and appworld 0.1.3 needs {DATA_VERSION}"
+        return None if self.splits() else "data/datasets lists no split"
+
+    def splits(self) -> list[str]:
+        """The official splits in their usual order, then any of the user's own."""
+        names = {path.stem for path in self.data.glob("datasets/[!.]*.txt")}
+        return [
+            *(name for name in OFFICIAL_SIZES if name in names),
+            *sorted(names - {*OFFICIAL_SIZES}),
+        ]
+
+    def tasks(self, split: str) -> list[Task]:
+        listing = self.data / "datasets" / f"{split}.txt"
+        tasks: dict[str, Task] = {}
+        for number, line in enumerate(_text(listing).splitlines(), 1):
+            if task_id := line.partition(":")[0].strip():  # A tag may follow the colon.
+                if not (self.data / "tasks" / task_id).is_dir():
+                    raise GymError(
+                        f"{listing}, line {number}, names {task_id!r:.60}, which is not in "
+                        f"{self.data / 'tasks'}. Give one task id a line."
+                    )
+                tasks[task_id] = self._task(task_id)
+        return list(tasks.values())
+
+    def solution(self, task_id: str) -> str | None:
+        """Code that solves the task. The test splits have none."""
+        path = self.data / "tasks" / task_id / "ground_truth" / "compiled_solution.py"
+        if not path.exists() or not (source := _text(path).strip()):
+            return None
+        # AppWorld's solutions expect a failed call to return its message, as in `appworld verify`.
+        return f"{source}\n\nrequester.raise_on_failure = False\nsolution(apis, requester)"
+
+    def _task(self, task_id: str) -> Task:
+        folder = self.data / "tasks" / task_id
+        specs = _json(folder / "specs.json")
+        try:
+            if specs["db_version"] != DATA_VERSION:
+                raise ValueError(f"db_version is not {DATA_VERSION}")
+            public = {key: specs[key] for key in ("instruction", "datetime")}
+            public["supervisor"] = specs.get("supervisor") or specs["main_user"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise _damaged(folder / "specs.json", repr(error)) from None
+        truth = folder / "ground_truth"
+        private = {name: _json(truth / f"{name}.json") for name in GROUND_TRUTH}
+        sources = {truth / "evaluation.py", *truth.glob("[!.]*.py")}
+        private["modules"] = {p.stem: _text(p) for p in sources if p.stem not in NOT_FOR_GRADING}
+        return Task(task_id, public | {"root": str(self.path)}, private)
+
+
+def _text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise _damaged(path, getattr(error, "strerror", "it is not UTF-8")) from None
+
+
+def _json(path: Path) -> Any:
+    try:
+        return json.loads(_text(path))
+    except ValueError as error:
+        raise _damaged(path, str(error)) from None
+
+
+def _damaged(path: Path, cause: str) -> GymError:
+    return GymError(f"Cannot use {path}: {cause}. Fix it, or run `gym prepare appworld` again.")

@@ -1,0 +1,120 @@
+"""AppWorld as a forkgym environment. This module loads in the service, without `appworld`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forkgym import Action, Environment, Step, Task
+from forkgym.environment import Message, Rewards
+from forkgym_envs.appworld import actions, metrics, prompt, provision
+from forkgym_envs.appworld.data import STARTER, DataRoot
+
+if TYPE_CHECKING:
+    from forkgym_envs.appworld.runtime.world import World
+
+REQUIREMENTS = Path(__file__).with_name("requirements.txt").read_text().splitlines()
+
+
+class AppWorld(Environment):
+    """AppWorld: everyday tasks across nine simulated apps, solved by writing Python."""
+
+    reward_defaults = {"reward/success": 0.0, "reward/progress": 0.0}
+    tools = (actions.TOOL,)
+    isolation = "sandbox"
+    requirements = [line for line in REQUIREMENTS if not line.startswith("#")]
+
+    @dataclass
+    class Options:
+        root: Path | None = field(
+            default_factory=lambda: Path(r) if (r := os.environ.get("APPWORLD_ROOT")) else None
+        )
+        max_output_chars: int = 200_000
+
+    options: Options
+    world: World
+
+    def __init__(self) -> None:
+        chosen = self.options.root
+        self.official = DataRoot((chosen or self.cache_dir / "official").expanduser().absolute())
+        self.starter = DataRoot(self.cache_dir / f"starter-{provision.starter_version()}")
+
+    @property
+    def splits(self) -> Sequence[str]:  # type: ignore[override]
+        return [*self._official_splits(), STARTER]
+
+    @property
+    def notice(self) -> str:  # type: ignore[override]
+        if self._official_splits():
+            return f"AppWorld's data is read from {self.official.path}."
+        return (
+            "Without AppWorld's official data only `starter` is served: forkgym's own tasks, "
+            "whose scores are not AppWorld scores. Run `gym prepare appworld` for train, dev, "
+            "test_normal and test_challenge, or set APPWORLD_ROOT."
+        )
+
+    def tasks(self, split: str) -> list[Task]:
+        return self._root(split).tasks(split)
+
+    def solution(self, task: Task) -> list[str] | None:
+        source = DataRoot(Path(task.data["root"])).solution(task.id)
+        return [actions.fenced(source)] if source else None
+
+    def install(self) -> None:
+        provision.unpack_apps()
+        provision.build_starter(self.starter.path)
+
+    def prepare(self, source: str | None) -> None:
+        provision.fetch_data(source, self.official)
+
+    @classmethod
+    def summarize(
+        cls, split: str, rewards: Mapping[str, Sequence[Rewards | None]]
+    ) -> dict[str, float | str]:
+        return metrics.summarize(split, rewards)
+
+    def zygote_for(self, split: str) -> str:
+        return str(self._root(split).path)
+
+    def warm(self, zygote: str) -> None:
+        provision.point_appworld_at(Path(zygote))
+        from forkgym_envs.appworld.runtime.world import World
+
+        self.world = World(Path(zygote), self.options.max_output_chars)
+
+    def load(self, task: Task) -> None:
+        self.world.load(task)
+
+    def reset(self, task: Task, seed: int) -> list[Message]:
+        self.world.seed(seed)
+        self.repeatable = True
+        return prompt.opening(task)
+
+    def step(self, action: Action) -> Step:
+        return Step(actions.perform(action, self._execute), done=self.world.task_completed())
+
+    def replayable(self, action: Action, step: Step) -> bool:
+        return self.repeatable
+
+    def evidence(self) -> dict[str, Any]:
+        return self.world.changes()
+
+    def grade(self, task: Task, evidence: Any) -> dict[str, float]:
+        return metrics.rewards(self.world.grade(task, evidence), task.private["test_data"])
+
+    def _execute(self, code: str) -> str:
+        output, repeatable = self.world.execute(code)
+        self.repeatable &= repeatable  # For good: a later step may call what this one defined.
+        return output
+
+    def _root(self, split: str) -> DataRoot:
+        return self.starter if split == STARTER else self.official
+
+    def _official_splits(self) -> list[str]:
+        if not self.options.root and not self.official.data.exists():
+            return []
+        self.official.check()
+        return [split for split in self.official.splits() if split != STARTER]

@@ -1,0 +1,54 @@
+"""An episode's rewards, and AppWorld's own two metrics over many episodes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from forkgym.environment import Rewards
+from forkgym_envs.appworld.data import OFFICIAL_SIZES, STARTER
+
+VARIANTS = 3
+
+
+def rewards(passed: Sequence[str] | None, tests: Sequence[Mapping[str, str]]) -> dict[str, float]:
+    """Score the requirements that passed; None means that the evaluator could not finish.
+
+    Progress counts only tests that doing nothing fails, which is often just half of them.
+    """
+    if passed is None:
+        return {}
+    success = len(passed) == len(tests)
+    earned = [test["requirement"] in passed for test in tests if test["label"] == "no_op_fail"]
+    return {"reward/success": float(success), "reward/progress": fmean(earned or [success])}
+
+
+def summarize(
+    split: str, by_task: Mapping[str, Sequence[Rewards | None]]
+) -> dict[str, float | str]:
+    """TGC and SGC in percent. With several rollouts a task, the mean over those repeats."""
+    if split == STARTER:
+        return {"note": "The starter tasks are forkgym's own. These are not AppWorld scores."}
+    solved = {
+        task_id: scored
+        for task_id, rollouts in by_task.items()
+        if (scored := [rewards["reward/success"] for rewards in rollouts if rewards is not None])
+    }
+    scenarios = defaultdict(list)
+    for task_id, repeats in solved.items():
+        scenarios[task_id.rpartition("_")[0]].append(repeats)
+    whole = [variants for variants in scenarios.values() if len(variants) >= VARIANTS]
+
+    summary: dict[str, float | str] = {}
+    if solved:
+        summary["TGC"] = round(100 * fmean(map(fmean, solved.values())), 1)
+    if whole:
+        passes = [fmean(map(min, zip(*variants, strict=False))) for variants in whole]
+        summary["SGC"] = round(100 * fmean(passes), 1)
+    if len(solved) != OFFICIAL_SIZES.get(split):
+        summary["note"] = (
+            f"{len(solved)} scored tasks and {len(whole)} whole scenarios are not a whole official "
+            "split, so these cannot be compared with published scores."
+        )
+    return summary

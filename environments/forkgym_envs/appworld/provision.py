@@ -1,0 +1,148 @@
+"""Putting AppWorld's apps and data in place. All but `starter_version` needs `appworld`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from forkgym import GymError
+from forkgym_envs.appworld.data import DataRoot
+
+DATA_URL = "https://s3.us-west-2.amazonaws.com/appworld.dev/data-0.1.0.bundle"
+
+
+@functools.cache
+def starter_version() -> str:
+    """A digest of the generator, so that a changed one never serves the last one's tasks."""
+    sources = sorted(Path(__file__).with_name("starter").rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+
+
+def point_appworld_at(root: Path) -> None:
+    """Call this before `appworld` is imported."""
+    os.environ["APPWORLD_ROOT"] = str(root)
+    os.environ["PYTHON_DOTENV_DISABLED"] = "1"  # Else it loads the secrets of any .env above it.
+    os.environ["IPYTHONDIR"] = os.path.join(sys.prefix, "ipython")
+    os.chdir(sys.prefix)  # Tracebacks have the working folder replaced by a dot, even if it is /.
+
+
+def unpack_apps() -> None:
+    """The wheel ships its apps encrypted."""
+    spec = importlib.util.find_spec("appworld")
+    assert spec and spec.origin
+    package = Path(spec.origin).parent
+    if not (done := package / ".unpacked").exists():
+        _unpack(package / ".source" / "apps.bundle", package)
+        done.touch()
+
+
+def build_starter(root: Path) -> None:
+    if root.exists():
+        return
+    print("Generating AppWorld's starter tasks. This happens once.", file=sys.stderr)
+    with _scratch(root.parent, "starter") as scratch:
+        point_appworld_at(scratch)
+        from forkgym_envs.appworld.starter.build import build
+
+        build(scratch)
+        scratch.rename(root)
+
+
+def fetch_data(source: str | None, root: DataRoot) -> None:
+    """Fill `root` from a URL or a file. What it held stays until the new data is complete."""
+    source = source or DATA_URL
+    with _scratch(root.path, "data") as scratch:
+        if source.startswith(("http://", "https://")):
+            bundle = scratch / "data.bundle"
+            _download(source, bundle)
+        elif not (bundle := Path(source).expanduser().absolute()).is_file():
+            raise GymError(f"There is no file {bundle}. Download it from {DATA_URL}.")
+        fresh = DataRoot(scratch / "new")
+        try:
+            _unpack(bundle, fresh.path)
+            problem = fresh.problem()
+            counts = {} if problem else {s: len(fresh.tasks(s)) for s in fresh.splits()}
+        except OSError:
+            raise
+        except Exception as error:  # Wrong bytes fail in decryption, unzipping or reading.
+            problem = str(error) if isinstance(error, GymError) else "it is cut short or no bundle"
+        if problem:
+            raise GymError(
+                f"{source} is not AppWorld's data: {problem}. Nothing was changed. "
+                f"The right file is at {DATA_URL}."
+            )
+        _replace(root, fresh)
+    splits = ", ".join(f"{split} ({count} tasks)" for split, count in counts.items())
+    print(f"AppWorld's data is ready in {root.path}: {splits}.", file=sys.stderr)
+
+
+def _replace(root: DataRoot, fresh: DataRoot) -> None:
+    """Earlier data is moved aside, not deleted: it may hold splits and tasks of the user's own."""
+    if not os.path.lexists(root.data):
+        fresh.data.rename(root.data)
+        return
+    names = (root.path / f"data.previous{n or ''}" for n in itertools.count())
+    previous = root.data.rename(next(name for name in names if not os.path.lexists(name)))
+    fresh.data.rename(root.data)
+    print(f"The earlier data is now in {previous}. Delete it when you like.", file=sys.stderr)
+
+
+def _download(url: str, target: Path) -> None:
+    import httpx
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    console.print(f"Downloading {url}")
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    try:
+        with (
+            httpx.stream("GET", url, follow_redirects=True, timeout=60) as reply,
+            target.open("wb") as file,
+        ):
+            if reply.status_code != 200:
+                raise httpx.HTTPError(f"the server answered {reply.status_code}")
+            with Progress(*columns, console=console) as progress:
+                task = progress.add_task(
+                    "", total=int(reply.headers.get("Content-Length", 0)) or None
+                )
+                for chunk in reply.iter_bytes():
+                    progress.advance(task, file.write(chunk))
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise GymError(
+            f"Could not download {url}: {error}. Nothing was changed. Without internet access "
+            "here, fetch the file elsewhere and run `gym prepare appworld --from FILE`."
+        ) from None
+
+
+def _unpack(bundle: Path, folder: Path) -> None:
+    point_appworld_at(folder)
+    from appworld.common.constants import PASSWORD, SALT
+    from appworld.common.utils import unpack_bundle
+
+    unpack_bundle(str(bundle), str(folder), PASSWORD, SALT)
+
+
+@contextlib.contextmanager
+def _scratch(parent: Path, purpose: str) -> Iterator[Path]:
+    """A folder beside the target, so that a rename completes the work at once."""
+    scratch = parent / f".incomplete-{purpose}"
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)  # What an interrupted attempt left.
+        scratch.mkdir(parents=True)
+        yield scratch
+    except OSError as error:
+        raise GymError(
+            f"Cannot write to {parent}: {error.strerror}. Make room there, or choose another "
+            "folder with APPWORLD_ROOT or GYM_CACHE_DIR."
+        ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

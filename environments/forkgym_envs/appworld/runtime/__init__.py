@@ -1,0 +1,1 @@
+"""Real AppWorld, arranged for forking. Imported only in its side environment."""

@@ -1,0 +1,62 @@
+"""Running a task's own evaluator on a start and an end state."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from appworld.collections.models import ModelCollection, ModelCollectionPair
+from appworld.evaluator import TestTracker
+from munch import munchify
+
+from forkgym import Task
+from forkgym_envs.appworld.data import APPS
+from forkgym_envs.appworld.runtime.databases import Databases
+
+
+class Sources:
+    """Imports the evaluator and its neighbours from text, since a grader can read no data file."""
+
+    def __init__(self, sources: Mapping[str, str]) -> None:
+        self._sources = sources
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in self._sources else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        exec(compile(self._sources[name], f"{name}.py", "exec", dont_inherit=True), vars(module))
+
+
+def collection(databases: Databases) -> Any:
+    """AppWorld's view of one state. Making it resets the counters, so it is made in the zygote."""
+    return ModelCollection.load(databases.home, databases.home, load_apps=[*APPS[1:], APPS[0]])
+
+
+def passed_requirements(task: Task, start: Any, end: Any) -> list[str]:
+    """The requirements whose tests pass, for two of `collection`."""
+    sources, evaluator = Sources(task.private["modules"]), ModuleType("evaluation")
+    sys.meta_path.append(sources)
+    try:
+        sources.exec_module(evaluator)
+    finally:
+        sys.meta_path.remove(sources)
+    models = ModelCollectionPair(start.to_db_home_path, start, end.to_db_home_path, end)
+    test = TestTracker(task.private["test_data"], task.private["metadata"]["difficulty"])
+    evaluator.evaluate(
+        test=test,
+        public_data=munchify(task.private["public_data"]),
+        private_data=munchify(task.private["private_data"]),
+        main_user=models.start.admin.MainUser.find_one(**task.data["supervisor"]),
+        models=models,
+        ground_truth_answer=task.private["answer"],
+    )
+    if test.total_count != test.num_tests:
+        raise ValueError(f"Only {test.total_count} of {test.num_tests} tests were run.")
+    return [passed["requirement"] for passed in test.passes]

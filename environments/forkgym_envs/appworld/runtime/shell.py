@@ -1,0 +1,89 @@
+"""Stock AppWorld's `execute`, without the files, the alarm and the unbounded output."""
+
+from __future__ import annotations
+
+import io
+import sys
+import traceback
+from datetime import datetime
+from types import SimpleNamespace
+from typing import Any
+
+import IPython.utils.capture
+from appworld.apps import get_all_apps
+from appworld.common.safety_guard import SafetyGuard
+from appworld.environment import AppWorld, AppWorldInitDefaults
+from IPython.terminal.embed import InteractiveShellEmbed
+from traitlets.config.loader import Config
+
+from forkgym_envs.appworld.runtime.code import Code
+
+CUT = "\n[The output was cut after {} characters.]"
+
+
+class Shell(AppWorld):  # type: ignore[misc]
+    """Stock's constructor loads a task and writes folders, so this one only sets what remains."""
+
+    def __init__(self, db_home: str, now: datetime, max_output_chars: int) -> None:
+        for name, default in AppWorldInitDefaults():
+            setattr(self, name, default)
+        self.timeout_seconds = None  # An alarm can be swallowed. The service kills from outside.
+        self.task = SimpleNamespace(datetime=now, allowed_apps=get_all_apps(skip_admin=True))
+        self.models_to_db_home_path = self.models_from_db_home_path = db_home
+        self.output_db_home_path_on_disk = None
+        self.environment_io: list[Any] = []
+        self.num_interactions = 0
+        self.max_output_chars = max_output_chars
+        self.shell = _ipython()
+        self._execute_preamble()
+        self.safety_guard = SafetyGuard()
+        _bound_captured_output(max_output_chars)
+
+    def run(self, code: Code) -> str:
+        """What stock's `execute` returns, and an observation too where that would raise."""
+        self.raise_on_unsafe_syntax = code.needs_safety_scan
+        try:
+            output: str = self.execute(code.source)
+        except MemoryError:
+            raise
+        except BaseException as error:
+            self.safety_guard.disable()
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            output = f"Execution failed. Traceback:\n{summary}"
+        self.environment_io.clear()
+        self.requester.reset_requests()
+        if len(output) > self.max_output_chars:
+            return output[: self.max_output_chars] + CUT.format(self.max_output_chars)
+        return output
+
+    def _shell_run_cell(self, code: str) -> Any:
+        result = self.shell.run_cell(code)
+        if isinstance(result.error_in_exec, MemoryError):
+            raise MemoryError  # The host undoes the step, which also frees what it still holds.
+        return result
+
+    def _save_state(self, directory: str) -> None:
+        pass
+
+    def save_logs(self) -> None:
+        pass
+
+
+def _ipython() -> Any:
+    excepthook = sys.excepthook
+    shell = InteractiveShellEmbed(config=Config({"HistoryManager": {"enabled": False}}))
+    sys.excepthook = excepthook
+    shell.ast_node_interactivity = "none"
+    shell.showtraceback = lambda *_, **__: None  # Costly, and `execute` writes its own.
+    return shell
+
+
+def _bound_captured_output(limit: int) -> None:
+    class BoundedText(io.StringIO):
+        def write(self, text: str) -> int:
+            if not isinstance(text, str) or self.tell() + len(text) <= limit:
+                return super().write(text)
+            super().write(text[: max(limit + 1 - self.tell(), 0)])
+            return len(text)
+
+    IPython.utils.capture.StringIO = BoundedText

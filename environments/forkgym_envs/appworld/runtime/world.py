@@ -1,0 +1,86 @@
+"""One AppWorld, carried through the fork server: warmed, given a task, then played or graded."""
+
+from __future__ import annotations
+
+import random
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from appworld.apps.api_lib import set_local_date_and_time
+from appworld.common.constants import DEFAULT_SYSTEM_DATETIME
+from appworld.common.utils import GCThreshold
+
+from forkgym import Task
+from forkgym_envs.appworld.runtime import evaluation, patches
+from forkgym_envs.appworld.runtime.code import Code
+from forkgym_envs.appworld.runtime.databases import Databases
+from forkgym_envs.appworld.runtime.shell import Shell
+from forkgym_envs.appworld.runtime.warmup import warm_up
+
+STOCK_SEED = 100
+COMPLETE = ("success", "fail")
+
+
+class World:
+    def __init__(self, root: Path, max_output_chars: int) -> None:
+        GCThreshold.set()
+        patches.apply()
+        self._data = root / "data"
+        base = self._data / "base_dbs"
+        self._start, self._end = Databases("start"), Databases("end")
+        self._start.restore(base)
+        self._end.restore(base)
+
+        def new_shell() -> Shell:
+            return Shell(self._end.home, DEFAULT_SYSTEM_DATETIME, max_output_chars)
+
+        warm_up(new_shell(), self._start, self._end)
+        self._end.restore(base)
+        self._views = evaluation.collection(self._start), evaluation.collection(self._end)
+        self._shell = new_shell()
+
+    def load(self, task: Task) -> None:
+        for databases in (self._start, self._end):
+            databases.load_task(self._data / "tasks" / task.id / "dbs")
+        set_local_date_and_time(datetime.fromisoformat(task.data["datetime"]))
+
+    def seed(self, seed: int) -> None:
+        random.seed(STOCK_SEED + seed)
+
+    def execute(self, source: str) -> tuple[str, bool]:
+        """The code's output, and whether running it again should repeat it."""
+        code = Code(source)
+        output = self._shell.run(code)
+        return output, code.repeatable and " at 0x" not in output
+
+    def task_completed(self) -> bool:
+        row = self._end.connections["supervisor"].execute("SELECT status FROM tasks").fetchone()
+        return row is not None and row[0] in COMPLETE
+
+    def changes(self) -> dict[str, Any]:
+        return self._end.changes()
+
+    def grade(self, task: Task, changes: Any) -> list[str] | None:
+        """The requirements that pass, or None if the policy's changes break the evaluation."""
+        start, end = self._views
+        try:
+            self._end.replay(changes)
+            return evaluation.passed_requirements(task, start, end)
+        except MemoryError:
+            raise
+        except Exception:
+            self._check_evaluator(task)
+            return None
+
+    def _check_evaluator(self, task: Task) -> None:
+        """The policy is to blame only if the evaluator copes with an untouched world."""
+        start, _ = self._views
+        try:
+            evaluation.passed_requirements(task, start, start)
+        except MemoryError:
+            raise
+        except Exception as error:  # Its text may quote expected values, so only the log gets it.
+            raise RuntimeError(
+                f"The evaluator of {task.id} raised {type(error).__name__}. See the service's log."
+            ) from error

@@ -1,0 +1,25 @@
+"""Typed clients for a forkgym service, sync and async.
+
+Every call that changes something carries a turn or an idempotency key, so a lost reply is retried
+and nothing happens twice. Errors are `forkgym.GymError`, with the service's `status` and `code`.
+"""
+
+from forkgym.client.asynchronous import AsyncClient, AsyncEpisode, AsyncRun
+from forkgym.client.calls import EnvInfo
+from forkgym.client.synchronous import Client, Episode, Run
+from forkgym.episode import State
+from forkgym.records import Group, Rollout, RunStatus
+
+__all__ = [
+    "AsyncClient",
+    "AsyncEpisode",
+    "AsyncRun",
+    "Client",
+    "EnvInfo",
+    "Episode",
+    "Group",
+    "Rollout",
+    "Run",
+    "RunStatus",
+    "State",
+]

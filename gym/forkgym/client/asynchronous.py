@@ -1,0 +1,180 @@
+"""The async client, on aiohttp, which stays cheap with thousands of calls in flight."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, cast
+
+import orjson
+
+from forkgym.client import calls
+from forkgym.environment import Action
+from forkgym.episode import State
+from forkgym.records import Group, RunStatus
+
+if TYPE_CHECKING:
+    import aiohttp
+
+
+class AsyncClient:
+    """The twin of `Client`. Its episodes can be handed to `forkgym.rollout`."""
+
+    def __init__(
+        self,
+        url: str = calls.DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float = 7200,
+        retries: int = 5,
+    ) -> None:
+        self._url, self._timeout, self._retries = calls.checked_url(url), timeout, retries
+        self._headers = calls.credentials(api_key)
+        self._session: aiohttp.ClientSession | None = None
+        self._tools: dict[str, list[dict[str, Any]]] = {}
+
+    async def envs(self) -> list[calls.EnvInfo]:
+        return list((await self._send(calls.envs()))["envs"])
+
+    async def tasks(self, env: str, split: str | None = None) -> list[str]:
+        """The ids of a split's tasks."""
+        pages = [await self._send(calls.tasks(env, split, None))]
+        while pages[-1]["next"]:
+            pages.append(await self._send(calls.tasks(env, split, pages[-1]["next"])))
+        return [task["id"] for page in pages for task in page["tasks"]]
+
+    async def reset(
+        self, env: str, task_id: str, *, split: str | None = None, seed: int = 0
+    ) -> AsyncEpisode:
+        if env not in self._tools:
+            self._tools = {info["name"]: info["tools"] for info in await self.envs()}
+        state = calls.state_from(await self._send(calls.reset(env, task_id, split, seed)))
+        return AsyncEpisode(self, state, self._tools[env])
+
+    async def start_run(self, env: str, **settings: Any) -> AsyncRun:
+        return AsyncRun(self, (await self._send(calls.start_run(env, settings)))["run_id"])
+
+    def run(self, run_id: str) -> AsyncRun:
+        """A run that was started earlier."""
+        return AsyncRun(self, run_id)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+            self._session = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _request(self, call: calls.Call, silence: float) -> aiohttp.ClientResponse:
+        import aiohttp
+        import yarl
+
+        if self._session is None:
+            connector = aiohttp.TCPConnector(limit=0)
+            self._session = aiohttp.ClientSession(connector=connector, headers=self._headers)
+        return await self._session.request(
+            call.method,
+            yarl.URL(self._url + call.path, encoded=True),
+            data=call.body,
+            headers=call.headers,
+            timeout=aiohttp.ClientTimeout(sock_connect=calls.CONNECT_TIMEOUT, sock_read=silence),
+        )
+
+    async def _send(self, call: calls.Call) -> Any:
+        from aiohttp import ClientError
+
+        patience = calls.Patience(self._url, self._retries)
+        while True:
+            try:
+                async with await self._request(call, self._timeout) as reply:
+                    body = await reply.read()
+            except (ClientError, TimeoutError) as error:
+                await asyncio.sleep(patience.after_silence(error))
+                continue
+            if reply.ok:
+                return orjson.loads(body)
+            await asyncio.sleep(patience.after_error(reply.status, reply.headers, body))
+
+    async def _follow(self, reader: calls.Reader) -> AsyncIterator[Group]:
+        from aiohttp import ClientError
+
+        patience = calls.Patience(self._url, self._retries)
+        while True:
+            cause: object = "the stream broke off"
+            try:
+                async with await self._request(reader.connect(), calls.SILENCE_TIMEOUT) as reply:
+                    if not reply.ok:
+                        body = await reply.read()
+                        await asyncio.sleep(patience.after_error(reply.status, reply.headers, body))
+                        continue
+                    async for chunk in reply.content.iter_any():
+                        patience = calls.Patience(self._url, self._retries)
+                        for group in reader.feed(chunk):
+                            yield group
+            except (ClientError, TimeoutError) as error:
+                cause = error
+            if reader.finished():
+                return
+            await asyncio.sleep(patience.after_silence(cause))
+
+
+class AsyncEpisode:
+    """A live episode. `state` is the latest; leaving an `async with` block closes it."""
+
+    def __init__(self, client: AsyncClient, state: State, tools: Sequence[Mapping[str, Any]]):
+        self.state, self.tools = state, tools
+        self._client = client
+        self._closed = False
+
+    async def step(self, action: str | Action | Mapping[str, Any]) -> State:
+        return await self._update(calls.step(self.state, action))
+
+    async def reward(self) -> State:
+        """Score the episode now. It can go on afterwards."""
+        return await self._update(calls.reward(self.state))
+
+    async def fork(self, count: int = 1) -> list[AsyncEpisode]:
+        states = (await self._client._send(calls.fork(self.state, count)))["episodes"]
+        return [AsyncEpisode(self._client, calls.state_from(s), self.tools) for s in states]
+
+    async def close(self) -> State:
+        """Delete the episode, and return its final state, scored."""
+        if not self._closed:
+            await self._update(calls.delete(self.state))
+            self._closed = True
+        return self.state
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _update(self, call: calls.Call) -> State:
+        self.state = calls.state_from(await self._client._send(call))
+        return self.state
+
+
+class AsyncRun:
+    def __init__(self, client: AsyncClient, run_id: str) -> None:
+        self.id = run_id
+        self._client = client
+
+    async def status(self) -> RunStatus:
+        return cast(RunStatus, await self._client._send(calls.run_status(self.id)))
+
+    def groups(
+        self, *, consumer: str | None = None, after: int | None = None
+    ) -> AsyncIterator[Group]:
+        """Groups from `after` or the consumer's last ack, as they end. Raises if the run fails."""
+        return self._client._follow(calls.Reader(self.id, consumer, after))
+
+    async def ack(self, consumer: str, seq: int) -> None:
+        await self._client._send(calls.ack(self.id, consumer, seq))
+
+    async def cancel(self) -> RunStatus:
+        return cast(RunStatus, await self._client._send(calls.cancel(self.id)))

@@ -1,0 +1,155 @@
+"""The blocking client, on httpx."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, cast
+
+import httpx
+import orjson
+
+from forkgym.client import calls
+from forkgym.environment import Action
+from forkgym.episode import State
+from forkgym.records import Group, RunStatus
+
+
+class Client:
+    """`api_key` defaults to GYM_API_KEY. `timeout` bounds the wait for one reply, in seconds."""
+
+    def __init__(
+        self,
+        url: str = calls.DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float = 7200,
+        retries: int = 5,
+    ) -> None:
+        self._url, self._retries = calls.checked_url(url), retries
+        self._http = httpx.Client(
+            base_url=self._url,
+            headers=calls.credentials(api_key),
+            timeout=httpx.Timeout(timeout, connect=calls.CONNECT_TIMEOUT),
+            limits=httpx.Limits(max_connections=None),
+            trust_env=False,  # A cluster's proxy is for the internet, and cuts long steps short.
+        )
+
+    def envs(self) -> list[calls.EnvInfo]:
+        return list(self._send(calls.envs())["envs"])
+
+    def tasks(self, env: str, split: str | None = None) -> list[str]:
+        """The ids of a split's tasks."""
+        pages = [self._send(calls.tasks(env, split, None))]
+        while pages[-1]["next"]:
+            pages.append(self._send(calls.tasks(env, split, pages[-1]["next"])))
+        return [task["id"] for page in pages for task in page["tasks"]]
+
+    def reset(self, env: str, task_id: str, *, split: str | None = None, seed: int = 0) -> Episode:
+        return Episode(self, calls.state_from(self._send(calls.reset(env, task_id, split, seed))))
+
+    def start_run(self, env: str, **settings: Any) -> Run:
+        return Run(self, self._send(calls.start_run(env, settings))["run_id"])
+
+    def run(self, run_id: str) -> Run:
+        """A run that was started earlier."""
+        return Run(self, run_id)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, call: calls.Call) -> Any:
+        patience = calls.Patience(self._url, self._retries)
+        while True:
+            try:
+                reply = self._http.request(
+                    call.method, call.path, content=call.body, headers=call.headers
+                )
+            except httpx.TransportError as error:
+                time.sleep(patience.after_silence(error))
+                continue
+            if reply.is_success:
+                return orjson.loads(reply.content)
+            time.sleep(patience.after_error(reply.status_code, reply.headers, reply.content))
+
+    def _follow(self, reader: calls.Reader) -> Iterator[Group]:
+        patience = calls.Patience(self._url, self._retries)
+        timeout = httpx.Timeout(calls.SILENCE_TIMEOUT, connect=calls.CONNECT_TIMEOUT)
+        while True:
+            cause: object = "the stream broke off"
+            try:
+                with self._http.stream("GET", reader.connect().path, timeout=timeout) as reply:
+                    if not reply.is_success:
+                        body = reply.read()
+                        time.sleep(patience.after_error(reply.status_code, reply.headers, body))
+                        continue
+                    for chunk in reply.iter_bytes():
+                        patience = calls.Patience(self._url, self._retries)
+                        yield from reader.feed(chunk)
+            except httpx.TransportError as error:
+                cause = error
+            if reader.finished():
+                return
+            time.sleep(patience.after_silence(cause))
+
+
+class Episode:
+    """A live episode. `state` is the latest; leaving a `with` block closes it."""
+
+    def __init__(self, client: Client, state: State) -> None:
+        self.state = state
+        self._client = client
+        self._closed = False
+
+    def step(self, action: str | Action | Mapping[str, Any]) -> State:
+        return self._update(calls.step(self.state, action))
+
+    def reward(self) -> State:
+        """Score the episode now. It can go on afterwards."""
+        return self._update(calls.reward(self.state))
+
+    def fork(self, count: int = 1) -> list[Episode]:
+        states = self._client._send(calls.fork(self.state, count))["episodes"]
+        return [Episode(self._client, calls.state_from(state)) for state in states]
+
+    def close(self) -> State:
+        """Delete the episode, and return its final state, scored."""
+        if not self._closed:
+            self._update(calls.delete(self.state))
+            self._closed = True
+        return self.state
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _update(self, call: calls.Call) -> State:
+        self.state = calls.state_from(self._client._send(call))
+        return self.state
+
+
+class Run:
+    def __init__(self, client: Client, run_id: str) -> None:
+        self.id = run_id
+        self._client = client
+
+    def status(self) -> RunStatus:
+        return cast(RunStatus, self._client._send(calls.run_status(self.id)))
+
+    def groups(self, *, consumer: str | None = None, after: int | None = None) -> Iterator[Group]:
+        """Groups from `after` or the consumer's last ack, as they end. Raises if the run fails."""
+        return self._client._follow(calls.Reader(self.id, consumer, after))
+
+    def ack(self, consumer: str, seq: int) -> None:
+        self._client._send(calls.ack(self.id, consumer, seq))
+
+    def cancel(self) -> RunStatus:
+        return cast(RunStatus, self._client._send(calls.cancel(self.id)))

@@ -1,0 +1,156 @@
+"""The contract that an environment fulfils. Standard library only: side environments import it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from forkgym.errors import BadRequest
+
+Message = dict[str, Any]
+Observation = str | list[Message]
+Rewards = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One problem. `private` is for grading, and never reaches a sandboxed episode."""
+
+    id: str
+    data: Mapping[str, Any] = field(default_factory=dict)
+    private: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call as the model wrote it: `arguments` is text, and may not be valid JSON."""
+
+    name: str
+    arguments: str
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Action:
+    """One turn of the assistant."""
+
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    """The answer to an action. `done` is a natural end, `truncated` an end by some limit."""
+
+    observation: Observation
+    done: bool = False
+    _: KW_ONLY
+    truncated: bool = False
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Environment:
+    """Tasks, and the world that one episode plays in. Each episode gets its own instance.
+
+    Write `tasks`, `reset`, `step` and `reward`; any method may be `async`. All else is optional.
+    """
+
+    reward_defaults: ClassVar[Rewards] = {"reward/success": 0.0}
+    """Every reward key, with its value until the episode is scored."""
+
+    splits: Sequence[str] = ("train",)
+    """The first one is the default."""
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    """Tools offered to the model, as OpenAI's function schemas."""
+
+    notice: str = ""
+    """A line for the user when the service starts."""
+
+    isolation: ClassVar[Literal["none", "process", "sandbox"]] = "none"
+    """Where an episode lives: in the service, in a forked process, or in a confined one."""
+
+    requirements: ClassVar[Sequence[str]] = ()
+    """Packages for a Python environment of its own. Import them inside methods."""
+
+    options: Any
+    """An instance of the nested dataclass `Options`, if there is one, filled from config."""
+
+    cache_dir: Path
+    """A folder of this environment's own for downloads and generated data."""
+
+    def tasks(self, split: str) -> Sequence[Task] | Awaitable[Sequence[Task]]:
+        raise NotImplementedError(f"{type(self).__name__} needs a tasks(split) method.")
+
+    def reset(self, task: Task, seed: int) -> Observation | Awaitable[Observation]:
+        raise NotImplementedError(f"{type(self).__name__} needs a reset(task, seed) method.")
+
+    def step(self, action: Action) -> Step | Awaitable[Step]:
+        raise NotImplementedError(f"{type(self).__name__} needs a step(action) method.")
+
+    def reward(self) -> Rewards | Awaitable[Rewards]:
+        """The episode's total so far. It may be asked for at any turn, and changes nothing."""
+        raise NotImplementedError(f"{type(self).__name__} needs reward(), or evidence and grade.")
+
+    def close(self) -> Awaitable[None] | None:
+        """Release what the episode holds outside its process."""
+        return None
+
+    def solution(self, task: Task) -> Sequence[Action | str] | None:
+        """The actions that solve `task`, for `--policy reference`."""
+        return None
+
+    # Grading apart. Define both, in place of reward().
+
+    def evidence(self) -> Any:
+        """What the episode has done so far, as JSON values. Collected after every step."""
+        raise NotImplementedError(f"{type(self).__name__} has grade(), so it needs evidence().")
+
+    def grade(self, task: Task, evidence: Any) -> Rewards | Awaitable[Rewards]:
+        """Score `evidence` on an instance that played no episode. A sandbox may have forged it."""
+        raise NotImplementedError
+
+    # Data and reports.
+
+    def install(self) -> Awaitable[None] | None:
+        """Make what episodes need, if it is missing. Runs at each start, on its own instance."""
+        return None
+
+    def prepare(self, source: str | None) -> Awaitable[None] | None:
+        """Fetch the data, for `gym prepare`. `source` is the file or URL given with `--from`."""
+        raise BadRequest(f"{type(self).__name__} has no data to prepare; serve it as it is.")
+
+    @classmethod
+    def summarize(
+        cls, split: str, rewards: Mapping[str, Sequence[Rewards | None]]
+    ) -> Mapping[str, float | str]:
+        """Extra rows for a report, from each task's rewards. A failed rollout is None."""
+        return {}
+
+    # The fork server: zygote -> template -> episode -> branch. Unused without a process.
+
+    def zygote_for(self, split: str) -> str:
+        """Name the zygote that serves `split`, if splits need differently warmed ones."""
+        return ""
+
+    def warm(self, zygote: str) -> Awaitable[None] | None:
+        """Do the work that all tasks share. Episodes inherit the memory, so load no answers."""
+        return None
+
+    def load(self, task: Task) -> Awaitable[None] | None:
+        """Do the work that all episodes and graders of `task` share."""
+        return None
+
+    def replayable(self, action: Action, step: Step) -> bool:
+        """Whether `action`, played again from the same state, must lead to the same state.
+
+        A lost sandbox is restored from a standby fork, taken after every step. A true answer
+        saves that fork, since the step can be replayed. Defining this promises the same of `reset`.
+        """
+        return False
+
+
+def overrides(environment: type[Environment], method: str) -> bool:
+    return getattr(environment, method) is not getattr(Environment, method)

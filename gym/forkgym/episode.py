@@ -1,0 +1,81 @@
+"""An episode as its player sees it, the same inside the service and through the client."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from forkgym.environment import Action, Message, ToolCall
+
+Failure = dict[str, str]
+"""The `kind` and `message` of why the service, not the policy, could not finish an episode."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """An episode after `turn` actions. Until `scored`, the rewards are the defaults."""
+
+    episode_id: str
+    turn: int
+    observation: list[Message]
+    reward: float
+    rewards: dict[str, float]
+    scored: bool = False
+    terminated: bool = False
+    truncated: bool = False
+    stop_reason: str | None = None
+    failure: Failure | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+    @property
+    def text(self) -> str:
+        """The observation's messages as one text."""
+        return "\n\n".join(message["content"] for message in self.observation)
+
+
+class Episode(Protocol):
+    @property
+    def state(self) -> State: ...
+
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]: ...
+
+    async def step(self, action: Action) -> State: ...
+
+    async def close(self) -> State:
+        """End the episode, and return its final state, scored."""
+        ...
+
+
+def action_from(message: str | Mapping[str, Any] | Action) -> Action:
+    """The action in an assistant's text or OpenAI-shaped message.
+
+    >>> action_from({"content": None, "tool_calls": [{"function": {"name": "f", "arguments": {}}}]})
+    Action(text='', tool_calls=(ToolCall(name='f', arguments='{}', id='call_0'),))
+    """
+    if isinstance(message, Action):
+        return message
+    if isinstance(message, str):
+        return Action(message)
+    calls = []
+    for index, call in enumerate(message.get("tool_calls") or ()):
+        name, arguments = call["function"]["name"], call["function"].get("arguments", "{}")
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        calls.append(ToolCall(name, text, call.get("id") or f"call_{index}"))
+    return Action(message.get("content") or "", tuple(calls))
+
+
+def message_from(action: Action) -> Message:
+    message: Message = {"role": "assistant", "content": action.text}
+    if action.tool_calls:
+        message["tool_calls"] = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in action.tool_calls
+        ]
+    return message

@@ -1,0 +1,78 @@
+"""Checks on what an environment returns, so that nothing malformed reaches a client or trainer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from forkgym.environment import Action, Message, Rewards, Step
+from forkgym.hosting.host import EnvironmentFailure
+
+MESSAGE_KEYS = ("role", "content", "tool_call_id", "name")
+
+
+def _text(value: str) -> str:
+    """`value` without lone surrogates, which neither JSON nor a tokenizer takes."""
+    return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def _messages(observation: Any, roles: tuple[str, ...]) -> list[Message]:
+    if isinstance(observation, str):
+        return [{"role": "user", "content": _text(observation)}]
+    if not isinstance(observation, list | tuple) or not observation:
+        raise EnvironmentFailure(
+            f"An observation must be text or a list of chat messages, not {observation!r:.80}."
+        )
+    for message in observation:
+        if (
+            not isinstance(message, Mapping)
+            or message.get("role") not in roles
+            or "content" not in message
+            or not all(isinstance(message.get(key, ""), str) for key in MESSAGE_KEYS)
+        ):
+            raise EnvironmentFailure(
+                f"Each message of this observation needs a role ({', '.join(roles)}) and text as "
+                f"its content, unlike {message!r:.80}."
+            )
+    return [{key: _text(m[key]) for key in MESSAGE_KEYS if key in m} for m in observation]
+
+
+def opening(observation: Any) -> list[Message]:
+    return _messages(observation, ("system", "user", "assistant"))
+
+
+def answer(action: Action, text: str) -> list[Message]:
+    """`text` as the reply to `action`: from its tools if it called any, else from the user."""
+    if not action.tool_calls:
+        return [{"role": "user", "content": text}]
+    return [{"role": "tool", "content": text, "tool_call_id": c.id} for c in action.tool_calls]
+
+
+def step_from(result: Mapping[str, Any], action: Action) -> Step:
+    observation = result["observation"]
+    if isinstance(observation, str):
+        observation = answer(action, observation)
+    try:
+        # Nested as deep as any reply will nest it, so that it can always be sent on.
+        (((info,),),) = orjson.loads(orjson.dumps([[[dict(result["info"])]]]))
+    except TypeError as error:
+        raise EnvironmentFailure(f"Step.info must hold only JSON values: {error}.") from None
+    return Step(
+        _messages(observation, ("user", "tool")),
+        bool(result["done"]),
+        truncated=bool(result["truncated"]),
+        info=info,
+    )
+
+
+def complete(rewards: Rewards, defaults: Rewards) -> dict[str, float]:
+    """Every declared key, as a finite number."""
+    for key, value in rewards.items():
+        if key not in defaults:
+            raise EnvironmentFailure(f"The reward {key!r} is not declared in reward_defaults.")
+        if not math.isfinite(value):
+            raise EnvironmentFailure(f"The reward {key!r} is {value}, not a finite number.")
+    return {**defaults, **rewards}

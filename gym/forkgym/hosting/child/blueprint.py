@@ -1,0 +1,55 @@
+"""How to make an instance of an environment, in any process."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import pickle
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from forkgym.environment import Environment
+
+
+def import_file(path: Path, module_name: str) -> ModuleType:
+    """Import a user's file, which may import its neighbours."""
+    if module_name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(module_name, path)
+        assert spec and spec.loader
+        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        sys.path.append(str(path.parent))
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[module_name]
+            raise
+    return sys.modules[module_name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    name: str
+    module: str
+    class_name: str
+    file: Path | None
+    options: bytes  # Pickled, because their class can be found only once the module is loaded.
+    cache_dir: Path
+
+    def load_class(self) -> type[Environment]:
+        if self.file:
+            module = import_file(self.file, self.module)
+        else:
+            module = importlib.import_module(self.module)
+        cls: type[Environment] = getattr(module, self.class_name)
+        return cls
+
+    def build(self) -> Environment:
+        """A new instance. Its `__init__`, if any, already finds `options` and `cache_dir`."""
+        cls = self.load_class()
+        environment = cls.__new__(cls)
+        environment.options = pickle.loads(self.options)
+        environment.cache_dir = self.cache_dir
+        environment.__init__()  # type: ignore[misc]
+        return environment

@@ -1,0 +1,32 @@
+"""System calls that the standard library does not wrap."""
+
+import ctypes
+import os
+from typing import Any
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def syscall(*arguments: Any) -> int:
+    return _checked(
+        _libc.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    )
+
+
+def forbid_new_privileges() -> None:
+    """What Landlock and seccomp ask for in place of root."""
+    _checked(_libc.prctl(38, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+
+
+def drop_capabilities() -> None:
+    """Take root's powers away, above all the one to raise its own limits."""
+    header = (ctypes.c_uint32 * 2)(0x20080522, 0)
+    _checked(_libc.capset(header, (ctypes.c_uint32 * 6)()))

@@ -1,0 +1,189 @@
+"""The loop that every process of the fork server runs: read a command, do it, reply.
+
+A frame is a four-byte length and a body. Commands are pickled. Replies are JSON, because a
+sandboxed process may have been taken over and the service must be able to read anything it sends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import inspect
+import json
+import random
+import socket
+import traceback
+from os import WNOHANG, _exit, close, fork, set_inheritable, waitpid  # Agent code may patch `os`.
+from pathlib import Path
+from pickle import loads
+from typing import Any, NoReturn
+
+from forkgym.environment import Action, Environment, Task, overrides
+from forkgym.episode import action_from, message_from
+from forkgym.hosting.child.blueprint import Blueprint
+from forkgym.hosting.child.results import checked_tasks, plain_error, plain_rewards, plain_step
+from forkgym.hosting.child.sandbox import Sandbox, missing_parts
+
+_encode_reply = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+_encode_evidence = json.JSONEncoder().encode
+
+
+def settled(result: Any) -> Any:
+    """The result of a method that may be async. No event loop is kept: forks would share it."""
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+class Commands:
+    """What the service can ask of a process. Each method is one command."""
+
+    environment: Environment
+    sandbox: Sandbox | None = None
+
+    def open(self, blueprint: Blueprint) -> None:
+        self.environment = blueprint.build()
+        self.grades_apart = overrides(type(self.environment), "grade")
+
+    def install(self) -> None:
+        settled(self.environment.install())
+
+    def prepare(self, source: str | None) -> None:
+        settled(self.environment.prepare(source))
+
+    def missing_sandbox_parts(self) -> list[str]:
+        return missing_parts()
+
+    def tasks(self, split: str) -> list[Any]:
+        tasks = checked_tasks(settled(self.environment.tasks(split)))
+        return [[task.id, dict(task.data), dict(task.private)] for task in tasks]
+
+    def solutions(self, tasks: list[Task]) -> list[Any]:
+        found = [settled(self.environment.solution(task)) for task in tasks]
+        return [actions and [message_from(action_from(a)) for a in actions] for actions in found]
+
+    def warm(self, zygote: str, sandbox: tuple[list[str], list[Path], int] | None) -> None:
+        settled(self.environment.warm(zygote))
+        self.sandbox = Sandbox(*sandbox) if sandbox else None
+        gc.collect()
+        gc.freeze()  # A collection in a fork would write to, and so copy, every inherited page.
+
+    def load(self, task: Task) -> None:
+        settled(self.environment.load(task))
+        gc.freeze()
+
+    def reset(self, task: Task, seed: int) -> dict[str, Any]:
+        random.seed(seed)
+        observation = settled(self.environment.reset(task, seed))
+        return {"observation": observation, "evidence": self._evidence()}
+
+    def step(self, action: Action) -> dict[str, Any]:
+        step = settled(self.environment.step(action))
+        return plain_step(step) | {
+            "evidence": self._evidence(),
+            "replayable": bool(settled(self.environment.replayable(action, step))),
+        }
+
+    def reward(self) -> dict[str, str]:
+        return self._rewards(self.environment.reward())
+
+    def grade(self, task: Task, evidence: str) -> dict[str, str]:
+        try:
+            decoded = json.loads(evidence)
+        except (ValueError, RecursionError):  # Only a forgery is not JSON. It earns the defaults.
+            return {}
+        return self._rewards(self.environment.grade(task, decoded))
+
+    def close(self) -> None:
+        settled(self.environment.close())
+
+    def _evidence(self) -> str:
+        return _encode_evidence(settled(self.environment.evidence())) if self.grades_apart else ""
+
+    def _rewards(self, result: Any) -> dict[str, str]:
+        """Rewards travel as text, so that a NaN arrives and can be named."""
+        return {key: repr(value) for key, value in plain_rewards(settled(result)).items()}
+
+
+class Worker:
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        self.commands = Commands()
+        self.children: set[int] = set()
+
+    def serve(self) -> None:
+        self.channel.sendall(b"!")  # The kernel attaches our pid.
+        while True:
+            head, fds, _, _ = socket.recv_fds(self.channel, 4, 1)
+            if not head:
+                return
+            name, arguments = loads(self._read(int.from_bytes(head + self._read(4 - len(head)))))
+            if name == "fork":
+                self._fork(fds[0], *arguments)
+            else:
+                self._run(name, arguments)
+
+    def _run(self, name: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            reply = _encode_reply({"value": getattr(self.commands, name)(*arguments)})
+        except BaseException as error:
+            reply = _encode_reply(plain_error(error))
+        self._send(reply)
+
+    def _fork(self, descriptor: int, confine: bool) -> None:
+        """Fork a process that serves the socket `descriptor`."""
+        self._reap()
+        generator = random.getstate()
+        try:
+            pid = fork()
+        except OSError as error:
+            close(descriptor)
+            self._send(_encode_reply({"error": f"Could not fork: {error.strerror}."}))
+            return
+        if pid:
+            self.children.add(pid)
+            close(descriptor)
+            self._send("{}")
+            return
+        random.setstate(generator)  # CPython reseeds it in every child.
+        self.children = set()
+        self.channel.close()
+        self.channel = _socket_from(descriptor)
+        gate = self.commands.sandbox.enter() if confine and self.commands.sandbox else None
+        socket.send_fds(self.channel, [b"!"], [] if gate is None else [gate])
+        if gate is not None:
+            close(gate)
+
+    def _reap(self) -> None:
+        for pid in list(self.children):
+            with contextlib.suppress(ChildProcessError):
+                if waitpid(pid, WNOHANG)[0] == 0:
+                    continue
+            self.children.remove(pid)
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (chunk := self.channel.recv(size - len(data))):
+                _exit(0)
+            data += chunk
+        return data
+
+    def _send(self, reply: str) -> None:
+        body = reply.encode(errors="replace")  # A lone surrogate is not text.
+        self.channel.sendall(len(body).to_bytes(4) + body)
+
+
+def _socket_from(descriptor: int) -> socket.socket:
+    set_inheritable(descriptor, False)
+    return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
+
+
+def main(descriptor: int) -> NoReturn:
+    try:
+        Worker(_socket_from(descriptor)).serve()
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _exit(0)  # Exit handlers belong to the zygote, and must not run once for every fork.

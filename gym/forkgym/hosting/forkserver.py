@@ -1,0 +1,129 @@
+"""The host that gives each episode a process: zygote -> task template -> episode -> branch."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import functools
+import importlib.util
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from forkgym.environment import Action, Environment, Message, Task
+from forkgym.episode import action_from
+from forkgym.errors import GymError
+from forkgym.hosting.child.blueprint import Blueprint
+from forkgym.hosting.child.sandbox import PARTS
+from forkgym.hosting.forked import ForkedWorld, Origin
+from forkgym.hosting.host import HostingSettings, World
+from forkgym.hosting.launcher import Launcher
+from forkgym.hosting.process import Family, Process
+from forkgym.hosting.sandboxed import SandboxedWorld
+from forkgym.hosting.side import exclusive
+from forkgym.hosting.templates import Parent, Templates
+
+log = logging.getLogger("forkgym")
+
+
+class ForkServer:
+    def __init__(self, blueprint: Blueprint, sample: Environment, settings: HostingSettings):
+        self._blueprint, self._sample, self._settings = blueprint, sample, settings
+        self._sandboxed = sample.isolation == "sandbox"
+        self._missing_parts: list[str] = []
+        self._launcher = Launcher(blueprint, settings)
+        self._templates = Templates(settings)
+        self._zygotes: dict[str, Parent] = {}
+        self._families: list[Family] = []
+
+    async def start(self, split: str) -> None:
+        if self._sandboxed:
+            await self._check_sandbox()
+        async with exclusive(self._blueprint.cache_dir / "install.lock"):
+            await self._errand("install")
+        await self._zygote(split).ready()
+
+    async def prepare(self, source: str | None) -> None:
+        async with exclusive(self._blueprint.cache_dir / "prepare.lock"):
+            await self._launcher.errand("prepare", source, timeout=None)  # The user is watching.
+
+    async def tasks(self, split: str) -> list[Task]:
+        return [Task(*fields) for fields in await self._errand("tasks", split)]
+
+    async def solutions(self, tasks: Sequence[Task]) -> list[list[Action] | None]:
+        found = await self._errand("solutions", list(tasks))
+        return [[action_from(m) for m in messages] if messages else None for messages in found]
+
+    async def open(self, split: str, task: Task, seed: int) -> tuple[World, list[Message]]:
+        visible = dataclasses.replace(task, private={}) if self._sandboxed else task
+        template = self._templates.hold(self._zygote(split), split, visible)
+        origin = Origin(type(self._sample), template, task, visible, seed, self._settings)
+        world = SandboxedWorld(origin) if self._sandboxed else ForkedWorld(origin)
+        try:
+            await self._templates.evict()
+            return world, await world.reset()
+        except BaseException:
+            world.release()
+            raise
+
+    async def tidy(self) -> None:
+        await self._templates.evict()
+        for family in list(self._families):
+            family.kill_strays()
+            if not family.members:  # Its zygote was lost, and its last episode has now ended.
+                self._families.remove(family)
+                await family.stop()
+
+    async def stop(self) -> None:
+        await self._templates.evict(everything=True)
+        await asyncio.gather(*(zygote.close() for zygote in self._zygotes.values()))
+        await asyncio.gather(*(family.stop() for family in self._families))
+
+    async def _errand(self, name: str, *arguments: Any) -> Any:
+        return await self._launcher.errand(name, *arguments, timeout=self._settings.env_timeout)
+
+    async def _check_sandbox(self) -> None:
+        self._missing_parts = await self._errand("missing_sandbox_parts")
+        if self._missing_parts:
+            lacks = "; and ".join(PARTS[part] for part in self._missing_parts)
+            problem = (
+                f"The sandbox of {self._blueprint.name} is incomplete. This system lacks {lacks}."
+            )
+            if self._settings.require_sandbox:
+                raise GymError(f"{problem} Use a kernel that has it, or drop --require-sandbox.")
+            log.warning("%s Pass --require-sandbox to refuse to start like this.", problem)
+
+    def _zygote(self, split: str) -> Parent:
+        name = self._sample.zygote_for(split)
+        if name not in self._zygotes:
+            build = functools.partial(self._warm, name)
+            self._zygotes[name] = Parent(f"zygote of {self._blueprint.name}", build)
+        return self._zygotes[name]
+
+    async def _warm(self, name: str) -> Process:
+        process = await self._launcher.start(sandboxed=self._sandboxed)
+        self._families.append(process.family)
+        sandbox = None
+        if self._sandboxed:
+            sandbox = (self._missing_parts, self._hidden_paths(), self._settings.code_memory)
+        try:
+            await process.call("warm", name, sandbox, timeout=self._settings.env_timeout)
+        except BaseException:
+            process.release()
+            raise
+        return process
+
+    def _hidden_paths(self) -> list[Path]:
+        """What stays unreadable even if it lies inside the Python installation.
+
+        An environment's source is among them, since it may hold or generate the answers.
+        """
+        built_in = importlib.util.find_spec("forkgym_envs")
+        return [
+            self._settings.state_dir,
+            self._blueprint.cache_dir,
+            *self._launcher.sources.values(),
+            *filter(None, [self._blueprint.file]),
+            *map(Path, (built_in and built_in.submodule_search_locations) or ()),
+        ]

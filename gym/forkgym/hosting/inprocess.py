@@ -1,0 +1,177 @@
+"""Episodes that live in the service's own process, and are forked by copying."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import inspect
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from forkgym.environment import Action, Environment, Message, Step, Task, overrides
+from forkgym.episode import action_from
+from forkgym.errors import BadRequest
+from forkgym.hosting import checks
+from forkgym.hosting.child.blueprint import Blueprint
+from forkgym.hosting.child.results import checked_tasks, plain_error, plain_rewards, plain_step
+from forkgym.hosting.host import EnvironmentFailure, HostingSettings, World
+
+Job = tuple[Callable[[], Any], asyncio.Future[tuple[Any, BaseException | None]]]
+
+
+class Lane:
+    """Runs one instance's methods under a deadline, the blocking ones on a thread of its own.
+
+    One thread for all its calls suits objects that are bound to a thread, such as an SQLite
+    connection. It is a daemon, so that a method that never returns cannot hold up the exit.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.stuck = False
+        self._jobs: queue.SimpleQueue[Job | None] | None = None
+
+    async def call(
+        self, method: Callable[..., Any], *arguments: Any, then: Callable[[Any], Any] | None = None
+    ) -> Any:
+        """The result of `method`, passed through `then`. Any error in either is a failure."""
+        try:
+            async with asyncio.timeout(self.timeout) as deadline:
+                if inspect.iscoroutinefunction(method):
+                    result = method(*arguments)
+                else:
+                    result = await self._on_thread(lambda: method(*arguments))
+                if inspect.isawaitable(result):
+                    result = await result
+                return then(result) if then else result
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                raise EnvironmentFailure(
+                    f"{method.__name__}() did not return within {self.timeout:g} s. "
+                    "Raise --env-timeout if it needs longer."
+                ) from None
+            raise EnvironmentFailure(*plain_error(error).values()) from None
+
+    def close(self) -> None:
+        if self._jobs:
+            self._jobs.put(None)
+
+    async def _on_thread(self, work: Callable[[], Any]) -> Any:
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(self._jobs,), daemon=True).start()
+        outcome = asyncio.get_running_loop().create_future()
+        self._jobs.put((work, outcome))
+        self.stuck = True
+        result, error = await outcome
+        self.stuck = False
+        if isinstance(error, Exception):
+            raise error
+        if error:
+            raise RuntimeError(f"The environment raised {error!r}.")
+        return result
+
+    @staticmethod
+    def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:
+        for work, outcome in iter(jobs.get, None):
+            try:
+                settled: tuple[Any, BaseException | None] = (work(), None)
+            except BaseException as error:
+                settled = (None, error)
+            with contextlib.suppress(RuntimeError):  # The service has stopped meanwhile.
+                outcome.get_loop().call_soon_threadsafe(_settle, outcome, settled)
+
+
+def _settle(outcome: asyncio.Future[Any], value: Any) -> None:
+    if not outcome.done():
+        outcome.set_result(value)
+
+
+class InProcessWorld:
+    def __init__(self, host: InProcessHost, lane: Lane, environment: Environment, task: Task):
+        self._host, self._lane, self._environment, self._task = host, lane, environment, task
+
+    async def step(self, action: Action) -> Step:
+        result = await self._lane.call(self._environment.step, action, then=plain_step)
+        return checks.step_from(result, action)
+
+    async def score(self) -> dict[str, float]:
+        call = self._lane.call
+        if not overrides(type(self._environment), "grade"):
+            return dict(await call(self._environment.reward, then=plain_rewards))
+        evidence = await call(self._environment.evidence, then=copy.deepcopy)
+        grader = await call(self._host.blueprint.build)
+        task = await call(copy.deepcopy, self._task)
+        return dict(await call(grader.grade, task, evidence, then=plain_rewards))
+
+    async def fork(self) -> World:
+        lane = Lane(self._lane.timeout)
+        try:
+            twin = await lane.call(copy.deepcopy, self._environment)
+        except EnvironmentFailure as error:
+            lane.close()
+            raise BadRequest(
+                f"This episode cannot be copied ({error}). Give its environment a __deepcopy__, "
+                'or set isolation = "process" so that its process is forked.',
+                code="not_forkable",
+            ) from None
+        return InProcessWorld(self._host, lane, twin, self._task)
+
+    async def close(self) -> None:
+        try:
+            if overrides(type(self._environment), "close") and not self._lane.stuck:
+                await self._lane.call(self._environment.close)
+        finally:
+            self._lane.close()
+
+
+class InProcessHost:
+    def __init__(self, blueprint: Blueprint, settings: HostingSettings) -> None:
+        self.blueprint = blueprint
+        self._timeout = settings.env_timeout
+
+    async def start(self, split: str) -> None:
+        await self._errand("install")
+
+    async def prepare(self, source: str | None) -> None:
+        await self._errand("prepare", source)
+
+    async def tasks(self, split: str) -> list[Task]:
+        tasks: list[Task] = await self._errand("tasks", split, then=checked_tasks)
+        return tasks
+
+    async def solutions(self, tasks: Sequence[Task]) -> list[list[Action] | None]:
+        with contextlib.closing(Lane(self._timeout)) as lane:
+            environment = await lane.call(self.blueprint.build)
+            return [await lane.call(environment.solution, task, then=_actions) for task in tasks]
+
+    async def open(self, split: str, task: Task, seed: int) -> tuple[World, list[Message]]:
+        lane = Lane(self._timeout)
+        async with contextlib.AsyncExitStack() as on_error:
+            on_error.callback(lane.close)
+            environment = await lane.call(self.blueprint.build)
+            # A copy, so that an episode that changes its task's data changes no other's.
+            own_task = await lane.call(copy.deepcopy, task)
+            observation = checks.opening(await lane.call(environment.reset, own_task, seed))
+            on_error.pop_all()
+        return InProcessWorld(self, lane, environment, task), observation
+
+    async def tidy(self) -> None:
+        pass
+
+    async def stop(self) -> None:
+        pass
+
+    async def _errand(
+        self, method: str, *arguments: Any, then: Callable[[Any], Any] | None = None
+    ) -> Any:
+        with contextlib.closing(Lane(self._timeout)) as lane:
+            environment = await lane.call(self.blueprint.build)
+            return await lane.call(getattr(environment, method), *arguments, then=then)
+
+
+def _actions(solution: Sequence[Action | str] | None) -> list[Action] | None:
+    return [action_from(action) for action in solution] if solution else None

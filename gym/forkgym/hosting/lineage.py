@@ -1,0 +1,71 @@
+"""A confined process and the forks that descend from it, and the gate that those must pass.
+
+An episode has to be able to fork, since that is how it branches. So its seccomp filter asks the
+service about every `clone`, and the service allows only the one that it has just ordered.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import os
+import select
+import signal
+import struct
+
+RECEIVE, SEND = 0xC0502100, 0xC0182101
+REQUEST = struct.Struct("QIIiIQ6Q")  # id, thread, flags, call, architecture, address, arguments
+RESPONSE = struct.Struct("QqiI")  # id, value, error, flags
+CONTINUE = 1
+CLONE_THREAD = 0x10000
+MAX_THREADS = 32
+
+
+class Lineage:
+    def __init__(self, group: int, gate: int | None) -> None:
+        self.group = group
+        self.members: set[int] = set()
+        self.may_fork: set[int] = set()
+        self._gate = gate
+        if gate is not None:
+            asyncio.get_running_loop().add_reader(gate, self._answer, gate)
+
+    def end(self, session: int) -> None:
+        """Kill whatever is left of the lineage, once its last member is gone."""
+        self._close_gate()
+        with contextlib.suppress(ProcessLookupError):
+            # The number is someone else's only if a process of another session now has it.
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(self.group) != session:
+                    return
+            os.killpg(self.group, signal.SIGKILL)
+
+    def _answer(self, gate: int) -> None:
+        events = select.poll()
+        events.register(gate, select.POLLIN)
+        ready = dict(events.poll(0)).get(gate, 0)
+        if ready & select.POLLIN:  # Without a request waiting, the ioctl would block.
+            request = bytearray(REQUEST.size)
+            with contextlib.suppress(OSError):  # Its sender was killed meanwhile.
+                fcntl.ioctl(gate, RECEIVE, request)
+                ticket, thread, _, _, _, _, flags, *_ = REQUEST.unpack(request)
+                error, go_on = (0, CONTINUE) if self._allows(thread, flags) else (-errno.EPERM, 0)
+                fcntl.ioctl(gate, SEND, RESPONSE.pack(ticket, 0, error, go_on))
+        elif ready:
+            self._close_gate()
+
+    def _allows(self, thread: int, flags: int) -> bool:
+        if flags & CLONE_THREAD:
+            return len(os.listdir(f"/proc/{thread}/task")) < MAX_THREADS
+        if thread not in self.may_fork:
+            return False
+        self.may_fork.remove(thread)
+        return True
+
+    def _close_gate(self) -> None:
+        if self._gate is not None:
+            asyncio.get_running_loop().remove_reader(self._gate)
+            os.close(self._gate)
+            self._gate = None

@@ -1,0 +1,179 @@
+"""A live episode: its turns, its rewards and how it ends, whichever host it is on."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from forkgym.environment import Action, Task
+from forkgym.episode import State
+from forkgym.errors import Conflict, GymError
+from forkgym.hosting import checks
+from forkgym.hosting.host import EnvironmentFailure, World
+from forkgym.hosting.sandboxed import SandboxedWorld
+from forkgym.hosting.served import ServedEnvironment
+
+log = logging.getLogger("forkgym")
+
+REMEMBERED_TURNS = 64
+
+
+class LiveEpisode:
+    """`on_end` is called once, when the episode lets go of its world. It can still be read."""
+
+    def __init__(self, env: ServedEnvironment, on_end: Callable[[LiveEpisode], None]) -> None:
+        self.env = env
+        self.id = secrets.token_hex(12)
+        self.state = State(episode_id=self.id, turn=0, observation=[], **self._unscored())
+        self.last_used = time.monotonic()
+        self._on_end: Callable[[LiveEpisode], None] | None = on_end
+        self._world: World | None = None
+        self._lock = asyncio.Lock()
+        self._answers: deque[tuple[Action, State]] = deque(maxlen=REMEMBERED_TURNS)
+
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        return self.env.tools
+
+    @property
+    def busy(self) -> bool:
+        return self._lock.locked()
+
+    async def reset(self, split: str, task: Task, seed: int) -> None:
+        async with self._exclusive():
+            self._world, observation = await self.env.host.open(split, task, seed)
+            self.state = replace(self.state, observation=observation)
+
+    async def step(self, action: Action, turn: int | None = None) -> State:
+        async with self._lock:
+            if turn is not None and turn != self.state.turn:
+                return self._answer_again(action, turn)
+            world = self._playing()
+            self.state = replace(
+                self.state, turn=self.state.turn + 1, observation=[], info={}, **self._unscored()
+            )
+            async with self._failing():
+                await self._advance(world, action)
+            self._answers.append((action, self.state))
+            return self.state
+
+    async def reward(self) -> State:
+        async with self._exclusive():
+            await self._score()
+        return self.state
+
+    async def branch(self, twins: Sequence[LiveEpisode]) -> None:
+        """Make each of the new episodes `twins` a copy of this one."""
+        async with self._lock:
+            for twin in twins:
+                twin._world = await self._playing().fork()
+                twin.state = replace(self.state, episode_id=twin.id)
+
+    async def close(self) -> State:
+        try:
+            async with self._exclusive():
+                await self._score()
+                if not self.state.done:
+                    self.state = replace(self.state, truncated=True, stop_reason="closed")
+        finally:
+            await self.discard()
+        return self.state
+
+    async def discard(self) -> None:
+        """Let go of the world without scoring it."""
+        world, self._world = self._world, None
+        on_end, self._on_end = self._on_end, None
+        try:
+            if world:
+                await world.close()
+        except EnvironmentFailure as error:
+            log.warning(
+                "Episode %s of %s did not close: %.300r", self.id, self.env.name, str(error)
+            )
+        finally:
+            if on_end:
+                on_end(self)
+
+    async def _advance(self, world: World, action: Action) -> None:
+        try:
+            step = await world.step(action)
+        except asyncio.CancelledError:
+            if not isinstance(world, SandboxedWorld):  # Only that one can undo half a step.
+                self._fail(EnvironmentFailure("step() was interrupted before it returned."))
+            raise
+        assert isinstance(step.observation, list)
+        self.state = replace(self.state, observation=step.observation, info=dict(step.info))
+        if step.done or step.truncated:
+            self.state = replace(
+                self.state,
+                terminated=step.done,
+                truncated=not step.done,
+                stop_reason="done" if step.done else "truncated",
+            )
+            await self._score()
+            await self.discard()
+
+    async def _score(self) -> None:
+        if self._world and not self.state.scored and not self.state.failure:
+            rewards = checks.complete(await self._world.score(), self.env.reward_defaults)
+            total = self.env.total(rewards)
+            self.state = replace(self.state, rewards=rewards, reward=total, scored=True)
+
+    def _playing(self) -> World:
+        if self._world is None or self.state.done:
+            raise Conflict(
+                f"Episode {self.id} has ended ({self.state.stop_reason or 'expired'}). "
+                "Read its reward, or reset a new one.",
+                code="episode_ended",
+            )
+        return self._world
+
+    def _answer_again(self, action: Action, turn: int) -> State:
+        for earlier, state in self._answers:
+            if state.turn == turn + 1 and earlier == action:
+                return state
+        raise Conflict(
+            f"Episode {self.id} is at turn {self.state.turn}, and this is not the action that it "
+            f"remembers for turn {turn}. Send turn {self.state.turn}, or fork before you act.",
+            code="turn_conflict",
+        )
+
+    def _unscored(self) -> dict[str, Any]:
+        defaults = self.env.reward_defaults
+        return {"rewards": dict(defaults), "reward": self.env.total(defaults), "scored": False}
+
+    def _fail(self, error: Exception) -> None:
+        trace = error.trace if isinstance(error, EnvironmentFailure) else ""
+        log.warning("Episode %s of %s failed: %s", self.id, self.env.name, trace.strip() or error)
+        kind = error.code if isinstance(error, GymError) else "host_error"
+        self.state = replace(
+            self.state,
+            terminated=False,
+            truncated=True,
+            stop_reason="failed",
+            failure={"kind": kind, "message": str(error).encode(errors="replace").decode()},
+            **self._unscored(),
+        )
+
+    @contextlib.asynccontextmanager
+    async def _exclusive(self) -> AsyncIterator[None]:
+        async with self._lock, self._failing():
+            yield
+
+    @contextlib.asynccontextmanager
+    async def _failing(self) -> AsyncIterator[None]:
+        """An error in the block ends the episode as a failure, and not the request."""
+        try:
+            yield
+        except (GymError, OSError) as error:
+            self._fail(error)
+            await self.discard()
+        finally:
+            self.last_used = time.monotonic()

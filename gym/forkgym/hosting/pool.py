@@ -1,0 +1,167 @@
+"""All the episodes of a service: admission, look-up by id, and expiry."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+from forkgym.environment import Task
+from forkgym.episode import State
+from forkgym.errors import BadRequest, Full, NotFound
+from forkgym.hosting.host import HostingSettings
+from forkgym.hosting.live import LiveEpisode
+from forkgym.hosting.memory import free_megabytes
+from forkgym.hosting.served import ServedEnvironment
+
+log = logging.getLogger("forkgym")
+T = TypeVar("T")
+
+EXPECTED_MEGABYTES = 40  # What a process is assumed to need before it shows in the free memory.
+MEMORY_READING_SECONDS = 1.0
+MAX_REMEMBERED = 16_384
+
+
+class EpisodePool:
+    def __init__(self, settings: HostingSettings) -> None:
+        self._settings = settings
+        self._live: set[LiveEpisode] = set()
+        self._leased: dict[str, LiveEpisode] = {}  # Held by a client, which may vanish.
+        self._ended: OrderedDict[str, LiveEpisode] = OrderedDict()
+        self._expired: OrderedDict[str, None] = OrderedDict()
+        self._queue = asyncio.Lock()
+        self._room = asyncio.Event()
+        self._free_megabytes, self._memory_read_at = 0, 0.0
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    async def reset(self, env: ServedEnvironment, split: str, task: Task, seed: int) -> State:
+        """Start an episode for a client. Raises `Full` if there is no room."""
+        async with self._leasing(env, 1) as (episode,):
+            await episode.reset(split, task, seed)
+        return episode.state
+
+    async def fork(self, episode_id: str, count: int) -> list[State]:
+        parent = self.get(episode_id)
+        async with self._leasing(parent.env, count) as twins:
+            await parent.branch(twins)
+        return [twin.state for twin in twins]
+
+    @contextlib.asynccontextmanager
+    async def borrowed(
+        self, env: ServedEnvironment, split: str, task: Task, seed: int
+    ) -> AsyncIterator[LiveEpisode]:
+        """An episode for a run. It waits its turn for room, and never expires."""
+        async with self._queue:
+            (episode,) = await self._admit_when_possible(env)
+        try:
+            await episode.reset(split, task, seed)
+            yield episode
+        finally:
+            await episode.discard()
+
+    def get(self, episode_id: str) -> LiveEpisode:
+        if episode := self._leased.get(episode_id) or self._ended.get(episode_id):
+            episode.last_used = time.monotonic()
+            return episode
+        if episode_id in self._expired:
+            raise NotFound(
+                f"Episode {episode_id} expired after {self._settings.idle_timeout:g} s idle. "
+                "Reset a new one, or raise --idle-timeout.",
+                code="episode_expired",
+            )
+        raise NotFound(
+            f"There is no episode {episode_id!r:.60}: it was deleted, or the service has "
+            "restarted. Reset a new one.",
+            code="unknown_episode",
+        )
+
+    async def delete(self, episode_id: str) -> State:
+        state = await self.get(episode_id).close()
+        self._ended.pop(episode_id, None)
+        return state
+
+    def expire(self) -> list[LiveEpisode]:
+        """Forget the episodes that have idled too long, and return them to be discarded."""
+        stale = time.monotonic() - self._settings.idle_timeout
+        expired = []
+        for held in (self._leased, self._ended):
+            for episode in [e for e in held.values() if e.last_used < stale and not e.busy]:
+                expired.append(held.pop(episode.id))
+                _remember(self._expired, episode.id, None)
+        return expired
+
+    async def stop(self) -> None:
+        idle = [episode for episode in self._live if not episode.busy]
+        await asyncio.gather(*(episode.discard() for episode in idle))
+
+    @contextlib.asynccontextmanager
+    async def _leasing(
+        self, env: ServedEnvironment, count: int
+    ) -> AsyncIterator[list[LiveEpisode]]:
+        episodes = self._admit(env, count)
+        try:
+            yield episodes
+        except BaseException:
+            await asyncio.gather(*(episode.discard() for episode in episodes))
+            raise
+        for episode in episodes:
+            if episode in self._live:
+                self._leased[episode.id] = episode
+            else:
+                _remember(self._ended, episode.id, episode)
+
+    async def _admit_when_possible(self, env: ServedEnvironment) -> list[LiveEpisode]:
+        waiting_since: float | None = time.monotonic()
+        while True:
+            try:
+                return self._admit(env, 1)
+            except Full as full:
+                if waiting_since and time.monotonic() - waiting_since > 30:
+                    log.warning("A run has waited 30 s for room. %s", full)
+                    waiting_since = None
+            self._room.clear()
+            with contextlib.suppress(TimeoutError):  # Memory can come free with no episode ending.
+                await asyncio.wait_for(self._room.wait(), MEMORY_READING_SECONDS)
+
+    def _admit(self, env: ServedEnvironment, count: int) -> list[LiveEpisode]:
+        limit = self._settings.max_episodes
+        if count > limit:
+            raise BadRequest(f"{count} episodes can never fit in --max-episodes {limit}.")
+        if len(self._live) + count > limit:
+            raise Full(
+                f"{len(self._live)} of {limit} episodes are live. Delete those that you no longer "
+                "need, retry later, or raise --max-episodes."
+            )
+        if env.needs_processes:
+            self._reserve_memory(count * EXPECTED_MEGABYTES)
+        episodes = [LiveEpisode(env, self._on_end) for _ in range(count)]
+        self._live.update(episodes)
+        return episodes
+
+    def _reserve_memory(self, megabytes: int) -> None:
+        if time.monotonic() - self._memory_read_at > MEMORY_READING_SECONDS:
+            self._free_megabytes, self._memory_read_at = free_megabytes(), time.monotonic()
+        if self._free_megabytes - megabytes < self._settings.min_free_memory:
+            raise Full(
+                f"Only {self._free_megabytes} MB of memory are free, and --min-free-memory keeps "
+                f"{self._settings.min_free_memory} MB back. Delete episodes, or retry later."
+            )
+        self._free_megabytes -= megabytes
+
+    def _on_end(self, episode: LiveEpisode) -> None:
+        self._live.remove(episode)
+        self._room.set()
+        if self._leased.pop(episode.id, None):
+            _remember(self._ended, episode.id, episode)
+
+
+def _remember(recent: OrderedDict[str, T], key: str, value: T) -> None:
+    recent[key] = value
+    if len(recent) > MAX_REMEMBERED:
+        recent.popitem(last=False)

@@ -1,0 +1,162 @@
+"""An environment as a service offers it: its description, its tasks and its host."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from forkgym.environment import Rewards, Task
+from forkgym.errors import BadRequest, GymError, NotFound, suggest
+from forkgym.hosting.child.results import plain_error, plain_rewards
+from forkgym.hosting.discovery import Found
+from forkgym.hosting.forkserver import ForkServer
+from forkgym.hosting.host import EnvironmentFailure, Host, HostingSettings
+from forkgym.hosting.inprocess import InProcessHost
+
+log = logging.getLogger("forkgym")
+
+ISOLATIONS = ("none", "process", "sandbox")
+
+
+class EnvironmentSettings(BaseModel):
+    """One entry under `envs` in a config file."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    options: dict[str, Any] = {}
+    reward_weights: dict[str, float] = {}
+
+
+class ServedEnvironment:
+    def __init__(self, found: Found, own: EnvironmentSettings, settings: HostingSettings) -> None:
+        self.name = found.name
+        blueprint = found.blueprint(own.options, settings.cache_dir)
+        try:
+            self._sample = blueprint.build()
+            self.reward_defaults = plain_rewards(self._sample.reward_defaults)
+            self.tools = [dict(tool) for tool in self._sample.tools]
+        except Exception as error:
+            raise EnvironmentFailure(f"{self.name}: {plain_error(error)['error']}") from None
+        if self._sample.isolation not in ISOLATIONS:
+            raise BadRequest(f"{self.name}: isolation must be one of {', '.join(ISOLATIONS)}.")
+        if not all(map(math.isfinite, self.reward_defaults.values())):
+            raise BadRequest(f"{self.name}: each of reward_defaults must be a finite number.")
+        self._weights = self._checked_weights(own.reward_weights)
+        self.needs_processes = self._sample.isolation != "none" or bool(self._sample.requirements)
+        self.host: Host = (
+            ForkServer(blueprint, self._sample, settings)
+            if self.needs_processes
+            else InProcessHost(blueprint, settings)
+        )
+        self.splits: list[str] = []
+        self._starting: asyncio.Task[None] | None = None
+        self._tasks: dict[str, dict[str, Task]] = {}
+        self._listing = asyncio.Lock()
+
+    def start(self, split: str | None = None) -> asyncio.Task[None]:
+        """Begin to get ready, above all for `split`. Requests wait until the returned task ends."""
+        splits = self._sample.splits
+        if isinstance(splits, str) or not splits:
+            raise BadRequest(f'{self.name}: splits must be a list of names, such as ["train"].')
+        self.splits = list(splits)
+        first = self.split(split)
+        if self._sample.notice:
+            log.info("%s", self._sample.notice)
+        self._starting = asyncio.create_task(self._start(first))
+        return self._starting
+
+    @property
+    def ready(self) -> bool:
+        starting = self._starting
+        return bool(starting and starting.done() and self._tasks)
+
+    async def stop(self) -> None:
+        if self._starting:
+            self._starting.cancel()
+            await asyncio.gather(self._starting, return_exceptions=True)
+        await self.host.stop()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "splits": self.splits,
+            "reward_defaults": self.reward_defaults,
+            "tools": self.tools,
+            "notice": self._sample.notice,
+        }
+
+    def total(self, rewards: Rewards) -> float:
+        return sum(weight * rewards[key] for key, weight in self._weights.items())
+
+    def split(self, name: str | None) -> str:
+        if name is not None and name not in self.splits:
+            raise NotFound(
+                f"{self.name} has no split {name!r}. Its splits: {', '.join(self.splits)}. "
+                f"{self._sample.notice}".strip(),
+                code="unknown_split",
+            )
+        return name or self.splits[0]
+
+    async def tasks(self, split: str) -> dict[str, Task]:
+        if split not in self._tasks or not self.ready:
+            assert self._starting, "start() comes first"
+            await asyncio.shield(self._starting)
+            await self._list(split)
+        return self._tasks[split]
+
+    async def task(self, task_id: str, split: str | None) -> tuple[str, Task]:
+        """The task and its split. Without a split, the first that has such a task."""
+        splits = self.splits if split is None else [self.split(split)]
+        for name in splits:
+            if task := (await self.tasks(name)).get(task_id):
+                return name, task
+        raise self.unknown_task(task_id, splits)
+
+    def unknown_task(self, task_id: str, splits: Iterable[str]) -> GymError:
+        known = [known for split in splits for known in self._tasks[split]]
+        return NotFound(
+            f"{self.name} has no task {task_id!r:.100} in {', '.join(splits)}. "
+            f"{suggest(task_id, known)} GET /v1/envs/{self.name}/tasks lists them.",
+            code="unknown_task",
+        )
+
+    async def _start(self, split: str) -> None:
+        try:
+            await self.host.start(split)
+            await self._list(split)
+        except EnvironmentFailure as error:
+            message = f"{self.name} could not start: {error}\n{error.trace}"
+            raise EnvironmentFailure(message.strip()) from None
+
+    async def _list(self, split: str) -> None:
+        async with self._listing:
+            if split not in self._tasks:
+                tasks = await self.host.tasks(split)
+                by_id = {task.id: task for task in tasks}
+                if len(by_id) < len(tasks):
+                    ((twice, _),) = Counter(task.id for task in tasks).most_common(1)
+                    raise EnvironmentFailure(
+                        f"The split {split} has several tasks with the id {twice!r}. "
+                        "Give each its own."
+                    )
+                self._tasks[split] = by_id
+
+    def _checked_weights(self, weights: dict[str, float]) -> dict[str, float]:
+        keys = list(self.reward_defaults)
+        for key in weights:
+            if key not in keys:
+                raise BadRequest(f"{self.name} has no reward {key!r}. {suggest(key, keys)}")
+        if weights:
+            return weights
+        if "reward/success" not in keys and len(keys) != 1:
+            raise BadRequest(
+                f"{self.name} declares no 'reward/success', so `reward` is undefined. "
+                f"Declare it, or set envs.{self.name}.reward_weights in the config."
+            )
+        return {"reward/success" if "reward/success" in keys else keys[0]: 1.0}

@@ -1,0 +1,59 @@
+"""What the stream delivers, typed as the JSON that it is."""
+
+from typing import Any, Literal, TypedDict
+
+from forkgym.environment import Message
+from forkgym.episode import Failure
+
+
+class VersionSpan(TypedDict):
+    version: int
+    start: int
+    end: int
+
+
+class TokenSequence(TypedDict):
+    """`loss_mask` and `logprobs` are as long as `token_ids`, and 0 where nothing was sampled."""
+
+    token_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+    policy_versions: list[VersionSpan]
+    routed_experts: dict[str, Any] | None
+
+
+class Rollout(TypedDict):
+    id: str
+    messages: list[Message]
+    reward: float
+    rewards: dict[str, float]
+    advantage: float
+    stop_reason: str
+    failure: Failure | None
+    sequences: list[TokenSequence]
+
+
+class Group(TypedDict):
+    """The rollouts of one task and environment seed."""
+
+    type: Literal["group"]
+    seq: int
+    run_id: str
+    group_id: str
+    env: str
+    split: str
+    task_id: str
+    seed: int
+    rollouts: list[Rollout]
+
+
+class RunStatus(TypedDict):
+    run_id: str
+    status: str
+    error: str | None
+    groups_total: int
+    groups_done: int
+    rollouts_done: int
+    rollouts_failed: int
+    retries: int
+    settings: dict[str, Any]

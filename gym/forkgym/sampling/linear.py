@@ -1,0 +1,106 @@
+"""The episode loop: observe, act, step, until something ends it; then score."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import secrets
+from typing import Any
+
+from forkgym.environment import Message
+from forkgym.episode import Episode, Failure, action_from
+from forkgym.errors import GymError
+from forkgym.policy.engine import Engine, EngineError
+from forkgym.records import Rollout
+from forkgym.sampling.players import ModelPlayer, OutOfMoves, Player
+from forkgym.sampling.settings import RolloutSettings
+from forkgym.validation import validated
+
+log = logging.getLogger("forkgym")
+
+
+async def rollout(episode: Episode, engine: Engine, **settings: Any) -> Rollout:
+    """Let `engine` play `episode` to its end, close it, and return the scored record.
+
+    `settings` are a run's sampling values and budgets, such as `max_turns` and `temperature`.
+    Without a `seed`, each call samples differently. A fault of the engine or the environment is
+    not raised: the record's `failure` names it.
+    """
+    checked = validated(RolloutSettings, {"seed": secrets.randbits(32), **settings})
+    player = ModelPlayer(engine, checked, episode.tools, session=episode.state.episode_id)
+    return await play(episode, player, checked)
+
+
+async def play(episode: Episode, player: Player, settings: RolloutSettings) -> Rollout:
+    first = episode.state  # Not scored yet, so it holds the default rewards.
+    messages: list[Message] = []
+    stop_reason, failure = "", None
+    try:
+        stop_reason = await _take_turns(episode, player, settings, messages)
+    except Exception as error:
+        failure = _failure(error)
+    try:
+        last = await episode.close()
+    except Exception as error:
+        last, failure = first, failure or _failure(error)
+
+    sequences = player.sequences()
+    if failure := failure or last.failure:
+        stop_reason, last = "failed", first
+        for sequence in sequences:
+            sequence["loss_mask"] = [0] * len(sequence["token_ids"])
+            sequence["logprobs"] = [0.0] * len(sequence["token_ids"])
+    return {
+        "id": first.episode_id,
+        "messages": messages,
+        "reward": last.reward,
+        "rewards": dict(last.rewards),
+        "advantage": 0.0,
+        "stop_reason": stop_reason,
+        "failure": failure,
+        "sequences": sequences,
+    }
+
+
+async def _take_turns(
+    episode: Episode, player: Player, settings: RolloutSettings, messages: list[Message]
+) -> str:
+    """Play, adding to `messages`, and return the stop reason."""
+    now = asyncio.get_running_loop().time
+    last_call = now() + settings.rollout_timeout
+    state = episode.state
+    messages += player.see(state.observation)
+    for turn in range(settings.max_turns):
+        if state.done:
+            break
+        if turn and now() >= last_call:
+            return "timeout"
+        turn_ends = now() + settings.step_timeout
+        try:
+            async with asyncio.timeout_at(min(turn_ends, last_call)) as thinking:
+                message = await player.act()
+        except OutOfMoves as out:
+            return str(out)
+        except TimeoutError:
+            if turn and thinking.expired() and last_call < turn_ends:
+                return "timeout"
+            raise EngineError(
+                "The engine did not answer in time. Check that it is running, lower the "
+                "concurrency, or raise step_timeout and rollout_timeout.",
+                code="engine_timeout",
+            ) from None
+        messages.append(message)
+        try:
+            async with asyncio.timeout_at(turn_ends):
+                state = await episode.step(action_from(message))
+        except TimeoutError:
+            return "timeout"
+        messages += player.see(state.observation)
+    return state.stop_reason or "max_turns"
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, GymError):
+        return {"kind": error.code, "message": str(error)}
+    log.warning("A rollout failed.", exc_info=error)
+    return {"kind": "internal_error", "message": f"{type(error).__name__}: {error}"}

@@ -1,0 +1,100 @@
+"""Who plays an episode: a model, or a task's reference solution."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, cast
+
+from forkgym.environment import Action, Message
+from forkgym.episode import message_from
+from forkgym.policy.engine import ContextOverflow, Engine, Sampling
+from forkgym.policy.transcript import Transcript
+from forkgym.records import TokenSequence
+from forkgym.sampling.seeds import derive
+from forkgym.sampling.settings import RolloutSettings
+
+
+class OutOfMoves(Exception):
+    """The player cannot take another turn. The argument is the episode's stop reason."""
+
+
+class Player(Protocol):
+    def see(self, observation: list[Message]) -> list[Message]:
+        """Take in an observation, and return it as the player saw it."""
+        ...
+
+    async def act(self) -> Message: ...
+
+    def sequences(self) -> list[TokenSequence]: ...
+
+
+class ModelPlayer:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: RolloutSettings,
+        tools: Sequence[Mapping[str, Any]],
+        session: str,
+    ) -> None:
+        self._engine, self._settings, self._session = engine, settings, session
+        self._transcript = Transcript(
+            engine.tokenizer, tools=tools, chat_template_kwargs=settings.chat_template_kwargs
+        )
+        self._unread: list[Message] = []
+        self._turn = 0
+        self._prompt_length = 0
+
+    def see(self, observation: list[Message]) -> list[Message]:
+        if self._turn and (limit := self._settings.max_observation_tokens):
+            clip = self._engine.tokenizer.clip
+            observation = [m | {"content": clip(m["content"], limit)} for m in observation]
+        self._unread = observation  # Tokenized only if another turn follows.
+        return observation
+
+    async def act(self) -> Message:
+        settings = self._settings
+        self._transcript.observe(self._unread)
+        prompt = self._transcript.token_ids
+        self._prompt_length = self._prompt_length or len(prompt)
+        room = self._engine.max_model_len - len(prompt)
+        if room <= 0:
+            raise OutOfMoves("context_length")
+        if settings.max_response_tokens:
+            room = min(room, self._prompt_length + settings.max_response_tokens - len(prompt))
+            if room <= 0:
+                raise OutOfMoves("max_tokens")
+        sampling = Sampling(
+            max_tokens=min(room, settings.max_tokens),
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
+            seed=derive(settings.seed, self._turn),
+            stop=tuple(settings.stop),
+        )
+        try:
+            generation = await self._engine.generate(prompt, sampling, session=self._session)
+        except ContextOverflow:
+            raise OutOfMoves("context_length") from None
+        self._turn += 1
+        return self._transcript.record(generation, settings.stop)
+
+    def sequences(self) -> list[TokenSequence]:
+        return cast(list[TokenSequence], self._transcript.sequences())
+
+
+class ReferencePlayer:
+    """It samples nothing, so its rollouts have messages and rewards but no tokens."""
+
+    def __init__(self, solution: Sequence[Action]) -> None:
+        self._actions = iter(solution)
+
+    def see(self, observation: list[Message]) -> list[Message]:
+        return observation
+
+    async def act(self) -> Message:
+        if (action := next(self._actions, None)) is None:
+            raise OutOfMoves("max_turns")
+        return message_from(action)
+
+    def sequences(self) -> list[TokenSequence]:
+        return []

@@ -1,0 +1,79 @@
+"""Environments and their episodes: list, reset, step, reward, fork, delete."""
+
+from itertools import islice
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from forkgym.episode import State, action_from
+from forkgym_servers.api import bodies
+from forkgym_servers.api.idempotency import Key, once
+from forkgym_servers.api.replies import JsonReply, service_of
+
+router = APIRouter(prefix="/v1", tags=["episodes"])
+
+
+@router.post("/episodes/{episode_id}/step", response_model=State)
+async def step(request: Request, episode_id: str, body: bodies.Act) -> Response:
+    """Play one action. With `turn`, sending it again returns the first reply."""
+    episode = service_of(request).pool.get(episode_id)
+    return JsonReply(await episode.step(action_from(body.action.model_dump()), body.turn))
+
+
+@router.get("/episodes/{episode_id}/reward", response_model=State)
+async def reward(request: Request, episode_id: str) -> Response:
+    """Score the episode now. It can go on afterwards."""
+    return JsonReply(await service_of(request).pool.get(episode_id).reward())
+
+
+@router.post("/episodes/{episode_id}/fork", response_model=dict[str, list[State]])
+async def fork(
+    request: Request, episode_id: str, body: bodies.Fork | None = None, key: Key = None
+) -> Response:
+    """Copy a live episode. The copies and the original go on independently."""
+
+    async def work() -> dict[str, list[State]]:
+        return {
+            "episodes": await service_of(request).pool.fork(episode_id, body.count if body else 1)
+        }
+
+    return await once(request, key, work)
+
+
+@router.delete("/episodes/{episode_id}", response_model=State)
+async def delete(request: Request, episode_id: str, key: Key = None) -> Response:
+    """End and forget the episode. The reply is its final state, scored."""
+    return await once(request, key, lambda: service_of(request).pool.delete(episode_id))
+
+
+@router.post("/envs/{env}/reset", response_model=State)
+async def reset(request: Request, env: str, body: bodies.Reset, key: Key = None) -> Response:
+    """Start an episode."""
+    service = service_of(request)
+
+    async def work() -> State:
+        served = service.env(env)
+        split, task = await served.task(body.task_id, body.split)
+        return await service.pool.reset(served, split, task, body.seed or 0)
+
+    return await once(request, key, work)
+
+
+@router.get("/envs")
+async def envs(request: Request) -> Response:
+    return JsonReply({"envs": [env.describe() for env in service_of(request).envs.values()]})
+
+
+@router.get("/envs/{env}/tasks")
+async def tasks(
+    request: Request,
+    env: str,
+    split: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=1_000_000)] = 1000,
+    after: Annotated[int, Query(ge=0, le=2**53, description="The `next` of the last page.")] = 0,
+) -> Response:
+    served = service_of(request).env(env)
+    listed = await served.tasks(served.split(split))
+    page = [{"id": task_id} for task_id in islice(listed, after, after + limit)]
+    more = after + limit < len(listed)
+    return JsonReply({"tasks": page, "next": str(after + limit) if more else None})

@@ -1,0 +1,89 @@
+"""Every error leaves the service as `{error: {message, type, code}}`."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forkgym.errors import BadRequest, GymError, Unavailable
+from forkgym.validation import describe
+from forkgym_servers.api.replies import JsonReply
+
+log = logging.getLogger("forkgym")
+
+TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def error_reply(error: GymError) -> Response:
+    kind = TYPES.get(
+        error.status, "invalid_request_error" if error.status < 500 else "server_error"
+    )
+    message = str(error).encode(errors="replace").decode()
+    return JsonReply(
+        {"error": {"message": message, "type": kind, "code": error.code}},
+        status_code=error.status,
+        headers={"Retry-After": "1"} if error.status in (429, 503) else None,
+    )
+
+
+def install(app: FastAPI) -> None:
+    for kind in (GymError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _handle)
+    app.add_middleware(LastResort)
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = BadRequest(_explain(request, error))
+    elif isinstance(error, HTTPException):
+        error = GymError(
+            f"{request.method} {request.url.path}: {error.detail}. /docs lists the routes.",
+            status=error.status_code,
+            code="invalid_request" if error.status_code == 400 else "unknown_route",
+        )
+    assert isinstance(error, GymError)
+    return error_reply(error)
+
+
+def _explain(request: Request, error: RequestValidationError) -> str:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return (
+            f"The body is not valid JSON: {first['ctx']['error']} at character {first['loc'][1]}."
+        )
+    if first["loc"] == ("body",) and not isinstance(error.body, dict):
+        return "Send a JSON object as the body, with `Content-Type: application/json`."
+    body = getattr(request.scope.get("route"), "body_field", None)
+    known = getattr(body and body.field_info.annotation, "model_fields", ())
+    return describe([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()], known)
+
+
+class LastResort:
+    """Answers for a request that met a bug of ours, or the service's shutdown."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def watched(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self.app(scope, receive, watched)
+            return
+        except asyncio.CancelledError:
+            error: GymError = Unavailable("The service is stopping.")
+        except Exception as bug:
+            log.exception("%s failed.", scope.get("path"))
+            error = GymError(f"An internal error: {bug!r}. The service's log has the details.")
+        if not started:
+            await error_reply(error)(scope, receive, send)

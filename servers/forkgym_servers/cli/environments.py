@@ -1,0 +1,46 @@
+"""`gym list` and `gym prepare`."""
+
+import inspect
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from forkgym.errors import GymError
+from forkgym.hosting.discovery import find, installed
+from forkgym_servers.cli.flags import with_settings
+from forkgym_servers.cli.terminal import results, run_until_signal
+from forkgym_servers.settings import Settings
+
+
+def list_environments() -> None:
+    """List the installed environments."""
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for name in sorted(installed()):
+        try:
+            table.add_row(name, (inspect.getdoc(find(name).cls) or "").partition("\n")[0])
+        except GymError as error:
+            table.add_row(name, str(error))
+    results.print(table)
+
+
+@with_settings(Options=("cache_dir", "side_python"))
+def prepare(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="A built-in name, or a .py file.")],
+    source: Annotated[
+        str | None,
+        typer.Option("--from", metavar="FILE|URL", help="Take the data from there instead."),
+    ] = None,
+    *,
+    settings: Settings,
+) -> None:
+    """Download an environment's data."""
+    if signal := run_until_signal(_prepare(env, source, settings)):
+        raise typer.Exit(128 + signal)
+
+
+async def _prepare(spec: str, source: str | None, settings: Settings) -> None:
+    from forkgym_servers.service import load_environments
+
+    (env,) = load_environments([spec], settings).values()
+    await env.host.prepare(source)

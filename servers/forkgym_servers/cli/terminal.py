@@ -1,0 +1,50 @@
+"""The terminal: messages on standard error, results on standard output, and Ctrl-C."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+from rich.console import Console
+
+# No markup or highlighting: much of what we print was written by a user or a model.
+messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+results = Console(markup=False, highlight=False, emoji=False)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        messages.print(self.format(record), style="yellow" if record.levelno > logging.INFO else "")
+
+
+def show_logs() -> None:
+    logging.getLogger().addHandler(_Handler())
+    logging.getLogger("forkgym").setLevel(logging.INFO)
+
+
+def run_until_signal(work: Coroutine[Any, Any, None]) -> int | None:
+    """Run `work`. SIGINT or SIGTERM cancels it once, lets it clean up, and is returned."""
+    received: list[int] = []
+
+    async def main() -> None:
+        task = asyncio.ensure_future(work)
+
+        def interrupt(number: int) -> None:
+            if received:  # Asked twice, so leave now. The wardens end our programs.
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            received.append(number)
+            task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    uvloop.run(main())
+    return received[0] if received else None

@@ -1,0 +1,73 @@
+"""A service behind its HTTP port, from start to clean exit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from forkgym.errors import GymError
+from forkgym_servers.api.app import create_app
+from forkgym_servers.service import Service
+from forkgym_servers.settings import Settings
+
+KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so they never use a closing one.
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The command handles them, since there is more to stop than the port.
+
+
+def listen(settings: Settings) -> socket.socket:
+    where = f"{settings.host}:{settings.port}"
+    try:
+        family, *_, address = socket.getaddrinfo(settings.host, settings.port)[0]
+        exposed = not ipaddress.ip_address(address[0]).is_loopback
+        if exposed and not settings.api_key and not settings.allow_no_key:
+            raise GymError(
+                f"Anyone who reaches {where} could run code here. Set GYM_API_KEY, or pass "
+                "--allow-no-key if the network is yours alone."
+            )
+        return socket.create_server(address, family=family, backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise GymError(
+                f"Port {settings.port} is in use. Stop what listens on {where}, or pass another "
+                "--port."
+            ) from None
+        raise GymError(f"Cannot listen on {where}: {error.strerror}. Check --host.") from None
+
+
+@contextlib.asynccontextmanager
+async def serving(service: Service) -> AsyncIterator[str]:
+    """Run `service` on its port for the length of the block, and give its URL."""
+    with listen(service.settings) as port:
+        host, number, *_ = port.getsockname()
+        config = uvicorn.Config(
+            create_app(service),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=4096,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=1,
+        )
+        server = _Server(config)
+        async with service.running():
+            answering = asyncio.create_task(server.serve([port]))
+            try:
+                yield f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+            finally:
+                await service.runs.stop()  # First, so that open streams end with the reason.
+                server.should_exit = True
+                await answering

@@ -1,0 +1,115 @@
+"""The parts of a running service, started and stopped together."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import resource
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from forkgym.errors import BadRequest, NotFound, suggest
+from forkgym.hosting.discovery import find
+from forkgym.hosting.pool import EpisodePool
+from forkgym.hosting.served import EnvironmentSettings, ServedEnvironment
+from forkgym.policy.engine import Engine
+from forkgym.runs.manager import Runs
+from forkgym.runs.settings import RunRequest
+from forkgym.runs.store import Store
+from forkgym.validation import validated
+from forkgym_servers.model.service import Model
+from forkgym_servers.settings import Settings
+
+log = logging.getLogger("forkgym")
+
+TIDY_SECONDS = 1.0
+CLOSE_SECONDS = 5.0
+
+
+def load_environments(specs: Sequence[str], settings: Settings) -> dict[str, ServedEnvironment]:
+    envs: dict[str, ServedEnvironment] = {}
+    for found in map(find, specs):
+        if found.name in envs:
+            raise BadRequest(f"Two environments are called {found.name}. Drop or rename one.")
+        own = settings.envs.get(found.name, EnvironmentSettings())
+        envs[found.name] = ServedEnvironment(found, own, settings)
+    for name in settings.envs.keys() - envs.keys():
+        log.warning(
+            "The config has settings for %r, which is not served. %s", name, suggest(name, envs)
+        )
+    return envs
+
+
+class Service:
+    runs: Runs
+
+    def __init__(self, specs: Sequence[str], settings: Settings) -> None:
+        self.settings = settings
+        self.envs = load_environments(specs, settings)
+        self.model = None if settings.no_model else Model(settings, settings.state_dir / "logs")
+        self.pool = EpisodePool(settings)
+        self._starting: list[asyncio.Task[None]] = []
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters at once; the environments and the model get ready in the background."""
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # An episode holds two or three.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        async with contextlib.AsyncExitStack() as stack:
+            store = stack.enter_context(contextlib.closing(Store(self.settings.state_dir)))
+            for env in self.envs.values():
+                stack.push_async_callback(env.stop)
+                self._starting.append(env.start(self.settings.split))
+            if self.model:
+                stack.push_async_callback(self.model.stop)
+                await self.model.start()
+            stack.push_async_callback(self._close_episodes)
+            self.runs = Runs(store, self.pool, self._engine)
+            stack.push_async_callback(self.runs.stop)
+            await self.runs.load()
+            stack.callback(asyncio.create_task(self._keep_tidy()).cancel)
+            yield
+
+    async def environments_ready(self) -> None:
+        """Raises the cause if one of them cannot start."""
+        await asyncio.gather(*map(asyncio.shield, self._starting))
+
+    def env(self, name: str) -> ServedEnvironment:
+        if name not in self.envs:
+            raise NotFound(
+                f"This service has no environment {name!r:.60}. {suggest(name, self.envs)}",
+                code="unknown_environment",
+            )
+        return self.envs[name]
+
+    async def start_run(self, asked: Mapping[str, Any]) -> str:
+        request = validated(RunRequest, self.settings.run_defaults() | dict(asked))
+        env = self.env(request.env)
+        if request.policy == "model" and self.model is None:
+            raise BadRequest(
+                "This service was started with --no-model. Use the policy 'reference', or start "
+                "it with a model.",
+                code="no_model",
+            )
+        return await self.runs.start(env, request)
+
+    async def _engine(self) -> Engine:
+        assert self.model, "start_run() checks this"
+        return await self.model.engine()
+
+    async def _close_episodes(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.pool.stop(), CLOSE_SECONDS)
+
+    async def _keep_tidy(self) -> None:
+        async with asyncio.TaskGroup() as closing:  # A slow close() must not hold up the rest.
+            while True:
+                await asyncio.sleep(min(TIDY_SECONDS, self.settings.idle_timeout / 2))
+                for episode in self.pool.expire():
+                    closing.create_task(episode.discard())
+                for env in self.envs.values():
+                    try:
+                        await env.host.tidy()
+                    except OSError as error:
+                        log.warning("Could not tidy up after %s: %s", env.name, error)

@@ -1,0 +1,108 @@
+"""A service's settings. Flags beat GYM_* variables, which beat the file."""
+
+from __future__ import annotations
+
+import json
+import os
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic.fields import FieldInfo
+
+from forkgym.errors import BadRequest
+from forkgym.hosting.host import HostingSettings
+from forkgym.hosting.served import EnvironmentSettings
+from forkgym.runs.settings import RunSettings
+from forkgym.validation import validated
+from forkgym_servers.model.settings import ModelSettings
+
+
+class ServiceSettings(HostingSettings, ModelSettings):
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="0 picks a free one.")
+    api_key: SecretStr | None = Field(
+        default=None, description="A bearer token that every route but health then needs."
+    )
+    allow_no_key: bool = Field(
+        default=False,
+        description="Listen beyond loopback without a key. Anyone there can run code.",
+    )
+    no_model: bool = Field(default=False, description="Serve only the environments.")
+    envs: dict[str, EnvironmentSettings] = {}
+
+    @field_validator("cache_dir", "state_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().absolute()
+
+
+class Settings(ServiceSettings, RunSettings):
+    """The run settings among these are the defaults of the service's runs."""
+
+    model_config = {"validate_default": True}
+
+    def run_defaults(self) -> dict[str, Any]:
+        return self.model_dump(include=self.model_fields_set & RunSettings.model_fields.keys())
+
+
+def is_structured(field: FieldInfo) -> bool:
+    """Whether a flag or variable gives this setting as JSON."""
+    return typing.get_origin(field.annotation) in (dict, list)
+
+
+def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+    config = config or (Path(path) if (path := os.environ.get("GYM_CONFIG")) else None)
+    values: dict[str, Any] = {}
+    for where, layer in (
+        (str(config), _read(config) if config else {}),
+        ("The GYM_ variables", _variables()),
+        ("The flags", flags),
+    ):
+        validated(Settings, layer, where=where)
+        values |= layer
+    return Settings.model_validate(values)
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise BadRequest(f"{where} must be JSON, and is not: {error}.") from None
+
+
+def _variables() -> dict[str, Any]:
+    values = {}
+    for name, field in Settings.model_fields.items():
+        variable = f"GYM_{name.upper()}"
+        if text := os.environ.get(variable):
+            values[name] = parse_json(text, variable) if is_structured(field) else text
+    return values
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            """YAML would let the second of two equal keys win, silently."""
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    line = key.start_mark.line + 1
+                    raise BadRequest(f"{path}, line {line}, sets {key.value} again. Keep one.")
+                seen.add(str(key.value))
+            return super().construct_mapping(node, deep)
+
+    try:
+        with path.open("rb") as file:
+            values = yaml.load(file, Loader) or {}
+    except OSError as error:
+        raise BadRequest(f"Cannot read the config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise BadRequest(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise BadRequest(f"{path} must hold `key: value` lines, such as `max_turns: 20`.")
+    return values

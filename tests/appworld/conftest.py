@@ -1,0 +1,50 @@
+import os
+import subprocess
+import tempfile
+
+import pytest
+from tests.support import CACHE, ROOT, clean_environment, served
+
+from forkgym.client import Client
+
+
+@pytest.fixture(scope="session")
+def appworld_service():
+    """Also builds the side environment and the starter split, as a user's first start does."""
+    secrets = {"HF_TOKEN": "hf_do_not_leak"}
+    with served("appworld", "--no-model", "--code-timeout", 8, env=secrets) as service:
+        yield service
+
+
+@pytest.fixture
+def appworld(appworld_service):
+    with Client(appworld_service.url) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def starter_root(appworld_service):
+    return max((CACHE / "appworld").glob("starter-*"), key=os.path.getmtime)
+
+
+@pytest.fixture(scope="session")
+def side_python(appworld_service):
+    """Runs the Python that has the real `appworld`, and returns what it printed."""
+    folder = max((CACHE / "side").glob("appworld-*/complete"), key=os.path.getmtime).parent
+
+    def run(*arguments, root=None, env=None):
+        paths = os.pathsep.join(str(ROOT / name) for name in ("gym", "environments"))
+        with tempfile.TemporaryDirectory() as empty:
+            variables = {"PYTHONPATH": paths, "PYTHONHASHSEED": 0, "TZ": "UTC", "IPYTHONDIR": empty}
+            variables |= {"APPWORLD_ROOT": root or empty, "APPWORLD_CACHE": empty, **(env or {})}
+            done = subprocess.run(
+                [folder / "bin" / "python", *map(str, arguments)],
+                env=clean_environment(variables),
+                cwd=empty,
+                capture_output=True,
+                text=True,
+            )
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+        return done.stdout
+
+    return run

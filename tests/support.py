@@ -1,0 +1,110 @@
+"""Running the real `gym` command, as a user would."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[1]
+ENVS = ROOT / "tests" / "envs"
+GYM = Path(sys.executable).with_name("gym")
+# Kept between test runs, because AppWorld's side environment takes a while to build.
+CACHE = ROOT / ".test_cache"
+
+
+def shared(*parts):
+    path = ROOT.parent.joinpath("shared", *parts)
+    if not path.exists():
+        pytest.skip(f"../shared/{'/'.join(parts)} is not here")
+    return path
+
+
+def clean_environment(extra=None):
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("GYM_", "APPWORLD_"))}
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)
+    given = {key: str(value) for key, value in (extra or {}).items()}
+    return kept | {"GYM_CACHE_DIR": str(CACHE), "COLUMNS": "200"} | given
+
+
+def run_gym(*arguments, env=None, gym=GYM, cwd=None):
+    """Run a command to its end, in an empty folder unless `cwd` is given."""
+    with tempfile.TemporaryDirectory() as empty:
+        return subprocess.run(
+            [gym, *map(str, arguments)],
+            env=clean_environment(env),
+            cwd=cwd or empty,
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def running(processes):
+    def is_running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if is_running(process)]
+
+
+@dataclass
+class Served:
+    process: subprocess.Popen
+    log: Path
+    url: str = ""
+
+    def output(self):
+        return self.log.read_text()
+
+    def descendants(self):
+        return running(psutil.Process(self.process.pid).children(recursive=True))
+
+    def answers(self, path):
+        assert self.process.poll() is None, self.output()
+        if found := re.search(r"Listening on (http://\S+)\. ", self.output()):
+            self.url = found[1]
+            return httpx.get(self.url + path, trust_env=False).status_code == 200
+        return False
+
+
+@contextlib.contextmanager
+def served(*arguments, gym=GYM, env=None, wait="/readyz", prefix=()):
+    """`gym serve ARGUMENTS` on a free port, in an empty folder."""
+    arguments = [str(argument) for argument in arguments]
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+        process = subprocess.Popen(
+            [*prefix, gym, "serve", "--port", "0", *arguments],
+            env=clean_environment(env),
+            cwd=folder,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        service = Served(process, Path(log.name))
+        try:
+            eventually(lambda: service.answers(wait), seconds=580)
+            yield service
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
