@@ -15,15 +15,20 @@ from forkgym_servers.model.commands import NO_TELEMETRY, PYTHON
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.py")
 
 
-async def download(name: str, patterns: Sequence[str], *, scratch: Path, log: Path) -> Path:
+async def download(
+    name: str, patterns: Sequence[str], *, scratch: Path, log: Path, cache_dir: Path | None
+) -> Path:
     """The folder that holds the model's files. Progress goes to `log`."""
     if await asyncio.to_thread(Path(name).expanduser().is_dir):
         return model_folder(name, patterns)
     result = scratch / "download.json"
     result.unlink(missing_ok=True)
+    environment = {**os.environ, **NO_TELEMETRY}
+    if cache_dir:
+        environment["GYM_CACHE_DIR"] = str(cache_dir)
     with log.open("ab") as output:
         command = [*PYTHON, __name__, str(result), name, *patterns]
-        program = await Program.start(command, env={**os.environ, **NO_TELEMETRY}, output=output)
+        program = await Program.start(command, env=environment, output=output)
     try:
         code = await program.wait()
     finally:

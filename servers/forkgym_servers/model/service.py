@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -35,9 +36,14 @@ PROBLEM = re.compile(r"(?:Error|Exception|error): ")
 
 
 class Model:
-    """A model in a process that we start, or on a vLLM that is already running."""
+    """A model in a process that we start, or on a vLLM that is already running.
 
-    def __init__(self, settings: ModelSettings, log_dir: Path) -> None:
+    `cache_dir` is for a cache folder that the user chose, and stands in for GYM_CACHE_DIR.
+    """
+
+    def __init__(
+        self, settings: ModelSettings, log_dir: Path, *, cache_dir: Path | None = None
+    ) -> None:
         _check(settings)
         self._settings = settings
         self._kind = "vllm" if settings.model_url else machine.choose_engine(settings.engine)
@@ -46,6 +52,7 @@ class Model:
         self.status: Literal["loading", "ready", "failed"] = "loading"
         self.error: str | None = None
         self._log = log_dir / f"model-{os.getpid()}.log"
+        self._download = functools.partial(download, log=self._log, cache_dir=cache_dir)
         self._engine: Engine | None = None
         self._settled = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -66,7 +73,7 @@ class Model:
     async def stop(self) -> None:
         """End the download or the engine, and wait until its processes are gone."""
         if self._task is not None:
-            if self.status != "failed":  # A failed one is already cleaning up.
+            if self.status != "failed" and not self._task.cancelling():  # Else it is cleaning up.
                 self._task.cancel()
             await asyncio.wait([self._task])
         self._fail(self.error or "The model was stopped with the service.")
@@ -75,6 +82,7 @@ class Model:
         async with contextlib.AsyncExitStack() as cleanup:
             try:
                 self._log.parent.mkdir(parents=True, exist_ok=True)
+                self._log.write_bytes(b"")  # Containers reuse pids, and old errors would mislead.
                 scratch = Path(cleanup.enter_context(_private_folder()))
                 if url := self._settings.model_url:
                     await self._use_remote(url, scratch, cleanup)
@@ -88,7 +96,7 @@ class Model:
     async def _run_embedded(self, scratch: Path, cleanup: contextlib.AsyncExitStack) -> None:
         self._announce()
         began = time.monotonic()
-        folder = await download(self.name, MODEL_FILES, scratch=scratch, log=self._log)
+        folder = await self._download(self.name, MODEL_FILES, scratch=scratch)
         tokenizer = await asyncio.to_thread(Tokenizer.load, folder)
         socket = scratch / "engine.sock"
         command = commands.engine_command(
@@ -129,7 +137,7 @@ class Model:
         served = next((model for model in models if model.name == self._settings.model), models[0])
         source = self._settings.model or served.root
         try:
-            folder = await download(source, TOKENIZER_FILES, scratch=scratch, log=self._log)
+            folder = await self._download(source, TOKENIZER_FILES, scratch=scratch)
             tokenizer = await asyncio.to_thread(Tokenizer.load, folder)
         except GymError as error:
             raise GymError(

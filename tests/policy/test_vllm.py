@@ -1,0 +1,153 @@
+import asyncio
+import json
+import math
+
+import pytest
+from aiohttp import web
+from tests.support import shared
+
+from forkgym.policy.engine import ContextOverflow, EngineError, Sampling
+from forkgym.policy.scripted import byte_tokenizer
+from forkgym.policy.vllm import VllmEngine
+
+CHOICE = {"finish_reason": "stop", "token_ids": [5, 6], "logprobs": {"token_logprobs": [-1, -0.5]}}
+OVERFLOWS = ["completion_ids_exact_max8", "completion_ids_over_max8", "chat_max_tokens_gt_len"]
+OVERFLOWS += ["chat_too_many_chars", "generate_exact_max8", "generate_over_max8"]
+OVERFLOWS += ["generate_over_nomax"]
+
+
+class Mock:
+    """A vLLM on loopback that gives `reply`, once its gate is open."""
+
+    def __init__(self):
+        self.status, self.reply = 200, {"choices": [CHOICE]}
+        self.requests = asyncio.Queue()
+        self.gate, self.abandoned = asyncio.Event(), asyncio.Event()
+        self.gate.set()
+
+    async def handle(self, request):
+        self.requests.put_nowait(await request.json())
+        try:
+            await self.gate.wait()
+        except asyncio.CancelledError:
+            self.abandoned.set()
+            raise
+        return web.json_response(self.reply, status=self.status)
+
+    async def generate(self, prompt=(1, 2, 3), max_tokens=32, **sampling):
+        sampling = Sampling(max_tokens=max_tokens, **sampling)
+        return await self.engine.generate(prompt, sampling, session="s")
+
+    def replay(self, name):
+        capture = json.loads(shared(f"data/engine-captures/vllm-cpu-{name}.json").read_text())
+        self.status, self.reply = capture["status"], capture["response"]
+        return capture["request"]["body"]
+
+
+@pytest.fixture
+async def vllm():
+    mock, app = Mock(), web.Application()
+    app.router.add_post("/v1/completions", mock.handle)
+    mock.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+    await mock.runner.setup()
+    await web.TCPSite(mock.runner, "127.0.0.1", 0, backlog=512).start()
+    mock.url = f"http://127.0.0.1:{mock.runner.addresses[0][1]}"
+    mock.engine = VllmEngine(
+        mock.url + "/v1/", model="m", tokenizer=byte_tokenizer(), max_model_len=512
+    )
+    yield mock
+    await mock.engine.close()
+    await mock.runner.cleanup()
+
+
+async def test_a_real_reply_gives_its_ids_and_logprobs(vllm):
+    generation = await vllm.generate(vllm.replay("0.32.0/completion_token_prompt")["prompt"])
+    assert generation.token_ids == [504, 3575, 282, 4649, 314, 7042, 30, 2]
+    assert generation.logprobs[-1] == pytest.approx(-0.98607, abs=1e-5)
+    assert generation.finish_reason == "stop"
+
+
+async def test_no_sampling_value_is_left_to_the_server(vllm):
+    await vllm.generate(seed=3, stop=("x",))
+    explicit = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    explicit |= {"seed": 3, "stop": ["x"], "max_tokens": 32, "prompt": [1, 2, 3]}
+    explicit |= {"stop_token_ids": list(byte_tokenizer().end_of_turn_ids)}
+    assert vllm.requests.get_nowait().items() >= explicit.items()
+
+
+async def test_max_tokens_is_clamped_and_a_full_context_never_reaches_the_server(vllm):
+    await vllm.generate([1] * 510)
+    assert vllm.requests.get_nowait()["max_tokens"] == 2
+    for length in (512, 513):
+        with pytest.raises(ContextOverflow, match="maximum context length is 512"):
+            await vllm.generate([1] * length)
+    assert vllm.requests.empty()
+
+
+@pytest.mark.parametrize("version", ["0.25.1", "0.32.0"])
+@pytest.mark.parametrize("name", OVERFLOWS)
+async def test_the_servers_own_context_errors_are_overflows(vllm, version, name):
+    vllm.replay(f"{version}/ctx_{name}")
+    with pytest.raises(ContextOverflow, match="maximum context length is 256"):
+        await vllm.generate([1] * 256)
+    assert vllm.requests.qsize() == 1
+
+
+@pytest.mark.parametrize("name", ["unknown_model", "token_id_out_of_vocab"])
+async def test_other_errors_are_the_engines_and_are_not_retried(vllm, name):
+    vllm.replay(f"0.32.0/{name}")
+    with pytest.raises(EngineError) as raised:
+        await vllm.generate()
+    assert vllm.url in str(raised.value) and vllm.reply["error"]["message"] in str(raised.value)
+    assert vllm.requests.qsize() == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"logprobs": {"token_logprobs": [-1, math.nan]}}, "nan as the logprob"),
+        ({"logprobs": {"token_logprobs": [-1, -math.inf]}}, "-inf as the logprob"),
+        ({"logprobs": {"token_logprobs": [-1, -9999.0]}}, "-9999.0 as the logprob"),
+        ({"logprobs": {"token_logprobs": [-1, None]}}, "None as the logprob"),
+        ({"logprobs": {"token_logprobs": [-1]}}, "2 token ids and 1 logprobs"),
+        ({"logprobs": {"token_logprobs": []}, "token_ids": []}, "0 token ids"),
+        ({"logprobs": {"token_logprobs": [-1] * 33}, "token_ids": [1] * 33}, "33 of 32"),
+        ({"logprobs": None}, "without token ids or logprobs"),
+        ({"token_ids": None}, "without token ids or logprobs"),
+        ({"finish_reason": "abort"}, "abort"),
+        ({"prompt_token_ids": [2, 3]}, "changed the prompt"),
+    ],
+)
+async def test_a_reply_that_cannot_be_trusted_is_a_named_failure(vllm, change, named):
+    vllm.reply = {"choices": [CHOICE | change]}
+    with pytest.raises(EngineError, match=named):
+        await vllm.generate()
+
+
+async def test_a_server_that_stops_fails_running_and_later_calls_by_its_url(vllm):
+    vllm.gate.clear()
+    running = asyncio.create_task(vllm.generate())
+    await vllm.requests.get()
+    await vllm.runner.cleanup()
+    for call in (running, vllm.generate()):
+        with pytest.raises(EngineError, match=vllm.url):
+            await call
+
+
+@pytest.mark.timeout(60)
+async def test_cancelling_a_call_hangs_up_on_the_server(vllm):
+    vllm.gate.clear()
+    call = asyncio.create_task(vllm.generate())
+    await vllm.requests.get()
+    call.cancel()
+    await vllm.abandoned.wait()
+
+
+@pytest.mark.timeout(60)
+async def test_hundreds_of_calls_are_in_flight_at_once(vllm):
+    vllm.gate.clear()
+    calls = asyncio.gather(*(vllm.generate() for _ in range(300)))
+    for _ in range(300):
+        await vllm.requests.get()
+    vllm.gate.set()
+    assert len(await calls) == 300
