@@ -15,6 +15,8 @@ import httpx
 import psutil
 import pytest
 
+from forkgym_envs.appworld.provision import starter_version
+
 ROOT = Path(__file__).parents[1]
 ENVS = ROOT / "tests" / "envs"
 GYM = Path(sys.executable).with_name("gym")
@@ -27,6 +29,15 @@ def shared(*parts):
     if not path.exists():
         pytest.skip(f"../shared/{'/'.join(parts)} is not here")
     return path
+
+
+def side_folder():
+    """AppWorld's side environment, once a service has built it."""
+    return max((CACHE / "side").glob("appworld-*/complete"), key=os.path.getmtime).parent
+
+
+def starter_folder():
+    return CACHE / "appworld" / f"starter-{starter_version()}"
 
 
 def clean_environment(extra=None):
@@ -81,7 +92,8 @@ class Served:
         assert self.process.poll() is None, self.output()
         if found := re.search(r"Listening on (http://\S+)\. ", self.output()):
             self.url = found[1]
-            return httpx.get(self.url + path, trust_env=False).status_code == 200
+            with contextlib.suppress(httpx.TransportError):
+                return httpx.get(self.url + path, trust_env=False).status_code == 200
         return False
 
 

@@ -47,7 +47,10 @@ class Service:
     def __init__(self, specs: Sequence[str], settings: Settings) -> None:
         self.settings = settings
         self.envs = load_environments(specs, settings)
-        self.model = None if settings.no_model else Model(settings, settings.state_dir / "logs")
+        self.model = None
+        if not settings.no_model:  # Unless told otherwise, share the user's Hugging Face cache.
+            cache_dir = settings.cache_dir if "cache_dir" in settings.model_fields_set else None
+            self.model = Model(settings, settings.state_dir / "logs", cache_dir=cache_dir)
         self.pool = EpisodePool(settings)
         self._starting: list[asyncio.Task[None]] = []
 

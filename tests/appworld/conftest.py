@@ -3,7 +3,7 @@ import subprocess
 import tempfile
 
 import pytest
-from tests.support import CACHE, ROOT, clean_environment, served
+from tests.support import ROOT, clean_environment, served, side_folder, starter_folder
 
 from forkgym.client import Client
 
@@ -24,13 +24,12 @@ def appworld(appworld_service):
 
 @pytest.fixture(scope="session")
 def starter_root(appworld_service):
-    return max((CACHE / "appworld").glob("starter-*"), key=os.path.getmtime)
+    return starter_folder()
 
 
 @pytest.fixture(scope="session")
 def side_python(appworld_service):
     """Runs the Python that has the real `appworld`, and returns what it printed."""
-    folder = max((CACHE / "side").glob("appworld-*/complete"), key=os.path.getmtime).parent
 
     def run(*arguments, root=None, env=None):
         paths = os.pathsep.join(str(ROOT / name) for name in ("gym", "environments"))
@@ -38,7 +37,7 @@ def side_python(appworld_service):
             variables = {"PYTHONPATH": paths, "PYTHONHASHSEED": 0, "TZ": "UTC", "IPYTHONDIR": empty}
             variables |= {"APPWORLD_ROOT": root or empty, "APPWORLD_CACHE": empty, **(env or {})}
             done = subprocess.run(
-                [folder / "bin" / "python", *map(str, arguments)],
+                [side_folder() / "bin" / "python", *map(str, arguments)],
                 env=clean_environment(variables),
                 cwd=empty,
                 capture_output=True,

@@ -6,9 +6,9 @@ from forkgym.environment import Message
 SYSTEM = """\
 You are an assistant who does a task for your supervisor by using their apps from Python.
 
-In each turn, think briefly, then write one fenced Python block (or call the `execute` tool, if you \
-have it). It runs in a shell that keeps its variables, and you see only what it prints. Work in \
-small steps, and look at the output before you go on.
+In each turn, think briefly, then write one fenced Python block (or call the `execute` tool, if \
+you have it). It runs in a shell that keeps its variables, and you see only what it prints. Work \
+in small steps, and look at the output before you go on.
 
 The apps are reached through `apis.<app>.<api>(...)`, with keyword arguments only. Read an API's \
 documentation before you first call it:

@@ -75,6 +75,8 @@ def _ipython() -> Any:
     sys.excepthook = excepthook
     shell.ast_node_interactivity = "none"
     shell.showtraceback = lambda *_, **__: None  # Costly, and `execute` writes its own.
+    # It looks for IPython's own syntax, and `execute` lets only valid Python get this far.
+    shell.input_transformer_manager.do_token_transforms = lambda lines: lines
     return shell
 
 

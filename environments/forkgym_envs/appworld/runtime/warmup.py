@@ -6,7 +6,9 @@ It knows no task: the calls are made up from the API docs, by a user of the base
 from __future__ import annotations
 
 import contextlib
+import re
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,30 +43,66 @@ def evaluate(test, models, **_):
 
 def warm_up(shell: Shell, start: Databases, end: Databases) -> None:
     """This changes `end`, so restore it afterwards."""
-    documented = {app: _get_api_name_to_doc(app, include_private_apis=True) for app in APPS}
+    warnings.filterwarnings("ignore", module="jwt")  # It finds the apps' signing key too short.
+    calls = list(_calls())
+    known = {app: _credentials(app) for app in APPS}
+    _add_task()
     stop = time.process_time() + CPU_SECONDS
-    for app, api, arguments in _calls(documented):
+    for app, api, parameters in calls:
         if time.process_time() < stop:
+            arguments = {p["name"]: known[app].get(p["name"], _example(p)) for p in parameters}
             with contextlib.suppress(Exception):  # Made-up arguments are often refused.
-                shell.apis[app][api](**arguments)
+                reply = shell.apis[app][api](**arguments)
+                row = reply[0] if isinstance(reply, list) else reply
+                known[app] |= {k: v for k, v in row.items() if k.endswith("_id") and v}
+            shell.requester.reset_requests()
     for source in CELLS * 10:  # Often enough for the interpreter to specialise the code.
         shell.run(Code(source))
     _evaluate(start, end)
-    for app in APPS:
-        if manager := import_apis_module(app).logging_manager:
-            manager.blacklisted_tokens.clear()
 
 
-def _calls(documented: dict[str, dict[str, Any]]) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Reads first and deletions last, so that there is something to read."""
-    known = {app: _credentials(app) for app in APPS}
-    for methods in (("GET",), ("POST", "PUT", "PATCH"), ("DELETE",)):
-        for app, docs in documented.items():
-            for api, doc in docs.items():
-                if doc["method"].upper() in methods and api not in ("logout", "delete_account"):
-                    required = [p for p in doc["parameters"] if p["required"]]
-                    arguments = {p["name"]: EXAMPLES.get(p["type"], []) for p in required}
-                    yield app, api, {k: known[app].get(k, v) for k, v in arguments.items()}
+def read_ahead(*copies: Databases) -> None:
+    """Fill the caches that restoring a database empties. The apps are left on the last copy."""
+    for databases in copies:
+        databases.select()
+        for app in APPS:
+            for model in import_models_module(app).SQLModel.models():
+                model.by_id(0)
+                model.size()
+                model.exists(id=0)
+    import_models_module("api_docs").ApiDoc.all()
+
+
+def _calls() -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
+    """Each API with its required parameters: reads, creations, other changes, reads, deletions."""
+    docs = {
+        (app, api): doc
+        for app in APPS
+        for api, doc in _get_api_name_to_doc(app, include_private_apis=True).items()
+        if api not in ("logout", "delete_account")  # A logout is kept outside the databases.
+    }
+    for pattern in ("GET", "POST create", "POST (?!create)|PUT|PATCH", "GET", "DELETE"):
+        for (app, api), doc in docs.items():
+            if re.match(pattern, f"{doc['method'].upper()} {api}"):
+                yield app, api, [p for p in doc["parameters"] if p["required"]]
+
+
+def _example(parameter: dict[str, Any]) -> Any:
+    return EXAMPLES.get(parameter["type"], [])
+
+
+def _add_task() -> None:
+    """The base databases have no supervisor's task, and every episode ends by completing one."""
+    models = import_models_module("supervisor")
+    with contextlib.suppress(Exception):
+        person = models.Supervisor.create_save(
+            **dict.fromkeys(("first_name", "last_name"), "a"),
+            email="a@example.com",
+            phone_number="5550000000",
+            birthday="2000-01-01",
+            sex="male",
+        )
+        models.Task.create_save(supervisor_id=person.id, instruction="a")
 
 
 def _credentials(app: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from forkgym_envs.appworld.runtime import evaluation, patches
 from forkgym_envs.appworld.runtime.code import Code
 from forkgym_envs.appworld.runtime.databases import Databases
 from forkgym_envs.appworld.runtime.shell import Shell
-from forkgym_envs.appworld.runtime.warmup import warm_up
+from forkgym_envs.appworld.runtime.warmup import read_ahead, warm_up
 
 STOCK_SEED = 100
 COMPLETE = ("success", "fail")
@@ -39,6 +39,7 @@ class World:
         self._end.restore(base)
         self._views = evaluation.collection(self._start), evaluation.collection(self._end)
         self._shell = new_shell()
+        read_ahead(self._start, self._end)
 
     def load(self, task: Task) -> None:
         for databases in (self._start, self._end):

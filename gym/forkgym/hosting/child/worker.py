@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 from forkgym.environment import Action, Environment, Task, overrides
 from forkgym.episode import action_from, message_from
 from forkgym.hosting.child.blueprint import Blueprint
+from forkgym.hosting.child.heap import prepare_for_forking
 from forkgym.hosting.child.results import checked_tasks, plain_error, plain_rewards, plain_step
 from forkgym.hosting.child.sandbox import Sandbox, missing_parts
 
@@ -64,8 +65,7 @@ class Commands:
     def warm(self, zygote: str, sandbox: tuple[list[str], list[Path], int] | None) -> None:
         settled(self.environment.warm(zygote))
         self.sandbox = Sandbox(*sandbox) if sandbox else None
-        gc.collect()
-        gc.freeze()  # A collection in a fork would write to, and so copy, every inherited page.
+        prepare_for_forking()
 
     def load(self, task: Task) -> None:
         settled(self.environment.load(task))

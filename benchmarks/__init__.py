@@ -1,0 +1,1 @@
+"""Measurements beside the peers. Each module runs as `python -m benchmarks.NAME`."""

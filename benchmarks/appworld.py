@@ -1,0 +1,197 @@
+"""forkgym over REST beside stock AppWorld's HTTP server, in one run. See docs/benchmarks.md."""
+
+import argparse
+import contextlib
+import itertools
+import shutil
+import socket
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+from tests.support import clean_environment, eventually, served, side_folder, starter_folder
+
+from benchmarks.appworld_trajectory import STEPS, TASK
+from benchmarks.processes import cpu_seconds, footprint, tree
+from forkgym.client import Client, Episode
+from forkgym_envs.appworld.actions import fenced
+
+BASE_MEGABYTES = 120
+BATCH = 10
+
+
+def padded_root(folder: Path) -> Path:
+    """The starter tasks as the split `train`, on base databases of about the official size."""
+    with served("appworld", "--no-model"):
+        shutil.copytree(starter_folder() / "data", folder / "data")
+    (folder / "data/datasets/starter.txt").rename(folder / "data/datasets/train.txt")
+    files = list(folder.glob("data/base_dbs/*.db"))
+    missing = BASE_MEGABYTES * 10**6 - sum(file.stat().st_size for file in files)
+    for file in files:
+        with contextlib.closing(sqlite3.connect(file)) as db, db:
+            db.execute("CREATE TABLE padding (filler BLOB)")
+            rows = [()] * (missing // len(files) // 1024)
+            db.executemany("INSERT INTO padding VALUES (randomblob(1000))", rows)
+    return folder
+
+
+class Stock:
+    """Its own server application, bound to loopback, and asked for no more than it must do."""
+
+    def __init__(self, root: Path, stack: contextlib.ExitStack) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = ["-m", "uvicorn", "appworld.serve.environment:app", "--port", str(port)]
+        variables = {"APPWORLD_ROOT": root, "IPYTHONDIR": root, "PYTHONHASHSEED": 0, "TZ": "UTC"}
+        process = subprocess.Popen(
+            [side_folder() / "bin/python", *command, "--log-level", "error"],
+            env=clean_environment(variables),
+            cwd=root,
+            stdin=subprocess.DEVNULL,
+        )
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        self.pid, self._root = process.pid, root
+        self._http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+        sockets = psutil.Process(self.pid).net_connections
+        eventually(lambda: any(s.status == psutil.CONN_LISTEN for s in sockets()), seconds=120)
+
+    def reset(self) -> None:
+        self._call("initialize")
+
+    def episode(self) -> list[str]:
+        self.reset()
+        observations = [self._call("execute", code=code) for code in STEPS]
+        assert self._call("evaluate")["success"]
+        return observations
+
+    def api_calls(self) -> int:
+        (log,) = self._root.glob(f"experiments/outputs/*/tasks/{TASK}/logs/api_calls.jsonl")
+        return len(log.read_text().splitlines())
+
+    def _call(self, route: str, **body: str) -> Any:
+        reply = self._http.post(route, json={"task_id": TASK, **body})
+        return reply.raise_for_status().json()["output"]
+
+
+def play(client: Client, steps: int = len(STEPS)) -> tuple[Episode, list[str]]:
+    episode = client.reset("appworld", TASK)
+    return episode, [episode.step(fenced(code)).text for code in STEPS[:steps]]
+
+
+def whole_episode(client: Client) -> list[str]:
+    episode, observations = play(client)
+    assert episode.close().reward == 1.0
+    return observations
+
+
+class Meter:
+    """For each row, the CPU and the latency of one call in every batch, in milliseconds."""
+
+    def __init__(self) -> None:
+        self.batches: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def batch(self, row: str, pid: int, call: Callable[[], Any], count: int = BATCH) -> list[Any]:
+        results, latencies, before = [], [], cpu_seconds(pid)
+        for _ in range(count):
+            started = time.perf_counter()
+            results.append(call())
+            latencies.append(time.perf_counter() - started)
+        cpu = (cpu_seconds(pid) - before) / count
+        self.batches[row].append((1000 * cpu, 1000 * statistics.median(latencies)))
+        return results
+
+    def show(self, row: str, peer: str) -> None:
+        """Ratios are taken within each round, so that a drifting machine cancels out."""
+        cells = []
+        for column, title in enumerate(("CPU", "latency")):
+            ours, theirs = ([batch[column] for batch in self.batches[name]] for name in (row, peer))
+            ratios = sorted(b / a for a, b in zip(ours, theirs, strict=True))
+            cells.append(
+                f"{title} {statistics.median(ours):6.1f} ms against {statistics.median(theirs):6.1f}"
+                f" = {statistics.median(ratios):4.1f}x ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+            )
+        print(f"{row:<26}" + "   ".join(cells))
+
+
+def compare_speed(client: Client, pid: int, stock: Stock, rounds: int) -> None:
+    assert whole_episode(client) == stock.episode(), "the two sides must do the same work"
+    print(f"One episode: {len(STEPS)} steps, {stock.api_calls()} API calls. {rounds} rounds.")
+    meter, (parent, _) = Meter(), play(client, 10)
+    others: Iterator[str] = itertools.cycle(t for t in client.tasks("appworld") if t != TASK)
+    for _ in range(rounds):
+        meter.batch("stock reset", stock.pid, stock.reset)
+        opened = meter.batch("reset", pid, lambda: client.reset("appworld", TASK))
+        opened += meter.batch("fork at turn 10", pid, lambda: parent.fork()[0])
+        opened += meter.batch(
+            "reset, first of its task", pid, lambda: client.reset("appworld", next(others))
+        )
+        for episode in opened:
+            episode.close()
+        meter.batch("stock episode", stock.pid, stock.episode)
+        meter.batch("episode, graded", pid, lambda: whole_episode(client))
+    parent.close()
+    for row in ("reset", "reset, first of its task", "fork at turn 10"):
+        meter.show(row, "stock reset")
+    meter.show("episode, graded", "stock episode")
+
+
+def compare_memory(client: Client, pid: int, stock: Stock, live: int) -> None:
+    before, known = footprint(pid)["memory_mb"], {process.pid for process in tree(pid)}
+    with ThreadPoolExecutor(4) as pool:
+        episodes = [e for e, _ in pool.map(lambda _: play(client, len(STEPS) - 1), range(live))]
+        new = [p for p in tree(pid) if p.pid not in known and p.status() != psutil.STATUS_ZOMBIE]
+        private = max(process.memory_full_info().uss for process in new) / 1e6
+        after = footprint(pid)["memory_mb"]
+        solved = sum(pool.map(lambda e: e.step(fenced(STEPS[-1])) and e.close().reward, episodes))
+    print(
+        f"{live} live episodes: at most {private:.1f} MB private, {(after - before) / live:.1f} MB "
+        f"more for each, {after:.0f} MB in all; {solved:.0f} then solved. "
+        f"Stock's one episode: {footprint(stock.pid)['memory_mb']:.0f} MB."
+    )
+
+
+def check_flatness(client: Client, pid: int, total: int) -> None:
+    with ThreadPoolExecutor(2) as pool:
+        for part in range(1, 6):
+            list(pool.map(lambda _: whole_episode(client), range(total // 5)))
+            cpu_seconds(pid)
+            used = ", ".join(f"{name} {value:.0f}" for name, value in footprint(pid).items())
+            print(f"After {part * (total // 5):>5} more episodes: {used}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help=f"of {BATCH} calls a row; 0 skips")
+    parser.add_argument("--live", type=int, default=256, help="episodes held at once; 0 skips")
+    parser.add_argument("--episodes", type=int, default=2000, help="played in a row; 0 skips")
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        root = padded_root(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        # With one spare template, a task's turn comes again only after its own was evicted.
+        flags = ("--no-model", "--require-sandbox", "--max-templates", 1)
+        service = stack.enter_context(served("appworld", *flags, env={"APPWORLD_ROOT": root}))
+        client, pid = stack.enter_context(Client(service.url)), service.process.pid
+        stock = Stock(root, stack)
+        stock.episode()
+        print(f"{psutil.cpu_count()} cores, Python {sys.version.split()[0]}")
+        if options.rounds:
+            compare_speed(client, pid, stock, options.rounds)
+        if options.live:
+            compare_memory(client, pid, stock, options.live)
+        if options.episodes:
+            check_flatness(client, pid, options.episodes)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Making a warm process cheap to fork.
+
+A fork shares its parent's pages until it writes to them. Its cost in time and memory is the page
+tables that it copies, and the pages that it then touches.
+"""
+
+import ctypes
+import gc
+import mmap
+import re
+
+POOL_BITS = 14  # CPython hands out small objects from pools of 16 KB, one size to a pool.
+SMALL_SIZES = range(16, 513, 16)
+MALLOC_SIZES = (65536, 16384, 4096, 2048, 1024, 512, 256, 128, 64, 24)
+MAX_FILLER = 16 << 20  # For each size. It bounds the waste under an allocator that works otherwise.
+HUGE_PAGE = 2 << 20
+MADV_COLLAPSE = 25
+PR_SET_THP_DISABLE = 41
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype = _libc.sbrk.restype = ctypes.c_size_t
+_libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+_object_malloc = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(
+    ("PyObject_Malloc", ctypes.pythonapi)
+)
+
+
+def prepare_for_forking() -> None:
+    gc.collect()
+    gc.freeze()  # A collection in a fork would write to every inherited object.
+    _fill_python_holes()
+    _fill_malloc_holes()
+    _use_huge_pages()
+    _stop_making_huge_pages()
+
+
+def _fill_python_holes() -> None:
+    """New objects would go into gaps all over the shared heap, and copy a page for each."""
+    for size in SMALL_SIZES:
+        pool = from_this_pool = 0
+        for _ in range(MAX_FILLER // size):
+            previous, pool = pool, _object_malloc(size) >> POOL_BITS
+            from_this_pool = from_this_pool + size if pool == previous else 0
+            if from_this_pool > 0.75 * (1 << POOL_BITS):  # It was all but empty, so no gap is left.
+                break
+
+
+def _fill_malloc_holes() -> None:
+    """The same for glibc's heap: allocate until blocks come from its unused top."""
+    if not hasattr(_libc, "mallinfo2"):
+        return
+
+    class Statistics(ctypes.Structure):
+        _fields_ = (("others", ctypes.c_size_t * 9), ("top_size", ctypes.c_size_t))
+
+    _libc.mallinfo2.restype = Statistics
+    _libc.malloc_trim(0)
+    top = _libc.sbrk(0) - _libc.mallinfo2().top_size
+    for size in MALLOC_SIZES:
+        for _ in range(MAX_FILLER // size):
+            if _libc.malloc(size) >= top:
+                break
+
+
+def _use_huge_pages() -> None:
+    """One page-table entry for 2 MB, not 512. Needs Linux 6.1; elsewhere the call is refused."""
+    with open("/proc/self/maps") as maps:
+        regions = re.findall(r"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\])?$", maps.read(), re.M)
+    resident = ctypes.create_string_buffer(HUGE_PAGE // mmap.PAGESIZE)
+    for first, last in regions:
+        start = -(-int(first, 16) // HUGE_PAGE) * HUGE_PAGE
+        for address in range(start, int(last, 16) - HUGE_PAGE + 1, HUGE_PAGE):
+            _libc.mincore(ctypes.c_size_t(address), ctypes.c_size_t(HUGE_PAGE), resident)
+            if (
+                resident.raw.count(1) > len(resident) // 2
+            ):  # Else it would add memory, not save time.
+                _libc.madvise(address, HUGE_PAGE, MADV_COLLAPSE)
+
+
+def _stop_making_huge_pages() -> None:
+    """Forks inherit this. In them, a new huge page would cost 2 MB for its first byte."""
+    _libc.prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
