@@ -6,7 +6,6 @@ import itertools
 import shutil
 import socket
 import sqlite3
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import httpx
@@ -108,7 +108,7 @@ class Meter:
             results.append(call())
             latencies.append(time.perf_counter() - started)
         cpu = (cpu_seconds(pid) - before) / count
-        self.batches[row].append((1000 * cpu, 1000 * statistics.median(latencies)))
+        self.batches[row].append((1000 * cpu, 1000 * median(latencies)))
         return results
 
     def show(self, row: str, peer: str) -> None:
@@ -118,8 +118,8 @@ class Meter:
             ours, theirs = ([batch[column] for batch in self.batches[name]] for name in (row, peer))
             ratios = sorted(b / a for a, b in zip(ours, theirs, strict=True))
             cells.append(
-                f"{title} {statistics.median(ours):6.1f} ms against {statistics.median(theirs):6.1f}"
-                f" = {statistics.median(ratios):4.1f}x ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+                f"{title} {median(ours):6.1f} ms against {median(theirs):6.1f}"
+                f" = {median(ratios):4.1f}x ({ratios[0]:.1f} to {ratios[-1]:.1f})"
             )
         print(f"{row:<26}" + "   ".join(cells))
 

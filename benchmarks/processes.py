@@ -32,7 +32,7 @@ def _cpu_now(pid: int) -> float:
 
 
 def footprint(pid: int) -> dict[str, float]:
-    """Shared pages are divided among their users in `memory_mb`, so that the sum is the true one."""
+    """`memory_mb` divides shared pages among their users, so that the sum is the true one."""
     live = [process for process in tree(pid) if process.status() != psutil.STATUS_ZOMBIE]
     return {
         "processes": len(live),

@@ -1,6 +1,7 @@
 """Running the real `gym` command, as a user would."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -19,6 +20,11 @@ from forkgym_envs.appworld.provision import starter_version
 
 ROOT = Path(__file__).parents[1]
 ENVS = ROOT / "tests" / "envs"
+COUNTER = ENVS / "counter.py"
+PROBES = {
+    name.lower(): f"{ENVS / 'probe.py'}:{name}"
+    for name in ("Plain", "Async", "Forked", "Sandboxed", "Graded", "Replayed")
+}
 GYM = Path(sys.executable).with_name("gym")
 # Kept between test runs, because AppWorld's side environment takes a while to build.
 CACHE = ROOT / ".test_cache"
@@ -58,6 +64,18 @@ def run_gym(*arguments, env=None, gym=GYM, cwd=None):
             text=True,
             timeout=900,
         )
+
+
+def refusal(*arguments, **options):
+    """What a command that must fail says: a message, with no traceback."""
+    done = run_gym(*arguments, **options)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def read_groups(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 def eventually(condition, seconds=30):

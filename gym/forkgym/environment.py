@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from forkgym.errors import BadRequest
+from forkgym.errors import BadRequest, GymError
 
 Message = dict[str, Any]
 Observation = str | list[Message]
@@ -82,17 +82,17 @@ class Environment:
     """A folder of this environment's own for downloads and generated data."""
 
     def tasks(self, split: str) -> Sequence[Task] | Awaitable[Sequence[Task]]:
-        raise NotImplementedError(f"{type(self).__name__} needs a tasks(split) method.")
+        raise GymError(f"{type(self).__name__} needs a tasks(split) method.")
 
     def reset(self, task: Task, seed: int) -> Observation | Awaitable[Observation]:
-        raise NotImplementedError(f"{type(self).__name__} needs a reset(task, seed) method.")
+        raise GymError(f"{type(self).__name__} needs a reset(task, seed) method.")
 
     def step(self, action: Action) -> Step | Awaitable[Step]:
-        raise NotImplementedError(f"{type(self).__name__} needs a step(action) method.")
+        raise GymError(f"{type(self).__name__} needs a step(action) method.")
 
     def reward(self) -> Rewards | Awaitable[Rewards]:
         """The episode's total so far. It may be asked for at any turn, and changes nothing."""
-        raise NotImplementedError(f"{type(self).__name__} needs reward(), or evidence and grade.")
+        raise GymError(f"{type(self).__name__} needs reward(), or evidence and grade.")
 
     def close(self) -> Awaitable[None] | None:
         """Release what the episode holds outside its process."""
@@ -106,7 +106,7 @@ class Environment:
 
     def evidence(self) -> Any:
         """What the episode has done so far, as JSON values. Collected after every step."""
-        raise NotImplementedError(f"{type(self).__name__} has grade(), so it needs evidence().")
+        raise GymError(f"{type(self).__name__} has grade(), so it needs evidence().")
 
     def grade(self, task: Task, evidence: Any) -> Rewards | Awaitable[Rewards]:
         """Score `evidence` on an instance that played no episode. A sandbox may have forged it."""

@@ -3,17 +3,9 @@ import subprocess
 import tempfile
 
 import pytest
-from tests.support import ROOT, clean_environment, served, side_folder, starter_folder
+from tests.support import ROOT, clean_environment, side_folder, starter_folder
 
 from forkgym.client import Client
-
-
-@pytest.fixture(scope="session")
-def appworld_service():
-    """Also builds the side environment and the starter split, as a user's first start does."""
-    secrets = {"HF_TOKEN": "hf_do_not_leak"}
-    with served("appworld", "--no-model", "--code-timeout", 8, env=secrets) as service:
-        yield service
 
 
 @pytest.fixture

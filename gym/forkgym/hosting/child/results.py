@@ -13,7 +13,7 @@ from forkgym.errors import GymError
 
 def plain_step(step: object) -> dict[str, Any]:
     if not isinstance(step, Step):
-        raise TypeError(f"step() must return a forkgym.Step, not {type(step).__name__}.")
+        raise GymError(f"step() must return a forkgym.Step, not {type(step).__name__}.")
     return {
         "observation": step.observation,
         "done": bool(step.done),
@@ -24,12 +24,12 @@ def plain_step(step: object) -> dict[str, Any]:
 
 def plain_rewards(rewards: object) -> dict[str, float]:
     if not isinstance(rewards, Mapping):
-        raise TypeError(
+        raise GymError(
             f"Rewards must be a dict such as {{'reward/success': 1.0}}, not {rewards!r:.80}."
         )
     for key, value in rewards.items():
         if not isinstance(value, Real) and not hasattr(value, "__float__"):
-            raise TypeError(f"The reward {key!r} must be a number, not {value!r:.80}.")
+            raise GymError(f"The reward {key!r} must be a number, not {value!r:.80}.")
     return {key: float(value) for key, value in rewards.items()}
 
 
@@ -37,7 +37,7 @@ def checked_tasks(tasks: Any) -> list[Task]:
     listed = list(tasks)
     for task in listed:
         if not isinstance(task, Task) or not isinstance(task.id, str):
-            raise TypeError(f"tasks() must give forkgym.Task with text ids, not {task!r:.80}.")
+            raise GymError(f"tasks() must give forkgym.Task with text ids, not {task!r:.80}.")
     return listed
 
 

@@ -73,7 +73,7 @@ class Select:
             return self._rows_by_core()
         sql = table.select_all
         if self.columns:
-            sql = f"SELECT {', '.join(map(table.sql_names.get, self.columns))} FROM {table.name}"
+            sql = f"SELECT {', '.join(table.sql_names[c] for c in self.columns)} FROM {table.name}"
         if self.conditions:
             sql += " WHERE " + " AND ".join(condition.sql for condition in self.conditions)
         values = [value for condition in self.conditions for value in condition.values]
@@ -151,7 +151,7 @@ def read_rows_without_sessions() -> None:
     general_conditions = base.find_clauses_and_conditions.__func__
     direct = False
 
-    def conditions(model: Any, **filters: Any) -> Any:
+    def conditions(model: Any, /, **filters: Any) -> Any:
         plain = _plain_conditions(model, filters) if direct else None
         return general_conditions(model, **filters) if plain is None else (plain, [])
 

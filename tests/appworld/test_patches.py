@@ -1,0 +1,18 @@
+import re
+from pathlib import Path
+
+import pytest
+
+WITH_PATCHES = Path(__file__).with_name("side") / "with_patches.py"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    ("tests", "expected"),
+    [(["apps"], 1553), (["test_sqlmodel.py", "test_sqlite_fts.py"], 0)],
+    ids=["apps", "models"],
+)
+def test_appworlds_own_tests_pass_through_our_patches(side_python, tests, expected):
+    output = side_python(WITH_PATCHES, *(f"tests/package/{name}" for name in tests))
+    assert int(re.search(r"(\d+) passed", output)[1]) == expected, output[-300:]

@@ -1,0 +1,114 @@
+"""Stock AppWorld plays first. Ours must then give the same observations, changes and scores."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from forkgym import Action, ToolCall
+
+PLAY_STOCK = Path(__file__).with_name("side") / "play_stock.py"
+NOTHING = {"reward/success": 0.0, "reward/progress": 0.0}
+EVERYTHING = {"reward/success": 1.0, "reward/progress": 1.0}
+
+LOGIN = """\
+me = apis.supervisor.show_profile()
+secret = next(a['password'] for a in apis.supervisor.show_account_passwords() if a['account_name'] == 'venmo')
+token = apis.venmo.login(username=me['email'], password=secret)['access_token']
+print(token)"""  # noqa: E501
+SHELL_STEPS = [
+    *("", "  \n", "1 + 1", "print()", "print('a', end='')", "print([1, {'a': None}], 2)"),
+    *(
+        "print(list(range(60)))",
+        "print({1, 2})",
+        "print({'b', 'a', 'c', 'd'})",
+        "print('é\\u2028')",
+    ),
+    *("x = (", "def f(:\n  pass", "  x = 1\n  y = 2", "return 1", "print('\\d')", "break"),
+    *("%time 1", "!ls", "x?", "pwd", "x = 5 % 2; print('''\n%time\n!ls''', x)"),
+    *("1 / 0", "undefined", "raise ValueError", "assert False, 'why'", "input()", "exit"),
+    "def f(n):\n    return g(n)\ndef g(n):\n    return [][n]\nf(2)",
+    "try:\n    1 / 0\nexcept Exception as e:\n    raise KeyError('k') from e",
+    "print('lost')\nraise RuntimeError('after output')",
+    *("import sys", "import socket, ctypes", "from subprocess import run", "from . import x"),
+    *("import os\nos.system('true')", "from os import listdir as ls\nls()", "open('x')", "exit()"),
+    *("import time\ntime.sleep(1)", "import os as o\no.walk('.')", "'a'.replace('a', 'b').open()"),
+    "from pathlib import Path\np = Path('x')\np.open()",
+    "import pathlib\np = pathlib.Path('x')\np.unlink()",
+    "import os\nprint(getattr(os, 'sys' + 'tem')('true'), getattr(os, 'fo' + 'rk')())",
+    "import json as j\nprint(j.loads('1'), 'a'.replace('a', 'b'), [1].copy())",
+    "print(datetime.datetime.now(), datetime.date.today(), DateTime.now(), Date.today())",
+    "import time\nprint(time.time(), time.strftime('%c'), pendulum.now('UTC'))",
+    "from datetime import datetime, timedelta\nprint(repr(datetime.now() - timedelta(1)))",
+    "print(random.random(), random.sample(range(99), 3))",
+    "print(sorted(name for name in dir() if not name.startswith('_')))",
+    "print(list(apis), list(apis.supervisor))",
+    *("apis.nope", "apis.venmo.nope()", "apis.venmo.login('a', 'b')", "apis.admin.index()"),
+    "print(apis.venmo.show_account(raise_on_failure=False))",
+    "apis.venmo.show_account(_system_datetime=DateTime.now())",
+    LOGIN,
+    "print(apis.venmo.show_transactions(access_token=token, page_limit=21))",
+    "print(apis.venmo.show_transaction(access_token=token))",
+    "print(apis.venmo.show_transaction(access_token=token, transaction_id=''))",
+    "print(apis.venmo.show_account(access_token='é'))",
+    "print(apis.venmo.update_account_name(access_token=token, first_name={1}))",
+    "print(requester.get('/venmo/account/', {'access_token': token}))",
+    "print(requester.get('/venmo/nothing'), 1)",
+    "print(requester.post('/nothing/here', {'a': 1}, raise_on_failure=False))",
+    "for n in range(4): print(apis.venmo.show_transactions(access_token=token, page_index=n))",
+    "apis.venmo.logout(access_token=token)\napis.venmo.show_account(access_token=token)",
+    LOGIN,
+    "print(apis.api_docs.search_api_docs(query='\"play* (list', page_limit=2))",
+    "for _ in range(1001): apis.supervisor.show_profile()",
+    "math.pi = 3",
+    "print(math.pi, apis.supervisor.show_active_task())",
+    "apis.supervisor.complete_task(answer=[1], status='fail')",
+    "apis.supervisor.complete_task(status='fail')",
+]
+
+
+def replay(client, record, fork):
+    """Assert that we repeat `record`; with `fork`, on a new fork at every step."""
+    episode = client.reset("appworld", record["task_id"])
+    for event in record["events"]:
+        if "rewards" in event:
+            assert episode.reward().rewards == event["rewards"], record["task_id"]
+            continue
+        if fork:
+            with episode:
+                (episode,) = episode.fork()
+        call = ToolCall("execute", json.dumps({"code": event["code"]}))
+        state = episode.step(Action(tool_calls=(call,)))
+        assert state.text == event["observation"], event["code"]
+        assert (state.terminated, state.failure) == (event["done"], None)
+    episode.close()
+
+
+@pytest.fixture
+def stock(side_python, starter_root, tmp_path):
+    (tmp_path / "data").symlink_to(starter_root / "data")  # Stock writes beside its data.
+    return lambda *arguments: json.loads(side_python(PLAY_STOCK, *arguments, root=tmp_path))
+
+
+def test_every_starter_task_scores_nothing_for_nothing_and_all_for_its_solution(appworld, stock):
+    records = stock("solutions", "starter")
+    assert [record["task_id"] for record in records] == appworld.tasks("appworld", "starter")
+    for record in records:
+        assert [e["rewards"] for e in record["events"] if "rewards" in e] == [NOTHING, EVERYTHING]
+        replay(appworld, record, fork=False)
+
+
+def test_the_shell_its_guard_and_its_errors(appworld, stock, tmp_path):
+    (script := tmp_path / "script.json").write_text(json.dumps({"requests_1": SHELL_STEPS}))
+    (record,) = stock("script", script)
+    for fork in (False, True):  # The second time also shows that the first left nothing behind.
+        replay(appworld, record, fork)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_generated_calls_to_every_api(appworld, stock, seed):
+    records = stock("generated", seed)
+    assert len({api for record in records for api in record["called"]}) == 457
+    assert len({api for record in records for api in record["succeeded"]}) > 200
+    for number, record in enumerate(records):
+        replay(appworld, record, fork=seed > 0 or number % 3 == 0)

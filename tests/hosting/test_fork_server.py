@@ -1,0 +1,173 @@
+"""The processes of the fork server: built, rebuilt, evicted and never left behind."""
+
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from tests.support import ENVS, PROBES, eventually, refusal, running, served
+
+from forkgym import GymError
+from forkgym.client import Client
+
+
+def pids(episode):
+    """Of the episode's process, its template and its zygote."""
+    state = episode.step("f'{os.getpid()} {self.template_pid} {self.zygote_pid}'")
+    return [int(pid) for pid in state.text.split()]
+
+
+def kill(*victims):
+    processes = [psutil.Process(pid) for pid in victims]
+    for process in processes:
+        process.kill()
+    eventually(lambda: not running(processes))
+
+
+def test_episodes_of_a_task_share_a_template_and_all_share_a_zygote(client):
+    first, second, other = (pids(client.reset("forked", task)) for task in "aab")
+    assert len({first[0], second[0], other[0]}) == 3
+    assert first[1] == second[1] != other[1]
+    assert first[2] == second[2] == other[2]
+
+
+def test_an_environment_with_requirements_gets_them_and_none_of_the_services_packages():
+    with served(f"{ENVS / 'probe.py'}:WithRequirement", "--no-model") as service:
+        episode = Client(service.url).reset("withrequirement", "a")
+        assert episode.step("import six; six.__version__").text == "1.16.0"
+        assert episode.step("import sys; sys.prefix").text != sys.prefix
+        assert episode.step("import importlib.util as u; u.find_spec('pydantic')").text == "None"
+
+
+def test_a_requirement_that_cannot_be_installed_is_an_error_that_names_it(tmp_path):
+    (file := tmp_path / "needy.py").write_text(
+        "import forkgym\nclass Needy(forkgym.Environment): requirements = ['six==1', 'six==2']"
+    )
+    said = refusal("serve", file, "--no-model", "--port", 0, "--cache-dir", tmp_path)
+    assert "Could not build the side environment" in said
+    assert "six" in said
+
+
+def test_a_killed_zygote_and_template_are_rebuilt_and_live_episodes_go_on():
+    with served(PROBES["graded"], "--no-model") as service:
+        client = Client(service.url)
+        survivor = client.reset("graded", "a")
+        survivor.step("self.x = 7")
+        _, template, zygote = pids(survivor)
+
+        kill(template)
+        assert survivor.reward().reward == 1.0
+        _, second_template, same_zygote = pids(client.reset("graded", "a"))
+        assert (second_template != template, same_zygote) == (True, zygote)
+
+        kill(second_template, zygote)
+        with ThreadPoolExecutor(4) as pool:
+            zygotes = set(pool.map(lambda task: pids(client.reset("graded", task))[2], "abab"))
+        assert len(zygotes) == 1
+        assert zygotes != {zygote}
+        assert survivor.fork()[0].step("self.x").text == "7"
+        assert survivor.close().reward == 1.0
+
+
+@pytest.mark.parametrize("env", ["graded", "replayed"])
+def test_a_sandbox_killed_while_idle_is_restored_and_the_policy_is_not_blamed(client, env):
+    episode = client.reset(env, "a")
+    episode.step("self.x = 7")
+    template = psutil.Process(int(episode.step("self.template_pid").text))
+    kill(max(running(template.children()), key=lambda p: (p.create_time(), p.pid)).pid)
+    state = episode.step("self.x")
+    assert (state.text, state.info) == ("7", {})
+
+
+def test_idle_episodes_expire_and_their_templates_go_too():
+    with served(PROBES["graded"], "--no-model", "--idle-timeout", 2) as service:
+        idle = len(service.descendants())
+        client = Client(service.url)
+        used, unused = client.reset("graded", "a"), client.reset("graded", "b")
+        eventually(lambda: used.step("1") and health(service)["live_episodes"] == 1)
+        with pytest.raises(GymError, match=r"expired after 2 s idle.*--idle-timeout") as error:
+            unused.step("1")
+        assert (error.value.status, error.value.code) == (404, "episode_expired")
+        used.close()
+        eventually(lambda: len(service.descendants()) == idle)
+
+
+def test_only_so_many_unused_templates_are_kept():
+    with served(PROBES["forked"], "--no-model", "--max-templates", 1) as service:
+        client, templates = Client(service.url), []
+        for task in ("a", "b", "held-out"):
+            with client.reset("forked", task) as episode:
+                templates.append(psutil.Process(pids(episode)[1]))
+        eventually(lambda: running(templates) == templates[-1:])
+
+
+def test_a_full_service_answers_429_until_an_episode_ends():
+    with served(PROBES["forked"], "--no-model", "--max-episodes", 3) as service:
+        client = Client(service.url, retries=0)
+        episode = client.reset("forked", "a")
+        with pytest.raises(GymError, match="--max-episodes") as error:
+            episode.fork(3)
+        assert error.value.status == 429
+        ending, _ = episode.fork(2)
+        reply = httpx.post(f"{service.url}/v1/envs/forked/reset", json={"task_id": "a"})
+        assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
+        ending.step("Step('', True)")
+        assert client.reset("forked", "a").state.failure is None
+
+
+def test_no_process_is_admitted_without_free_memory():
+    more_than_there_is = psutil.virtual_memory().total >> 20
+    flags = ("--no-model", "--min-free-memory", more_than_there_is)
+    with served(PROBES["forked"], PROBES["plain"], *flags) as service:
+        client = Client(service.url, retries=0)
+        with pytest.raises(GymError, match="MB of memory are free") as error:
+            client.reset("forked", "a")
+        assert error.value.status == 429
+        assert client.reset("plain", "a").state.failure is None
+
+
+def test_processes_and_descriptors_return_to_where_they_were():
+    def cycle(task):
+        with client.reset("graded", task) as episode:
+            episode.step("os._exit(0)")
+            episode.step("self.x = 7")
+            assert episode.fork()[0].close().reward == 1.0
+
+    with served(PROBES["graded"], "--no-model") as service, Client(service.url) as client:
+        count = lambda: (len(service.descendants()), psutil.Process(service.process.pid).num_fds())  # noqa: E731
+        cycle("a")
+        eventually(lambda: count()[0] == 3)  # The warden, the zygote and the template.
+        before = count()
+        for _ in range(40):
+            cycle("a")
+        eventually(lambda: count() == before)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_nothing_outlives_the_service(number):
+    with served(PROBES["graded"], PROBES["forked"], "--no-model") as service:
+        client = Client(service.url, retries=0)
+        client.reset("graded", "a").fork(3)
+        client.reset("forked", "a").step(
+            "import subprocess; self.x = subprocess.Popen(['sleep', '999'], start_new_session=True)"
+        )
+        spinner = client.reset("graded", "b")
+        spinning = psutil.Process(pids(spinner)[0])
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(spinner.step, "while True: pass")
+            eventually(lambda: spinning.cpu_times().user > 0.1)
+            family = service.descendants()
+            os.killpg(service.process.pid, number)  # As a terminal does for Ctrl-C.
+            service.process.wait(30)
+        if number == signal.SIGKILL:
+            eventually(lambda: not running(family))
+        else:
+            assert (service.process.returncode, running(family)) == (0, [])
+            assert "Traceback" not in service.output()
+
+
+def health(service):
+    return httpx.get(f"{service.url}/healthz").json()

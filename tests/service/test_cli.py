@@ -1,0 +1,172 @@
+"""The `gym` command: its output, its settings and its refusals."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+from tests.support import (
+    COUNTER,
+    ENVS,
+    GYM,
+    PROBES,
+    clean_environment,
+    eventually,
+    read_groups,
+    refusal,
+    run_gym,
+    running,
+    served,
+)
+
+REFERENCE = ("rollout", COUNTER, "--policy", "reference")
+SERVE = ("serve", COUNTER, "--no-model", "--port", 0)
+
+
+def test_rollout_writes_groups_with_progress_and_a_summary_that_report_repeats(tmp_path):
+    (out := tmp_path / "out.jsonl").write_text("old\n")
+    done = run_gym(*REFERENCE, "--group-size", 2, "--out", out, cwd=tmp_path)
+    assert [len(group["rollouts"]) for group in read_groups(out)] == [2, 2, 2]
+    assert "3/3 groups" in done.stderr
+    assert "reward/total    6.000" in done.stdout
+    assert run_gym("report", out).stdout == done.stdout
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path):
+    (config := tmp_path / "gym.yaml").write_text("limit: 1\ngroup_size: 2\nmax_turns: 1\nseed: 9")
+    env = {"GYM_GROUP_SIZE": 3, "GYM_SEED": 8}
+    run_gym(*REFERENCE, "--config", config, "--seed", 0, "--out", tmp_path / "out", env=env)
+    (group,) = read_groups(tmp_path / "out")
+    assert group["seed"] == 0
+    assert [rollout["stop_reason"] for rollout in group["rollouts"]] == ["max_turns"] * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("max_turn: 3", "Did you mean 'max_turns'"),
+        ("max-turns: 3", "Did you mean 'max_turns'"),
+        ("max_turns: many", "max_turns: Input should be a valid integer"),
+        ("seed: 1\nseed: 2", "line 2, sets seed again"),
+        ("seed: [", "not valid YAML"),
+        ("- seed", "key: value"),
+        ("envs: {plain: {options: {greting: hi}}}", "Did you mean 'greeting'"),
+        ("envs: {plain: {reward_weights: {style: 1}}}", "no reward 'style'"),
+    ],
+)
+def test_a_bad_config_is_refused_with_the_cause(tmp_path, text, said):
+    (config := tmp_path / "gym.yaml").write_text(text)
+    assert said in refusal("serve", PROBES["plain"], "--no-model", "--config", config)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (("serve", "apworld"), "Did you mean 'appworld'"),
+        (("serve", "absent.py"), "There is no file"),
+        (("serve", ENVS / "probe.py"), "Name one"),
+        ((*SERVE, COUNTER), "Two environments are called counter"),
+        ((*SERVE, "--host", "0.0.0.0"), "GYM_API_KEY"),
+        ((*SERVE, "--state-dir", COUNTER), "Choose another --state-dir"),
+        ((*SERVE, "--config", "absent.yaml"), "Cannot read the config"),
+        ((*REFERENCE, "--limit", "0"), "limit: Input should be greater"),
+        ((*REFERENCE, "--task-ids", "tenn"), "Did you mean 'ten'"),
+        ((*REFERENCE, "--split", "test"), "Its splits: train"),
+        ((*REFERENCE, "--chat-template-kwargs", "{"), "must be JSON"),
+        ((*REFERENCE, "--out", "."), "Cannot write"),
+        ((*REFERENCE, "--url", "localhost:1"), "must look like http://"),
+        (("rollout", PROBES["plain"], "--policy", "reference"), "no reference solution"),
+        (("prepare", COUNTER), "no data to prepare"),
+        (("report", "absent.jsonl"), "Cannot read"),
+        (("report", COUNTER), "line 1, is not a group"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_command_is_refused_with_the_cause(arguments, said):
+    assert said in refusal(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("import forkgym\nimport absent", "line 2, cannot be loaded: ModuleNotFoundError"),
+        ("x = (", "SyntaxError"),
+        ("x = 1", "no subclass of forkgym.Environment"),
+        ("class E(Environment): pass", "needs a tasks(split) method"),
+        ("class E(Environment): splits = 'train'", "must be a list"),
+        ("class E(Environment): reward_defaults = {'a': 0, 'b': 0}", "reward_weights"),
+        ("class E(Environment): tasks = lambda *_: [Task('a')] * 2", "several tasks with the id"),
+        ("class E(Environment): tasks = lambda *_: ['a']", "must give forkgym.Task"),
+    ],
+)
+def test_a_bad_environment_file_is_refused_with_the_cause(tmp_path, source, said):
+    imports = "from forkgym import Environment, Task\n" * ("class" in source)
+    (file := tmp_path / "mine.py").write_text(imports + source)
+    assert said in refusal("serve", file, "--no-model", "--port", 0)
+
+
+def test_a_port_or_state_folder_in_use_is_refused(tmp_path):
+    with served(COUNTER, "--no-model", "--state-dir", tmp_path) as service:
+        port = httpx.URL(service.url).port
+        assert f"Port {port} is in use" in refusal(*SERVE, "--port", port)
+        assert "Another service is using" in refusal(*SERVE, "--state-dir", tmp_path)
+
+
+def test_a_missing_extra_is_refused_with_the_fix():
+    assert "[vllm]" in refusal("serve", COUNTER, "--engine", "vllm")
+
+
+def test_a_refused_rollout_leaves_an_earlier_output_alone(tmp_path):
+    (out := tmp_path / "out.jsonl").write_text("precious")
+    refusal(*REFERENCE, "--task-ids", "nope", "--out", out)
+    assert out.read_text() == "precious"
+
+
+def test_ctrl_c_keeps_the_finished_groups_and_leaves_no_process(tmp_path):
+    (file := tmp_path / "slow.py").write_text(
+        COUNTER.read_text().replace(
+            "    reward_defaults", "    isolation = 'sandbox'\n    reward_defaults"
+        )
+        + "\nCounter.close = lambda self: self.target == 5 and __import__('time').sleep(99)"
+    )
+    out = tmp_path / "out.jsonl"
+    command = [GYM, "rollout", file, "--policy", "reference", "--out", out]
+    with subprocess.Popen(
+        command,
+        env=clean_environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        eventually(lambda: out.exists() and out.read_text().count("\n") == 2)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        said = process.stdout.read()
+    assert (process.returncode, running(family), len(read_groups(out))) == (130, [], 2)
+    assert family
+    assert "mean reward" in said
+    assert "Traceback" not in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_report_reads_a_file_that_windows_saved(tmp_path, encoding):
+    run_gym(*REFERENCE, "--out", out := tmp_path / "out.jsonl")
+    out.write_bytes(
+        (out.read_text().replace("\n", "\r\n\r\n") + '{"type": "end"}').encode(encoding)
+    )
+    assert json.loads(run_gym("report", out, "--json").stdout)["summaries"][0]["rollouts"] == 3
+
+
+def test_list_names_the_built_in_environments_under_both_command_names():
+    assert run_gym("list", gym=GYM.with_name("forkgym")).stdout.startswith("appworld ")
+
+
+def test_the_service_imports_no_heavy_library():
+    code = "import sys, forkgym_servers.server; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "fastapi" in loaded
+    assert not {"torch", "transformers", "vllm", "ray", "tokenizers", "numpy"} & set(loaded)
