@@ -116,7 +116,7 @@ def test_work_done_before_a_crash_is_scored(episode, starter_root):
         ("print('\0')", "null bytes"),
         ("print('\\ud800')", "?"),
         ("x = " + "(" * 5000 + ")" * 5000, "Execution failed"),
-        ("x = " + "-" * 50000 + "1", "failed"),
+        ("x = " + "-" * 50000 + "1", "MemoryError"),
     ],
     ids=lambda value: value[:30],
 )
