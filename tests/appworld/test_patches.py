@@ -10,7 +10,7 @@ WITH_PATCHES = Path(__file__).with_name("side") / "with_patches.py"
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
     ("tests", "expected"),
-    [(["apps"], 1553), (["test_sqlmodel.py", "test_sqlite_fts.py"], 0)],
+    [(["apps"], 1553), (["test_sqlmodel.py", "test_sqlite_fts.py"], 50)],
     ids=["apps", "models"],
 )
 def test_appworlds_own_tests_pass_through_our_patches(side_python, tests, expected):

@@ -61,16 +61,21 @@ def warm_up(shell: Shell, start: Databases, end: Databases) -> None:
     _evaluate(start, end)
 
 
-def read_ahead(*copies: Databases) -> None:
-    """Fill the caches that restoring a database empties. The apps are left on the last copy."""
-    for databases in copies:
+def read_ahead(shell: Shell, start: Databases, end: Databases) -> None:
+    """Fill the caches that restoring a database empties. The apps are left on `end`."""
+    for databases in (start, end):
         databases.select()
         for app in APPS:
             for model in import_models_module(app).SQLModel.models():
                 model.by_id(0)
                 model.size()
                 model.exists(id=0)
-    import_models_module("api_docs").ApiDoc.all()
+    docs = shell.apis.api_docs
+    with contextlib.suppress(Exception):  # A root may lack the docs; its episodes will say so.
+        for app in docs.show_app_descriptions():
+            for api in docs.show_api_descriptions(app_name=app["name"]):
+                docs.show_api_doc(app_name=app["name"], api_name=api["name"])
+    shell.requester.reset_requests()
 
 
 def _calls() -> Iterator[tuple[str, str, list[dict[str, Any]]]]:

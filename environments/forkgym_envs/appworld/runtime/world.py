@@ -39,7 +39,7 @@ class World:
         self._end.restore(base)
         self._views = evaluation.collection(self._start), evaluation.collection(self._end)
         self._shell = new_shell()
-        read_ahead(self._start, self._end)
+        read_ahead(self._shell, self._start, self._end)
 
     def load(self, task: Task) -> None:
         for databases in (self._start, self._end):

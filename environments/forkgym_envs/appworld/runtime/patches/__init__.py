@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from forkgym import GymError
-from forkgym_envs.appworld.runtime.patches import encoding, reads, repeats, transport
+from forkgym_envs.appworld.runtime.patches import docs, encoding, reads, repeats, transport
 
 WRITTEN_FOR = {
     "appworld": "0.1.3.post1",
@@ -27,10 +27,12 @@ def apply() -> None:
     transport.run_endpoints_without_threads()
     transport.call_apps_without_httpx()
     reads.read_rows_without_sessions()
+    reads.check_links_without_sessions()
+    docs.read_docs_once()
+    docs.answer_each_docs_question_once()
     encoding.encode_plain_values_directly()
     repeats.validate_each_email_once()
     repeats.describe_each_engine_once()
-    repeats.read_api_docs_once()
     repeats.find_each_guarded_module_once()
     repeats.keep_mapper_caches()
     repeats.skip_failure_traces()

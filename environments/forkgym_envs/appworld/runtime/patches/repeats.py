@@ -6,7 +6,6 @@ from typing import Any
 
 import appworld.evaluator
 import email_validator
-from appworld.apps.api_docs.models import ApiDoc
 from appworld.apps.model_lib import Database
 from appworld.common.safety_guard import SafetyGuard
 from sqlmodel.main import SQLModelMetaclass
@@ -30,24 +29,6 @@ def describe_each_engine_once() -> None:
         return known[pool]
 
     Database._get_engine_to_details = staticmethod(details)
-
-
-def read_api_docs_once() -> None:
-    """Each docs call builds all 457 docs, to pick one or a few. No API changes what it gets."""
-    read = ApiDoc.all
-    kept: dict[Any, list[Any]] = {}
-
-    def every_doc(_: Any) -> list[Any]:
-        connection = ApiDoc.db.connection
-        # The schema version also moves when a whole database is copied in.
-        (version,) = connection.execute("PRAGMA schema_version").fetchone()
-        state = (connection, connection.total_changes, version)
-        if state not in kept:
-            kept.clear()
-            kept[state] = read()
-        return kept[state].copy()
-
-    ApiDoc.all = classmethod(every_doc)
 
 
 def find_each_guarded_module_once() -> None:

@@ -34,6 +34,11 @@ class Table:
         self.name = quote.format_table(model.__table__)
         self.sql_names = {c.key: quote.format_column(c, use_table=True) for c in self._columns}
         self.plain_types = {c.key: PLAIN_TYPES.get(type(c.type)) for c in self._columns}
+        self.time_writers = {
+            column.key: column.type._cached_bind_processor(DIALECT)
+            for column in self._columns
+            if _is_time(column)
+        }
         self.select_all = f"SELECT {', '.join(self.sql_names.values())} FROM {self.name}"
 
     @functools.cached_property
