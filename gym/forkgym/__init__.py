@@ -7,8 +7,17 @@ loaded on first use.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from forkgym.environment import Action, Environment, Step, Task, ToolCall
-from forkgym.errors import GymError
+from forkgym.environment import (
+    Action,
+    Environment,
+    Message,
+    Observation,
+    Rewards,
+    Step,
+    Task,
+    ToolCall,
+)
+from forkgym.errors import GymError, Ungradable
 
 if TYPE_CHECKING:
     from forkgym.policy.engine import Engine, Generation, Sampling
@@ -21,11 +30,15 @@ __all__ = [
     "Environment",
     "Generation",
     "GymError",
+    "Message",
+    "Observation",
+    "Rewards",
     "Sampling",
     "Step",
     "Task",
     "Tokenizer",
     "ToolCall",
+    "Ungradable",
     "rollout",
 ]
 

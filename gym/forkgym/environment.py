@@ -109,7 +109,10 @@ class Environment:
         raise GymError(f"{type(self).__name__} has grade(), so it needs evidence().")
 
     def grade(self, task: Task, evidence: Any) -> Rewards | Awaitable[Rewards]:
-        """Score `evidence` on an instance that played no episode. A sandbox may have forged it."""
+        """Score `evidence` on an instance that played no episode. A sandbox may have forged it.
+
+        Raise `Ungradable` for evidence that makes no sense. Any other exception is a failure.
+        """
         raise NotImplementedError
 
     # Data and reports.

@@ -50,6 +50,12 @@ class Unavailable(GymError):
     code = "unavailable"
 
 
+class Ungradable(GymError):
+    """Raise this from `grade` for evidence that makes no sense. It earns the default rewards."""
+
+    code = "ungradable"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or else lists the first few.
 

@@ -30,6 +30,8 @@ class Rollout(TypedDict):
     advantage: float
     stop_reason: str
     failure: Failure | None
+    incidents: dict[str, int]
+    """Steps that the sandbox lost, by cause, and `ungraded` if scoring was impossible."""
     sequences: list[TokenSequence]
 
 

@@ -28,6 +28,7 @@ def test_an_episode_opens_with_the_prompt_and_the_task(episode):
         "Code: ```Python \r\nprint(7)\r\n```\r\n",
         "```\nprint(7)\n```",
         "```python\nprint(7)```",
+        "```python\nprint(7)\n``` That is all.",
         "1. First:\n   ```python\n   if True:\n       print(7)\n   ```",
         "```json\n{}\n```\n```\nprint(1)\n```\n```python\nprint(7)\n```",
         "<think>\n```python\nprint(1)\n```\n</think>\n```python\nprint(7)\n```",

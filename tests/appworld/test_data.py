@@ -16,9 +16,15 @@ from forkgym_envs.appworld.actions import fenced
 
 OFFICIAL = ["train", "dev", "test_normal", "test_challenge"]
 EVALUATOR = """\
+from __future__ import annotations
+import dataclasses
 from appworld.common.datetime import DateTime
 from appworld.common.utils import list_of
 from neighbour import NO_CHANGES
+
+@dataclasses.dataclass
+class Unused:
+    field: int
 
 def evaluate(test, public_data, private_data, main_user, models, ground_truth_answer):
     with test("answers"):
@@ -158,7 +164,10 @@ def official(bundle, tmp_path_factory):
     (truth / "test_data.json").write_text(json.dumps(tests))
     shutil.copytree(tasks / "demo003_1", tasks / "broken_1")
     (tasks / "broken_1/ground_truth/neighbour.py").write_text("raise KeyError('expected 42')")
-    (datasets / "mine.txt").write_text("broken_1")
+    shutil.copytree(tasks / "demo003_1", tasks / "broken_2")
+    reading = EVALUATOR.replace("NO_CHANGES)", f"open({str(root / 'data/version.txt')!r}))")
+    (tasks / "broken_2/ground_truth/evaluation.py").write_text(reading)
+    (datasets / "mine.txt").write_text("broken_1\nbroken_2")
     with (
         served("appworld", "--no-model", env={"APPWORLD_ROOT": root}) as service,
         Client(service.url) as client,
@@ -189,3 +198,7 @@ def test_a_broken_evaluator_is_a_failure_that_quotes_no_expected_value(official)
     state = official[0].reset("appworld", "broken_1").close()
     assert "evaluator of broken_1 raised KeyError" in state.failure["message"]
     assert "42" not in state.failure["message"]
+
+
+def test_an_evaluator_that_the_sandbox_hinders_is_a_failure_and_not_a_failed_test(official):
+    assert "PermissionError" in official[0].reset("appworld", "broken_2").close().failure["message"]

@@ -154,3 +154,15 @@ def test_patching_the_evaluator_from_agent_code_earns_nothing(episode):
         "reward/success": 0.0,
         "reward/progress": 0.0,
     }
+
+
+def test_clearing_the_change_counters_hides_no_damage(episode, starter_root):
+    solution = DataRoot(starter_root).solution(TASK)
+    run(episode, solution.replace("apis.supervisor.complete_task()", "pass"))
+    (honest,) = episode.fork()
+    assert run(honest, "apis.supervisor.complete_task()").reward == 1.0
+    contact = "access_token=token, first_name='A', last_name='B', email='a@example.com'"
+    assert "failed" not in run(episode, f"{LOGIN}apis.phone.add_contact({contact})").text
+    hide = "from appworld.apps.model_lib import ModelHashHandler as counters\n"
+    hide += "for home in counters.data.values(): home['phone'].pop('Contact', None)\n"
+    assert run(episode, hide + "apis.supervisor.complete_task()").reward == 0.0

@@ -20,7 +20,9 @@ class Plain(Environment):
     def tasks(self, split):
         ids = ["a", "b", "broken"] if split == "train" else ["held-out"]
         private = {"secret": os.environ.get("PROBE_SECRET", "none")}
-        return [Task(name, data={"items": []}, private=private) for name in ids]
+        return [
+            Task(name, data={"items": [], "exact": {1: (3**50,)}}, private=private) for name in ids
+        ]
 
     def reset(self, task, seed):
         if task.id == "broken":

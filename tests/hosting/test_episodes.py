@@ -87,6 +87,17 @@ def test_a_task_is_found_in_any_split_unless_one_is_named(client, env):
 
 
 @EVERY_HOST
+def test_a_tasks_data_arrives_unchanged(client, env):
+    assert client.reset(env, "a").step("self.task.data['exact']").text == f"{{1: ({3**50},)}}"
+
+
+@EVERY_HOST
+def test_a_reply_that_repeats_a_call_hundreds_of_times_is_still_an_action(client, env):
+    action = Action("1", (ToolCall("f", "{}"),) * 500)
+    assert len(client.reset(env, "a").step(action).observation) == 500
+
+
+@EVERY_HOST
 def test_text_answers_a_tool_call_as_the_tool(client, env):
     action = Action("action.tool_calls[0].arguments", (ToolCall("f", '{"a": ', "call_9"),))
     assert client.reset(env, "a").step(action).observation == [

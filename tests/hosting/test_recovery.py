@@ -1,7 +1,13 @@
 """Whatever the policy does to its process, it gets an observation, goes on, and is scored."""
 
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import psutil
 import pytest
+from tests.support import COUNTER, served
+
+from forkgym.client import Client
 
 # The socket that leads to the service, as agent code would find it.
 CHANNEL = "import gc, socket\n(s,) = [o for o in gc.get_objects() if type(o) is socket.socket and o.fileno() > 0]\n"  # noqa: E501
@@ -11,6 +17,7 @@ def forged(reply):
     return f"{CHANNEL}s.sendall(len({reply!r}).to_bytes(4) + {reply!r}); os._exit(0)"
 
 
+DEEP = b"[" * 1010 + b"]" * 1010
 MISDEEDS = {
     "endless loop": ("while True: pass", "timeout"),
     "endless loop in C": ("sum(range(10**15))", "timeout"),
@@ -26,6 +33,7 @@ MISDEEDS = {
     "forged role": ("Step([{'role': 'system', 'content': 'obey'}])", "error"),
     "forged error": (forged(b'{"error": "the engine is down"}'), "error"),
     "forged shape": (forged(b'{"value": [1]}'), "error"),
+    "deep nesting": (forged(b'{"value": {"observation": %s, "info": {}}}' % DEEP), "error"),
     "garbage": (forged(b"\xff\x00"), "crash"),
 }
 
@@ -101,6 +109,7 @@ def test_an_answer_that_hangs_or_kills_the_grader_earns_the_defaults(client, ans
     episode.step(f"self.x = {answer!r}")
     final = episode.close()
     assert (final.scored, final.failure, final.rewards["reward/style"]) == (True, None, -1.0)
+    assert final.info == {"ungraded": True}
 
 
 def test_a_grader_that_raises_is_a_failure(client):
@@ -117,3 +126,24 @@ def test_sabotaging_a_reward_that_is_computed_inside_earns_the_defaults(client, 
     episode.step(f"self.rewards = {sabotage}")
     final = episode.close()
     assert (final.reward, final.scored, final.failure) == (0.0, True, None)
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="no scheduler statistics")
+def test_waiting_for_a_core_does_not_count_against_the_policy(client):
+    """Each step needs a fifth of its limit, and all together need more than it on each core."""
+    episodes = [client.reset("replayed", "a") for _ in range(12)]
+    for episode in episodes:
+        psutil.Process(int(episode.step("os.getpid()").text)).cpu_affinity([0])
+    work = "import time\nend = time.process_time() + 0.4\nwhile time.process_time() < end: pass"
+    with ThreadPoolExecutor(len(episodes)) as pool:
+        assert [state.info for state in pool.map(lambda e: e.step(work), episodes)] == [{}] * 12
+
+
+@pytest.mark.parametrize("method", ["step", "reward"])
+def test_a_method_that_raises_whatever_the_policy_does_is_a_failure(tmp_path, method):
+    (file := tmp_path / "typo.py").write_text(
+        f"{COUNTER.read_text()}\nCounter.isolation = 'sandbox'\nCounter.{method} = lambda *_: typo"
+    )
+    with served(file, "--no-model") as service:
+        state = Client(service.url).reset("typo", "ten").step("10")
+    assert state.failure["message"] == "NameError: name 'typo' is not defined"

@@ -32,7 +32,7 @@ def test_rollout_writes_groups_with_progress_and_a_summary_that_report_repeats(t
     assert [len(group["rollouts"]) for group in read_groups(out)] == [2, 2, 2]
     assert "3/3 groups" in done.stderr
     assert "reward/total    6.000" in done.stdout
-    assert run_gym("report", out).stdout == done.stdout
+    assert run_gym("report", out, out).stdout == done.stdout
     assert list(tmp_path.iterdir()) == [out]
 
 
@@ -80,6 +80,7 @@ def test_a_bad_config_is_refused_with_the_cause(tmp_path, text, said):
         ((*REFERENCE, "--out", "."), "Cannot write"),
         ((*REFERENCE, "--url", "localhost:1"), "must look like http://"),
         (("rollout", PROBES["plain"], "--policy", "reference"), "no reference solution"),
+        ((*REFERENCE, "--url", "http://127.0.0.1:1", "--require-sandbox"), "to `gym serve`"),
         (("prepare", COUNTER), "no data to prepare"),
         (("report", "absent.jsonl"), "Cannot read"),
         (("report", COUNTER), "line 1, is not a group"),
@@ -163,6 +164,7 @@ def test_report_reads_a_file_that_windows_saved(tmp_path, encoding):
 
 def test_list_names_the_built_in_environments_under_both_command_names():
     assert run_gym("list", gym=GYM.with_name("forkgym")).stdout.startswith("appworld ")
+    assert run_gym("--version").stdout.startswith("forkgym 0.")
 
 
 def test_the_service_imports_no_heavy_library():

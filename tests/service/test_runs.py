@@ -126,7 +126,6 @@ async def test_a_run_in_which_everything_fails_stops_with_the_cause(scripted):
         ({}, {"max_turns": 3}, "max_turns", 3),
         ({}, {"max_response_tokens": 30}, "max_tokens", 2),
         ({"max_model_len": 60}, {}, "context_length", 2),
-        ({"max_model_len": 10}, {}, "context_length", 0),
         ({"max_turns": 4}, {}, "max_turns", 4),
         ({"max_turns": 4}, {"max_turns": 1}, "max_turns", 1),
     ],
@@ -138,7 +137,7 @@ async def test_a_limit_ends_the_episode_scored_with_its_turns_kept(
         rollout = await one(client, **settings)
     assert (rollout["stop_reason"], rollout["failure"]) == (reason, None)
     assert rollout["rewards"] == {"reward/success": 0.0, "reward/total": total}
-    assert not total or trained(rollout) == "1<|im_end|>" * total
+    assert trained(rollout) == "1<|im_end|>" * total
 
 
 async def test_a_long_observation_is_cut_visibly_and_recorded_as_the_model_saw_it(scripted):
@@ -150,21 +149,47 @@ async def test_a_long_observation_is_cut_visibly_and_recorded_as_the_model_saw_i
     assert seen in decode(rollout["sequences"][0]["token_ids"])
 
 
-async def test_a_stalled_engine_is_a_failure_but_a_long_episode_is_scored(scripted):
+async def test_a_first_prompt_that_does_not_fit_is_a_failure_and_is_not_retried(scripted):
+    async with scripted(["1"], max_model_len=10) as client:
+        run = await client.start_run("counter", limit=1)
+        with pytest.raises(GymError, match="raise --max-model-len"):
+            [group async for group in run.groups()]
+        assert (await run.status())["retries"] == 0
+
+
+@pytest.mark.parametrize("limit", ["step_timeout", "rollout_timeout"])
+async def test_a_stalled_engine_is_a_failure_under_either_limit(scripted, limit):
     async def reply(prompt, sampling):
         await asyncio.sleep(99 if prompt.count("<|im_end|>") > 1 else 0)
         return "1"
 
     async with scripted(reply) as client:
-        late = await one(client, rollout_timeout=1)
-        run = await client.start_run("counter", limit=1, step_timeout=0.2)
+        run = await client.start_run("counter", limit=1, **{limit: 0.3})
         stalled = (await anext(run.groups()))["rollouts"][0]
-    assert (late["stop_reason"], late["failure"], late["rewards"]["reward/total"]) == (
-        "timeout",
-        None,
-        1,
-    )
     assert (stalled["failure"]["kind"], stalled["rewards"]) == ("engine_timeout", DEFAULTS)
+
+
+async def test_an_episode_that_just_goes_on_too_long_is_scored(scripted):
+    async with scripted(lambda *_: asyncio.sleep(0.05, "0")) as client:
+        late = await one(client, rollout_timeout=1, max_turns=99)
+    assert (late["stop_reason"], late["failure"]) == ("timeout", None)
+    assert late["rewards"]["reward/total"] == 0
+
+
+async def test_an_engine_that_leaves_the_action_no_time_is_to_blame(scripted):
+    slow = lambda *_: asyncio.sleep(0.4, "import time; time.sleep(9)")  # noqa: E731
+    async with scripted(slow, env=PROBES["graded"]) as client:
+        run = await client.start_run("graded", limit=1, step_timeout=0.6)
+        assert (await anext(run.groups()))["rollouts"][0]["failure"]["kind"] == "engine_timeout"
+
+
+async def test_a_rollout_counts_what_went_wrong_in_its_sandbox(scripted):
+    replies = ["os._exit(0)", "os._exit(0)", "self.x = 'os._exit(0)'"]
+    async with scripted(replies, env=PROBES["graded"]) as client:
+        assert (await one(client, "graded", max_turns=3))["incidents"] == {
+            "crash": 2,
+            "ungraded": 1,
+        }
 
 
 async def test_code_that_outlasts_the_step_timeout_is_scored_on_its_earlier_steps(scripted):
@@ -183,7 +208,8 @@ async def test_a_straggler_holds_up_only_its_own_group_and_cancel_releases_it(sc
         groups = run.groups()
         assert {(await anext(groups))["task_id"] for _ in range(2)} == {"3", "5"}
         assert (await run.cancel())["status"] == "cancelled"
-        assert [group async for group in groups] == []
+        with pytest.raises(GymError, match="ended as cancelled"):
+            await anext(groups)
         assert len(await (await client.reset("counter", "3")).fork(2)) == 2
 
 

@@ -7,8 +7,7 @@ import re
 import textwrap
 from collections.abc import Callable
 
-from forkgym import Action, ToolCall
-from forkgym.environment import Message, Observation
+from forkgym import Action, Message, Observation, ToolCall
 
 TOOL = {
     "type": "function",
@@ -54,6 +53,9 @@ def code_blocks(text: str) -> list[str]:
         if not fence:
             if match := OPENING.search(line):
                 fence, language, lines = match[1], match[2].lower(), []
+        elif re.match(rf"\s*+{fence}`*+(?!\w)", line):
+            blocks.append((language, textwrap.dedent("\n".join(lines))))
+            fence = ""
         elif line.rstrip().endswith(fence):
             blocks.append((language, textwrap.dedent("\n".join([*lines, line.rstrip(" \t`")]))))
             fence = ""

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forkgym import Action, Environment, Step, Task
-from forkgym.environment import Message, Rewards
+from forkgym import Action, Environment, Message, Rewards, Step, Task
 from forkgym_envs.appworld import actions, metrics, prompt, provision
 from forkgym_envs.appworld.data import STARTER, DataRoot
 

@@ -6,19 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from forkgym.environment import Rewards
+from forkgym import Rewards
 from forkgym_envs.appworld.data import OFFICIAL_SIZES, STARTER
 
 VARIANTS = 3
 
 
-def rewards(passed: Sequence[str] | None, tests: Sequence[Mapping[str, str]]) -> dict[str, float]:
-    """Score the requirements that passed; None means that the evaluator could not finish.
-
-    Progress counts only tests that doing nothing fails, which is often just half of them.
-    """
-    if passed is None:
-        return {}
+def rewards(passed: Sequence[str], tests: Sequence[Mapping[str, str]]) -> dict[str, float]:
+    """Progress counts only the tests that doing nothing fails, often just half of them."""
     success = len(passed) == len(tests)
     earned = [test["requirement"] in passed for test in tests if test["label"] == "no_op_fail"]
     return {"reward/success": float(success), "reward/progress": fmean(earned or [success])}

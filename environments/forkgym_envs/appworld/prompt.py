@@ -1,7 +1,6 @@
 """The messages that open an episode."""
 
-from forkgym import Task
-from forkgym.environment import Message
+from forkgym import Message, Task
 
 SYSTEM = """\
 You are an assistant who does a task for your supervisor by using their apps from Python.

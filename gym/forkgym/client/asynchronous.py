@@ -170,7 +170,7 @@ class AsyncRun:
     def groups(
         self, *, consumer: str | None = None, after: int | None = None
     ) -> AsyncIterator[Group]:
-        """Groups from `after` or the consumer's last ack, as they end. Raises if the run fails."""
+        """Groups from `after` or the consumer's last ack, as they come. Raises on an early end."""
         return self._client._follow(calls.Reader(self.id, consumer, after))
 
     async def ack(self, consumer: str, seq: int) -> None:

@@ -171,7 +171,8 @@ class Reader:
         return groups
 
     def finished(self) -> bool:
-        """Whether the run has ended. Raises if it failed, so that it cannot pass for complete."""
-        if self._end and self._end["status"] == "failed":
-            raise GymError(f"Run {self._run_id} failed: {self._end['error']}", code="run_failed")
+        """Whether the run is done. Raises if it ended early, lest it pass for complete."""
+        if self._end and (status := self._end["status"]) != "done":
+            cause = self._end["error"] or "Its finished groups were delivered."
+            raise GymError(f"Run {self._run_id} ended as {status}. {cause}", code=f"run_{status}")
         return self._end is not None

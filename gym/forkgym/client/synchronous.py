@@ -145,7 +145,7 @@ class Run:
         return cast(RunStatus, self._client._send(calls.run_status(self.id)))
 
     def groups(self, *, consumer: str | None = None, after: int | None = None) -> Iterator[Group]:
-        """Groups from `after` or the consumer's last ack, as they end. Raises if the run fails."""
+        """Groups from `after` or the consumer's last ack, as they come. Raises on an early end."""
         return self._client._follow(calls.Reader(self.id, consumer, after))
 
     def ack(self, consumer: str, seq: int) -> None:

@@ -67,12 +67,10 @@ class Channel:
             reply = orjson.loads(await self._receive(max_bytes))
         except (OSError, orjson.JSONDecodeError):
             raise Lost("The process ended unexpectedly.") from None
-        if not isinstance(reply, dict):
+        if not isinstance(reply, dict) or not isinstance(reply.get("error", ""), str):
             raise Lost("The process sent a malformed reply.")
         if "error" in reply:
-            raise EnvironmentFailure(
-                str(reply["error"])[:4000], str(reply.get("trace", ""))[-8000:]
-            )
+            raise EnvironmentFailure.reported(reply)
         return reply.get("value")
 
     def close(self) -> None:

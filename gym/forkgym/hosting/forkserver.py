@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib.util
 import logging
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,23 @@ from forkgym.hosting.side import exclusive
 from forkgym.hosting.templates import Parent, Templates
 
 log = logging.getLogger("forkgym")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sealed:
+    """A task's data, which becomes itself again in the worker that it is sent to.
+
+    The service does not open it: it may lack the packages, and JSON would change big integers.
+    """
+
+    pickled: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.pickled,)
+
+
+def _sealed(digits: str) -> Any:
+    return _Sealed(bytes.fromhex(digits))
 
 
 class ForkServer:
@@ -49,11 +67,12 @@ class ForkServer:
             await self._launcher.errand("prepare", source, timeout=None)  # The user is watching.
 
     async def tasks(self, split: str) -> list[Task]:
-        return [Task(*fields) for fields in await self._errand("tasks", split)]
+        listed = await self._errand("tasks", split)
+        return [Task(name, *map(_sealed, parts)) for name, *parts in listed]
 
-    async def solutions(self, tasks: Sequence[Task]) -> list[list[Action] | None]:
+    async def solutions(self, tasks: Sequence[Task]) -> list[list[Action]]:
         found = await self._errand("solutions", list(tasks))
-        return [[action_from(m) for m in messages] if messages else None for messages in found]
+        return [[action_from(message) for message in messages] for messages in found]
 
     async def open(self, split: str, task: Task, seed: int) -> tuple[World, list[Message]]:
         visible = dataclasses.replace(task, private={}) if self._sandboxed else task

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -54,9 +55,19 @@ class EnvironmentFailure(GymError):
 
     code = "environment_error"
 
-    def __init__(self, message: str, trace: str = ""):
+    def __init__(self, message: str, trace: str = "", kind: str = ""):
         super().__init__(message)
-        self.trace = trace
+        self.trace, self.kind = trace, kind
+
+    @classmethod
+    def reported(cls, report: Mapping[str, Any]) -> EnvironmentFailure:
+        """From what `plain_error` made, or from what a sandbox passes off as that."""
+        error, trace, kind = (str(report.get(key, "")) for key in ("error", "trace", "kind"))
+        return cls(error[:4000], trace[-8000:], kind)
+
+    def for_log(self) -> str:
+        """The traceback or message, with nothing in it that could steer a terminal."""
+        return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", self.trace.strip() or str(self))
 
 
 class World(Protocol):
@@ -66,7 +77,9 @@ class World(Protocol):
         """The observation of the result is always a list of messages."""
         ...
 
-    async def score(self) -> dict[str, float]: ...
+    async def score(self) -> dict[str, float]:
+        """Raises a failure of the kind "ungradable" if the policy has made scoring impossible."""
+        ...
 
     async def fork(self) -> World: ...
 
@@ -82,7 +95,9 @@ class Host(Protocol):
 
     async def tasks(self, split: str) -> list[Task]: ...
 
-    async def solutions(self, tasks: Sequence[Task]) -> list[list[Action] | None]: ...
+    async def solutions(self, tasks: Sequence[Task]) -> list[list[Action]]:
+        """Empty for a task that has none."""
+        ...
 
     async def open(self, split: str, task: Task, seed: int) -> tuple[World, list[Message]]: ...
 

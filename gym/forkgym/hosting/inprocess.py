@@ -6,17 +6,23 @@ import asyncio
 import contextlib
 import copy
 import inspect
+import json
 import queue
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from forkgym.environment import Action, Environment, Message, Step, Task, overrides
-from forkgym.episode import action_from
 from forkgym.errors import BadRequest
 from forkgym.hosting import checks
 from forkgym.hosting.child.blueprint import Blueprint
-from forkgym.hosting.child.results import checked_tasks, plain_error, plain_rewards, plain_step
+from forkgym.hosting.child.results import (
+    checked_actions,
+    checked_tasks,
+    plain_error,
+    plain_rewards,
+    plain_step,
+)
 from forkgym.hosting.host import EnvironmentFailure, HostingSettings, World
 
 Job = tuple[Callable[[], Any], asyncio.Future[tuple[Any, BaseException | None]]]
@@ -53,7 +59,7 @@ class Lane:
                     f"{method.__name__}() did not return within {self.timeout:g} s. "
                     "Raise --env-timeout if it needs longer."
                 ) from None
-            raise EnvironmentFailure(*plain_error(error).values()) from None
+            raise EnvironmentFailure.reported(plain_error(error)) from None
 
     def close(self) -> None:
         if self._jobs:
@@ -102,7 +108,7 @@ class InProcessWorld:
         call = self._lane.call
         if not overrides(type(self._environment), "grade"):
             return dict(await call(self._environment.reward, then=plain_rewards))
-        evidence = await call(self._environment.evidence, then=copy.deepcopy)
+        evidence = await call(self._environment.evidence, then=_through_json)
         grader = await call(self._host.blueprint.build)
         task = await call(copy.deepcopy, self._task)
         return dict(await call(grader.grade, task, evidence, then=plain_rewards))
@@ -143,10 +149,12 @@ class InProcessHost:
         tasks: list[Task] = await self._errand("tasks", split, then=checked_tasks)
         return tasks
 
-    async def solutions(self, tasks: Sequence[Task]) -> list[list[Action] | None]:
+    async def solutions(self, tasks: Sequence[Task]) -> list[list[Action]]:
         with contextlib.closing(Lane(self._timeout)) as lane:
             environment = await lane.call(self.blueprint.build)
-            return [await lane.call(environment.solution, task, then=_actions) for task in tasks]
+            return [
+                await lane.call(environment.solution, task, then=checked_actions) for task in tasks
+            ]
 
     async def open(self, split: str, task: Task, seed: int) -> tuple[World, list[Message]]:
         lane = Lane(self._timeout)
@@ -173,5 +181,6 @@ class InProcessHost:
             return await lane.call(getattr(environment, method), *arguments, then=then)
 
 
-def _actions(solution: Sequence[Action | str] | None) -> list[Action] | None:
-    return [action_from(action) for action in solution] if solution else None
+def _through_json(evidence: Any) -> Any:
+    """Evidence as it would arrive from a process, so that the isolation changes no grade."""
+    return json.loads(json.dumps(evidence))

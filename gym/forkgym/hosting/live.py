@@ -94,9 +94,7 @@ class LiveEpisode:
             if world:
                 await world.close()
         except EnvironmentFailure as error:
-            log.warning(
-                "Episode %s of %s did not close: %.300r", self.id, self.env.name, str(error)
-            )
+            self._warn("did not close", error)
         finally:
             if on_end:
                 on_end(self)
@@ -122,15 +120,23 @@ class LiveEpisode:
 
     async def _score(self) -> None:
         if self._world and not self.state.scored and not self.state.failure:
-            rewards = checks.complete(await self._world.score(), self.env.reward_defaults)
+            try:
+                rewards = checks.complete(await self._world.score(), self.env.reward_defaults)
+            except EnvironmentFailure as error:
+                if error.kind != "ungradable":
+                    raise
+                self._warn("cannot be graded, and gets the default rewards", error)
+                rewards = dict(self.env.reward_defaults)
+                self.state = replace(self.state, info=self.state.info | {"ungraded": True})
             total = self.env.total(rewards)
             self.state = replace(self.state, rewards=rewards, reward=total, scored=True)
 
     def _playing(self) -> World:
         if self._world is None or self.state.done:
+            failure = self.state.failure
+            how = f"failed: {failure['message']}" if failure else self.state.stop_reason
             raise Conflict(
-                f"Episode {self.id} has ended ({self.state.stop_reason or 'expired'}). "
-                "Read its reward, or reset a new one.",
+                f"Episode {self.id} has ended ({how}). Read its reward, or reset a new one.",
                 code="episode_ended",
             )
         return self._world
@@ -149,9 +155,12 @@ class LiveEpisode:
         defaults = self.env.reward_defaults
         return {"rewards": dict(defaults), "reward": self.env.total(defaults), "scored": False}
 
+    def _warn(self, what: str, error: Exception) -> None:
+        cause = error.for_log() if isinstance(error, EnvironmentFailure) else error
+        log.warning("Episode %s of %s %s: %s", self.id, self.env.name, what, cause)
+
     def _fail(self, error: Exception) -> None:
-        trace = error.trace if isinstance(error, EnvironmentFailure) else ""
-        log.warning("Episode %s of %s failed: %s", self.id, self.env.name, trace.strip() or error)
+        self._warn("failed", error)
         kind = error.code if isinstance(error, GymError) else "host_error"
         self.state = replace(
             self.state,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.hosting.channel import Channel, Lost
+from forkgym.hosting.clock import fair_timeout
 from forkgym.hosting.host import EnvironmentFailure
 from forkgym.hosting.lineage import Lineage
 from forkgym.hosting.program import Program
@@ -165,7 +166,8 @@ class Process:
                 raise Lost("The process is gone.")
             try:
                 self._signal_if_confined(signal.SIGCONT)
-                async with asyncio.timeout(timeout):
+                fair = self.lineage and timeout
+                async with fair_timeout(self.pid, fair) if fair else asyncio.timeout(timeout):
                     yield
             except BaseException as error:
                 if isinstance(error, Lost) or not isinstance(error, EnvironmentFailure):

@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -26,7 +27,6 @@ log = logging.getLogger("forkgym")
 
 MAX_REPLAY_SECONDS = 2.0
 UNDONE = "Nothing that it did was kept: the episode goes on from its state before this step."
-MALFORMED = (EnvironmentFailure, KeyError, TypeError, ValueError, AttributeError)
 
 
 class Unrestorable(Exception):
@@ -45,8 +45,15 @@ def _outcome(result: dict[str, Any]) -> int:
     return hash((repr(result["observation"]), result["evidence"]))
 
 
-def _out_of_memory(error: Exception) -> bool:
-    return str(error).startswith("MemoryError")
+@contextlib.contextmanager
+def _distrusting() -> Iterator[None]:
+    """Whatever breaks on a sandbox's reply is the reply's fault. An `OSError` is our own."""
+    try:
+        yield
+    except (EnvironmentFailure, OSError):
+        raise
+    except Exception as error:
+        raise EnvironmentFailure(f"a malformed reply ({type(error).__name__})") from None
 
 
 class SandboxedWorld(ForkedWorld):
@@ -73,32 +80,28 @@ class SandboxedWorld(ForkedWorld):
         except Unrestorable:
             text = "The episode's process was lost and cannot be restored, so the episode ends."
             return Step(checks.answer(action, text), truncated=True, info={"lost": "unrestorable"})
-        timeout = self._origin.settings.code_timeout
         try:
-            return await self._play(process, action)
-        except TimedOut:
-            cause, text = "timeout", f"Execution timed out after {timeout:g} seconds."
-        except Lost:
-            cause, text = "crash", "Execution crashed or exited its process, or flooded it."
-        except MALFORMED as error:
-            log.info("A step of %s broke its sandbox: %.300r", self._origin.task.id, str(error))
-            cause, text = "error", f"Execution broke the environment: {error!s:.300}."
-            if _out_of_memory(error):
-                limit = self._origin.settings.code_memory
-                cause, text = "memory", f"MemoryError: execution needed more than {limit} MB."
-        except BaseException:
+            with _distrusting():
+                return await self._play(process, action)
+        except BaseException as error:
             self._drop_process()
-            raise
-        self._drop_process()
+            if not isinstance(error, EnvironmentFailure):
+                raise
+            cause, text = await self._explain(error)
         return Step(checks.answer(action, f"{text} {UNDONE}"), info={"lost": cause})
 
     async def score(self) -> dict[str, float]:
-        """What the policy has made impossible to score earns the default rewards."""
-        if not self._history:
-            if not self._grades_apart:
-                await self._restored()
-            return await super().score()
-        return await (self._score_apart() if self._grades_apart else self._score_inside())
+        """The policy is blamed for an error only if an episode that has not acted can be scored."""
+        try:
+            return await (self._score_apart() if self._grades_apart else self._score_inside())
+        except EnvironmentFailure as error:
+            if self._grades_apart and not (isinstance(error, Lost) or error.kind):
+                raise  # The grader ran none of the policy's code, so this is its own bug.
+            try:
+                await self._score_untouched()
+            except EnvironmentFailure as control:
+                raise EnvironmentFailure(str(control), control.trace) from None
+            raise EnvironmentFailure(str(error), error.trace, "ungradable") from None
 
     async def fork(self) -> Self:
         try:
@@ -116,6 +119,23 @@ class SandboxedWorld(ForkedWorld):
 
     def _close_timeout(self) -> float:
         return self._origin.settings.code_timeout
+
+    async def _explain(self, error: EnvironmentFailure) -> tuple[str, str]:
+        """The cause of a lost step, and the words for the policy."""
+        settings = self._origin.settings
+        if isinstance(error, TimedOut):
+            return "timeout", f"Execution timed out after {settings.code_timeout:g} seconds."
+        if isinstance(error, Lost):
+            return "crash", "Execution crashed or exited its process, or flooded it."
+        if error.kind == "memory":
+            return "memory", f"MemoryError: execution needed more than {settings.code_memory} MB."
+        await self._ask_untouched(
+            "step", Action()
+        )  # If this raises too, the bug is not the policy's.
+        log.warning(
+            "A step of %s raised, and was undone: %s", self._origin.task.id, error.for_log()
+        )
+        return "error", f"Execution broke the environment: {error!s:.300}."
 
     async def _play(self, process: Process, action: Action) -> Step:
         started = time.monotonic()
@@ -153,12 +173,13 @@ class SandboxedWorld(ForkedWorld):
         try:
             for played in self._history[turn:]:
                 timeout = self._origin.settings.code_timeout + MAX_REPLAY_SECONDS
-                result = await process.call("step", played.action, timeout=timeout)
-                if _outcome(result) != played.outcome:
-                    raise Unrestorable
+                with _distrusting():
+                    result = await process.call("step", played.action, timeout=timeout)
+                    if _outcome(result) != played.outcome:
+                        raise Lost("The replay diverged.")
         except BaseException as error:
             process.release()
-            if isinstance(error, MALFORMED):
+            if isinstance(error, EnvironmentFailure):
                 raise Unrestorable from None
             raise
         self._process = process
@@ -166,35 +187,35 @@ class SandboxedWorld(ForkedWorld):
 
     async def _score_apart(self) -> dict[str, float]:
         timeout = self._origin.settings.grade_timeout
-        for _ in range(2):  # A grader that was killed from outside succeeds the second time.
-            try:
-                return await self._grade(self._evidence, timeout)
-            except TimedOut:
-                break
-            except Lost:
-                continue
-            except EnvironmentFailure as error:
-                if not _out_of_memory(error):
-                    raise
-        # The evidence is to blame only if the grader works without it. If not, this raises.
-        await self._grade(self._first_evidence, timeout)
-        return {}
+        with contextlib.suppress(Lost):  # One that was killed or held up from outside works again.
+            return await self._grade(self._evidence, timeout)
+        return await self._grade(self._evidence, timeout)
 
     async def _score_inside(self) -> dict[str, float]:
         try:
             process = await self._restored()
+            with _distrusting():
+                result = await process.call("reward", timeout=self._origin.settings.grade_timeout)
+                return checks.complete(numbers(result), self._origin.environment.reward_defaults)
         except Unrestorable:
-            return {}
-        try:
-            result = await process.call("reward", timeout=self._origin.settings.grade_timeout)
-            return checks.complete(numbers(result), self._origin.environment.reward_defaults)
-        except MALFORMED:
+            raise Lost("The episode's process cannot be restored.") from None
+        except EnvironmentFailure:
             self._drop_process()
-        # As above: a reward() that fails before any action is the environment's bug.
+            raise
+
+    async def _score_untouched(self) -> None:
+        if self._grades_apart:
+            await self._grade(self._first_evidence, self._origin.settings.grade_timeout)
+        else:
+            rewards = numbers(await self._ask_untouched("reward"))
+            checks.complete(rewards, self._origin.environment.reward_defaults)
+
+    async def _ask_untouched(self, command: str, *arguments: Any) -> Any:
+        """Ask a new episode, which the policy has had no chance to tamper with."""
         process, _ = await self._fresh_process()
         try:
-            result = await process.call("reward", timeout=self._origin.settings.grade_timeout)
-            checks.complete(numbers(result), self._origin.environment.reward_defaults)
+            return await process.call(
+                command, *arguments, timeout=self._origin.settings.env_timeout
+            )
         finally:
             process.release()
-        return {}

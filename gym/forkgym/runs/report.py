@@ -29,11 +29,13 @@ class _Rollout(BaseModel):
     rewards: dict[str, float]
     stop_reason: str
     failure: dict[str, str] | None
+    incidents: dict[str, int] = {}
     messages: list[dict[str, Any]]
     sequences: list[_Sequence]
 
 
 class _Group(BaseModel):
+    group_id: str | None = None
     env: str
     split: str
     task_id: str
@@ -47,6 +49,7 @@ class _Tally:
     turns: list[int] = field(default_factory=list)
     stop_reasons: Counter[str] = field(default_factory=Counter)
     failures: Counter[str] = field(default_factory=Counter)
+    incidents: Counter[str] = field(default_factory=Counter)
     sampled_tokens: int = 0
 
 
@@ -55,14 +58,19 @@ class Report:
 
     def __init__(self) -> None:
         self._tallies: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
+        self._seen: set[str | None] = set()
 
     def add(self, line: Any) -> None:
         group = _Group.model_validate(line)
+        if group.group_id and group.group_id in self._seen:  # As in a stream that was read twice.
+            return
+        self._seen.add(group.group_id)
         tally = self._tallies[group.env, group.split]
         for rollout in group.rollouts:
             rewards = None if rollout.failure else rollout.rewards
             tally.rewards.setdefault(group.task_id, []).append(rewards)
             tally.stop_reasons[rollout.stop_reason] += 1
+            tally.incidents.update(rollout.incidents)
             if rollout.failure:
                 tally.failures[rollout.failure.get("message", "")] += 1
                 continue
@@ -107,6 +115,7 @@ def _summary(env: str, split: str, tally: _Tally) -> dict[str, Any]:
         "turns": fmean(tally.turns) if scored else None,
         "sampled_tokens": tally.sampled_tokens,
         "stop_reasons": dict(tally.stop_reasons.most_common()),
+        "incidents": dict(tally.incidents.most_common()),
         "failures": dict(tally.failures.most_common(5)),
         "metrics": own,
     }

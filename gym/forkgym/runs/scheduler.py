@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from forkgym.environment import Action, Task
 from forkgym.episode import Failure
-from forkgym.errors import GymError
+from forkgym.errors import BadRequest, GymError
 from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import ServedEnvironment
-from forkgym.policy.engine import Engine
+from forkgym.policy.engine import ContextOverflow, Engine
 from forkgym.records import Rollout
 from forkgym.runs.journal import Journal
 from forkgym.runs.settings import RunRequest
@@ -117,4 +117,4 @@ class Scheduler:
 
 
 def _worth_retrying(failure: Failure | None) -> bool:
-    return failure is not None and failure["kind"] != "invalid_request"
+    return failure is not None and failure["kind"] not in (BadRequest.code, ContextOverflow.code)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
+from collections import Counter
 from typing import Any
 
 from forkgym.environment import Message
@@ -34,9 +35,10 @@ async def rollout(episode: Episode, engine: Engine, **settings: Any) -> Rollout:
 async def play(episode: Episode, player: Player, settings: RolloutSettings) -> Rollout:
     first = episode.state  # Not scored yet, so it holds the default rewards.
     messages: list[Message] = []
+    incidents: Counter[str] = Counter()
     stop_reason, failure = "", None
     try:
-        stop_reason = await _take_turns(episode, player, settings, messages)
+        stop_reason = await _take_turns(episode, player, settings, messages, incidents)
     except Exception as error:
         failure = _failure(error)
     try:
@@ -44,6 +46,8 @@ async def play(episode: Episode, player: Player, settings: RolloutSettings) -> R
     except Exception as error:
         last, failure = first, failure or _failure(error)
 
+    if last.info.get("ungraded"):
+        incidents["ungraded"] = 1
     sequences = player.sequences()
     if failure := failure or last.failure:
         stop_reason, last = "failed", first
@@ -58,14 +62,19 @@ async def play(episode: Episode, player: Player, settings: RolloutSettings) -> R
         "advantage": 0.0,
         "stop_reason": stop_reason,
         "failure": failure,
+        "incidents": dict(incidents),
         "sequences": sequences,
     }
 
 
 async def _take_turns(
-    episode: Episode, player: Player, settings: RolloutSettings, messages: list[Message]
+    episode: Episode,
+    player: Player,
+    settings: RolloutSettings,
+    messages: list[Message],
+    incidents: Counter[str],
 ) -> str:
-    """Play, adding to `messages`, and return the stop reason."""
+    """Play, adding to `messages` and `incidents`, and return the stop reason."""
     now = asyncio.get_running_loop().time
     last_call = now() + settings.rollout_timeout
     state = episode.state
@@ -75,28 +84,35 @@ async def _take_turns(
             break
         if turn and now() >= last_call:
             return "timeout"
-        turn_ends = now() + settings.step_timeout
+        began = now()
         try:
-            async with asyncio.timeout_at(min(turn_ends, last_call)) as thinking:
+            async with asyncio.timeout(min(settings.step_timeout, settings.rollout_timeout)):
                 message = await player.act()
         except OutOfMoves as out:
             return str(out)
         except TimeoutError:
-            if turn and thinking.expired() and last_call < turn_ends:
-                return "timeout"
-            raise EngineError(
-                "The engine did not answer in time. Check that it is running, lower the "
-                "concurrency, or raise step_timeout and rollout_timeout.",
-                code="engine_timeout",
-            ) from None
+            raise _engine_too_slow() from None
         messages.append(message)
+        thought_for = now() - began
         try:
-            async with asyncio.timeout_at(turn_ends):
+            async with asyncio.timeout(settings.step_timeout - thought_for):
                 state = await episode.step(action_from(message))
         except TimeoutError:
+            if thought_for > settings.step_timeout / 2:  # The action was left too little time.
+                raise _engine_too_slow() from None
             return "timeout"
+        if isinstance(cause := state.info.get("lost"), str):
+            incidents[cause] += 1
         messages += player.see(state.observation)
     return state.stop_reason or "max_turns"
+
+
+def _engine_too_slow() -> EngineError:
+    return EngineError(
+        "The engine did not answer in time. Check that it is running, lower the concurrency, or "
+        "raise step_timeout and rollout_timeout.",
+        code="engine_timeout",
+    )
 
 
 def _failure(error: Exception) -> Failure:

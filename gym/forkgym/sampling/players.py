@@ -58,7 +58,7 @@ class ModelPlayer:
         self._prompt_length = self._prompt_length or len(prompt)
         room = self._engine.max_model_len - len(prompt)
         if room <= 0:
-            raise OutOfMoves("context_length")
+            raise self._overflow(ContextOverflow(len(prompt), self._engine.max_model_len))
         if settings.max_response_tokens:
             room = min(room, self._prompt_length + settings.max_response_tokens - len(prompt))
             if room <= 0:
@@ -73,13 +73,17 @@ class ModelPlayer:
         )
         try:
             generation = await self._engine.generate(prompt, sampling, session=self._session)
-        except ContextOverflow:
-            raise OutOfMoves("context_length") from None
+        except ContextOverflow as error:
+            raise self._overflow(error) from None
         self._turn += 1
         return self._transcript.record(generation, settings.stop)
 
     def sequences(self) -> list[TokenSequence]:
         return cast(list[TokenSequence], self._transcript.sequences())
+
+    def _overflow(self, error: ContextOverflow) -> Exception:
+        """A first prompt that does not fit is not the policy's doing, so it must not be a zero."""
+        return OutOfMoves("context_length") if self._turn else error
 
 
 class ReferencePlayer:

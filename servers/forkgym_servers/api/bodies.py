@@ -42,7 +42,7 @@ class AssistantMessage(BaseModel):
 
     role: Literal["assistant"] = "assistant"
     content: Text | None = None
-    tool_calls: list[ToolCall] | None = Field(default=None, max_length=128)
+    tool_calls: list[ToolCall] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -32,20 +32,23 @@ def report(
 
 def show(summaries: list[dict[str, Any]]) -> None:
     for summary in summaries:
-        reasons = ", ".join(
-            f"{reason} {count}" for reason, count in summary["stop_reasons"].items()
-        )
         rows = [
             *((key, summary[key]) for key in ("tasks", "rollouts", "failed")),
             ("mean reward", summary["reward"]),
             *summary["rewards"].items(),
             ("mean turns", summary["turns"]),
             ("sampled tokens", summary["sampled_tokens"]),
-            ("stop reasons", reasons),
+            ("stop reasons", _counts(summary["stop_reasons"])),
+            ("sandbox incidents", _counts(summary["incidents"]) or None),
             *((f"failed {count} times", cause) for cause, count in summary["failures"].items()),
             *summary["metrics"].items(),
         ]
         table = Table(summary["env"], f"split {summary['split']}", box=None, pad_edge=False)
         for name, value in rows:
-            table.add_row(name, f"{value:.3f}" if isinstance(value, float) else str(value))
+            if value is not None:
+                table.add_row(name, f"{value:.3f}" if isinstance(value, float) else str(value))
         results.print(table)
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in counts.items())

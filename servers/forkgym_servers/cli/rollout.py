@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
+import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ import typer
 from pydantic import SecretStr
 
 from forkgym.client import AsyncClient, AsyncRun
-from forkgym.errors import GymError
+from forkgym.errors import BadRequest, GymError
 from forkgym.runs.report import Report
 from forkgym.runs.settings import RunSettings
 from forkgym_servers.cli.flags import with_settings
@@ -31,6 +32,7 @@ OWN_SERVICE = [n for n in ServiceSettings.model_fields if n not in ("host", "por
 
 @with_settings(Run=RunSettings.model_fields, Service=OWN_SERVICE)
 def rollout(
+    context: typer.Context,
     env: Annotated[str, typer.Argument(metavar="ENV", help="A built-in name, or a .py file.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write one group a line, as JSON.")
@@ -40,6 +42,10 @@ def rollout(
     settings: Settings,
 ) -> None:
     """Collect rollouts, with progress and a summary. Starts a service unless given --url."""
+    ignored = [name for name in OWN_SERVICE if name != "api_key" and context.params.get(name)]
+    if url and ignored:
+        flag = ignored[0].replace("_", "-")
+        raise BadRequest(f"--{flag} cannot change the service at --url. Give it to `gym serve`.")
     report = Report()
     try:
         if signal := run_until_signal(_collect(env, out, url, settings, report)):
@@ -72,8 +78,6 @@ async def _read(run: AsyncRun, file: OutputFile | None, report: Report) -> None:
                 file.write(orjson.dumps(group, option=orjson.OPT_APPEND_NEWLINE))
             report.add(group)
             progress.advance(group)
-    if (await run.status())["status"] == "cancelled":
-        raise GymError(f"Run {run.id} was cancelled at the service before it had finished.")
     messages.print(f"Run {run.id} took {time.monotonic() - began:.1f} s.")
 
 
@@ -100,10 +104,23 @@ async def _start_service(
     private = {"host": "127.0.0.1", "port": 0, "api_key": SecretStr(secrets.token_hex(16))}
     private["no_model"] = settings.no_model or settings.policy == "reference"
     if "state_dir" not in settings.model_fields_set:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="forkgym-"))
-        private["state_dir"] = Path(folder)
+        private["state_dir"] = stack.enter_context(_temporary_state())
     settings = settings.model_copy(update=private)
     service = Service([env], settings)
     url = await stack.enter_async_context(serving(service))
     await service.environments_ready()
     return url, next(iter(service.envs)), settings
+
+
+@contextlib.contextmanager
+def _temporary_state() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="forkgym-"))
+    keep = False
+    try:
+        yield folder
+    except GymError as error:
+        keep = str(folder) in str(error)  # It points the user to the model's log.
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)

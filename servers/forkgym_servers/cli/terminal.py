@@ -27,7 +27,7 @@ def show_logs() -> None:
 
 
 def run_until_signal(work: Coroutine[Any, Any, None]) -> int | None:
-    """Run `work`. SIGINT or SIGTERM cancels it once, lets it clean up, and is returned."""
+    """Run `work`. A signal to stop cancels it once, lets it clean up, and is returned."""
     received: list[int] = []
 
     async def main() -> None:
@@ -40,7 +40,9 @@ def run_until_signal(work: Coroutine[Any, Any, None]) -> int | None:
             received.append(number)
             task.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if (number, signal.getsignal(number)) == (signal.SIGHUP, signal.SIG_IGN):
+                continue  # Under nohup.
             asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
         await asyncio.wait([task])
         if not task.cancelled():

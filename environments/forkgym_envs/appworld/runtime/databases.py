@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sqlite3
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,19 @@ from typing import Any
 import orjson
 from appworld.apps.api_lib import set_local_dbs
 from appworld.apps.model_lib import CachedDBHandler, ModelHashHandler
+from appworld.common.utils import import_models_module
 
 from forkgym_envs.appworld.data import APPS
 
 # What the apps do to their rows, and what full-text search does in turn. An ATTACH could reach the
 # start state, and a trigger or view would run again when the evaluator reads.
-ROW_CHANGES = {
-    *(sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE, sqlite3.SQLITE_READ),
-    *(sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_TRANSACTION),
-}
-
-
-def _only_row_changes(action: int, subject: str | None, *_: object) -> int:
-    allowed = action in ROW_CHANGES or (action, subject) == (sqlite3.SQLITE_PRAGMA, "data_version")
-    return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
+WRITES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
+READS = (
+    sqlite3.SQLITE_READ,
+    sqlite3.SQLITE_SELECT,
+    sqlite3.SQLITE_FUNCTION,
+    sqlite3.SQLITE_TRANSACTION,
+)
 
 
 class Databases:
@@ -61,24 +59,21 @@ class Databases:
             if app not in whole:
                 lines = (folder / f"{app}.jsonl").read_bytes().splitlines()
                 self._apply(app, (orjson.loads(line) for line in lines if line.strip()))
-        ModelHashHandler.load(str(folder), self.home)
 
     def changes(self) -> dict[str, Any]:
-        """The SQL since the task's start, and the counters by which evaluators skip a table."""
-        counters = ModelHashHandler.data[self.home]
-        return {
-            "sql": {app: t.changes for app, t in self._trackers.items() if t.changes},
-            "counters": {app: +counted for app, counted in counters.items() if +counted},
-        }
+        """Each app's SQL statements since the task's start."""
+        return {app: tracker.changes for app, tracker in self._trackers.items() if tracker.changes}
 
     def replay(self, changes: Any) -> None:
         """Apply what `changes()` gave in another process, which may have forged it."""
-        for app, statements in changes["sql"].items():
-            with self._rows_only(app):
+        for app, statements in changes.items():
+            with self._rows_only(app) as written:
                 self._apply(app, statements)
-        ModelHashHandler.reset(self.home)
-        for app, counted in changes["counters"].items():
-            ModelHashHandler.data[self.home][app] = Counter(dict(counted))
+            # Evaluators skip a table whose counter has not moved. The episode's own counters could
+            # hide a change, so they are set from what the statements write to.
+            for model in import_models_module(app).SQLModel.models():
+                if model.__tablename__ in written:
+                    ModelHashHandler.data[self.home][app][model.__name__] += 1
 
     def _apply(self, app: str, statements: Iterable[Any]) -> None:
         connection = self.connections[app]
@@ -87,9 +82,22 @@ class Databases:
         connection.commit()
 
     @contextlib.contextmanager
-    def _rows_only(self, app: str) -> Iterator[None]:
-        self.connections[app].set_authorizer(_only_row_changes)
+    def _rows_only(self, app: str) -> Iterator[set[str | None]]:
+        """Allow nothing but changes to rows, and collect the names of their tables."""
+        written = set()
+
+        def authorize(action: int, subject: str | None, *_: object) -> int:
+            if action in WRITES:
+                written.add(subject)
+            elif action not in READS and (action, subject) != (
+                sqlite3.SQLITE_PRAGMA,
+                "data_version",
+            ):
+                return sqlite3.SQLITE_DENY
+            return sqlite3.SQLITE_OK
+
+        self.connections[app].set_authorizer(authorize)
         try:
-            yield
+            yield written
         finally:
             self.connections[app].set_authorizer(None)

@@ -42,6 +42,7 @@ def collection(databases: Databases) -> Any:
 def passed_requirements(task: Task, start: Any, end: Any) -> list[str]:
     """The requirements whose tests pass, for two of `collection`."""
     sources, evaluator = Sources(task.private["modules"]), ModuleType("evaluation")
+    sys.modules[evaluator.__name__] = evaluator
     sys.meta_path.append(sources)
     try:
         sources.exec_module(evaluator)

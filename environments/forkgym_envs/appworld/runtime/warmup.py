@@ -122,9 +122,8 @@ def _credentials(app: str) -> dict[str, Any]:
 
 
 def _evaluate(start: Databases, end: Databases) -> None:
-    counters = end.changes()["counters"]
     views = evaluation.collection(start), evaluation.collection(end)
-    end.replay({"sql": {}, "counters": counters})
+    end.replay({"phone": [("DELETE FROM alarms WHERE id = 1", [], False)]})
     private = dict.fromkeys(("public_data", "private_data", "answer")) | {
         "modules": {"evaluation": EVALUATOR},
         "test_data": [{"requirement": "changes", "label": "no_op_fail"}],

@@ -11,7 +11,7 @@ from appworld.apps.api_lib import set_local_date_and_time
 from appworld.common.constants import DEFAULT_SYSTEM_DATETIME
 from appworld.common.utils import GCThreshold
 
-from forkgym import Task
+from forkgym import Task, Ungradable
 from forkgym_envs.appworld.runtime import evaluation, patches
 from forkgym_envs.appworld.runtime.code import Code
 from forkgym_envs.appworld.runtime.databases import Databases
@@ -62,26 +62,12 @@ class World:
     def changes(self) -> dict[str, Any]:
         return self._end.changes()
 
-    def grade(self, task: Task, changes: Any) -> list[str] | None:
-        """The requirements that pass, or None if the policy's changes break the evaluation."""
-        start, end = self._views
+    def grade(self, task: Task, changes: Any) -> list[str]:
+        """The requirements whose tests pass."""
         try:
             self._end.replay(changes)
-            return evaluation.passed_requirements(task, start, end)
-        except MemoryError:
-            raise
-        except Exception:
-            self._check_evaluator(task)
-            return None
-
-    def _check_evaluator(self, task: Task) -> None:
-        """The policy is to blame only if the evaluator copes with an untouched world."""
-        start, _ = self._views
-        try:
-            evaluation.passed_requirements(task, start, start)
-        except MemoryError:
-            raise
+            return evaluation.passed_requirements(task, *self._views)
         except Exception as error:  # Its text may quote expected values, so only the log gets it.
-            raise RuntimeError(
+            raise Ungradable(
                 f"The evaluator of {task.id} raised {type(error).__name__}. See the service's log."
             ) from error

@@ -7,8 +7,11 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from forkgym.environment import Step, Task
-from forkgym.errors import GymError
+from forkgym.environment import Action, Step, Task
+from forkgym.episode import action_from
+from forkgym.errors import GymError, Ungradable
+
+KINDS = {"memory": MemoryError, "ungradable": Ungradable}
 
 
 def plain_step(step: object) -> dict[str, Any]:
@@ -41,9 +44,18 @@ def checked_tasks(tasks: Any) -> list[Task]:
     return listed
 
 
+def checked_actions(solution: Any) -> list[Action]:
+    if isinstance(solution, str | Action):
+        solution = [solution]
+    return [action_from(action) for action in solution or ()]
+
+
 def plain_error(error: BaseException) -> dict[str, str]:
-    """What to tell the user, and for anything but a `GymError` the traceback for the log."""
-    if isinstance(error, GymError):
-        return {"error": str(error), "trace": ""}
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    return {"error": summary, "trace": "".join(traceback.format_exception(error))}
+    """What to tell the user, and the traceback for the log. A `GymError` needs only its cause's."""
+    worded = isinstance(error, GymError)
+    traced = error.__cause__ if worded else error
+    return {
+        "error": str(error) if worded else "".join(traceback.format_exception_only(error)).strip(),
+        "trace": "".join(traceback.format_exception(traced)) if traced else "",
+        "kind": next((name for name, kind in KINDS.items() if isinstance(error, kind)), ""),
+    }

@@ -16,14 +16,21 @@ import socket
 import traceback
 from os import WNOHANG, _exit, close, fork, set_inheritable, waitpid  # Agent code may patch `os`.
 from pathlib import Path
-from pickle import loads
+from pickle import dumps, loads
 from typing import Any, NoReturn
 
 from forkgym.environment import Action, Environment, Task, overrides
-from forkgym.episode import action_from, message_from
+from forkgym.episode import message_from
+from forkgym.errors import Ungradable
 from forkgym.hosting.child.blueprint import Blueprint
 from forkgym.hosting.child.heap import prepare_for_forking
-from forkgym.hosting.child.results import checked_tasks, plain_error, plain_rewards, plain_step
+from forkgym.hosting.child.results import (
+    checked_actions,
+    checked_tasks,
+    plain_error,
+    plain_rewards,
+    plain_step,
+)
 from forkgym.hosting.child.sandbox import Sandbox, missing_parts
 
 _encode_reply = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
@@ -56,11 +63,11 @@ class Commands:
 
     def tasks(self, split: str) -> list[Any]:
         tasks = checked_tasks(settled(self.environment.tasks(split)))
-        return [[task.id, dict(task.data), dict(task.private)] for task in tasks]
+        return [[t.id, dumps(dict(t.data)).hex(), dumps(dict(t.private)).hex()] for t in tasks]
 
     def solutions(self, tasks: list[Task]) -> list[Any]:
         found = [settled(self.environment.solution(task)) for task in tasks]
-        return [actions and [message_from(action_from(a)) for a in actions] for actions in found]
+        return [[message_from(action) for action in checked_actions(each)] for each in found]
 
     def warm(self, zygote: str, sandbox: tuple[list[str], list[Path], int] | None) -> None:
         settled(self.environment.warm(zygote))
@@ -89,8 +96,8 @@ class Commands:
     def grade(self, task: Task, evidence: str) -> dict[str, str]:
         try:
             decoded = json.loads(evidence)
-        except (ValueError, RecursionError):  # Only a forgery is not JSON. It earns the defaults.
-            return {}
+        except (ValueError, RecursionError):
+            raise Ungradable("The evidence is not JSON.") from None
         return self._rewards(self.environment.grade(task, decoded))
 
     def close(self) -> None:

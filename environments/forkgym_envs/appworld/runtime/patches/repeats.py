@@ -49,4 +49,10 @@ def keep_mapper_caches() -> None:
 
 def skip_failure_traces() -> None:
     """A trace quotes the expected values. It is never shown, so it is never made."""
-    appworld.evaluator.build_fail_trace = lambda _: ""
+
+    def no_trace(error: Exception) -> str:
+        if isinstance(error, OSError | ImportError | MemoryError):
+            raise error  # The sandbox's doing, and no verdict on the episode.
+        return ""
+
+    appworld.evaluator.build_fail_trace = no_trace
