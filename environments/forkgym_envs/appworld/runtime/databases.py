@@ -24,6 +24,7 @@ READS = (
     sqlite3.SQLITE_FUNCTION,
     sqlite3.SQLITE_TRANSACTION,
 )
+SEARCH_PRAGMA = (sqlite3.SQLITE_PRAGMA, "data_version")
 
 
 class Databases:
@@ -89,10 +90,7 @@ class Databases:
         def authorize(action: int, subject: str | None, *_: object) -> int:
             if action in WRITES:
                 written.add(subject)
-            elif action not in READS and (action, subject) != (
-                sqlite3.SQLITE_PRAGMA,
-                "data_version",
-            ):
+            elif action not in READS and (action, subject) != SEARCH_PRAGMA:
                 return sqlite3.SQLITE_DENY
             return sqlite3.SQLITE_OK
 
