@@ -8,7 +8,7 @@ UV_SOURCES := $(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default
 # Without cached bytecode every process that we start compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run lint test test-slow bench constraints
+.PHONY: setup run lint test test-slow test-integrations bench constraints
 
 setup: .venv/installed-$(EXTRA)
 
@@ -36,6 +36,9 @@ test: lint
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+test-integrations: setup
+	$(BIN)/pytest -m integration
 
 bench: setup
 	$(BIN)/python -m benchmarks.appworld

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -23,6 +23,23 @@ class Sampling:
     seed: int | None = None
     stop: tuple[str, ...] = ()
 
+    # What to report besides the sampled tokens. An engine that cannot leaves it out.
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    routes_from: int | None = None
+    """Ask for the routed experts of every position from this one on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routes:
+    """The experts that consecutive positions were routed to, as `[rows, layers, top_k]`."""
+
+    start: int
+    shape: tuple[int, int, int]
+    dtype: Literal["uint8", "uint16"]
+    data: bytes
+    """Little-endian, in C order."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
@@ -30,8 +47,18 @@ class Generation:
 
     token_ids: list[int]
     logprobs: list[float]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length"] | None
+    """None only for a piece of a stream that goes on."""
     version: int = 0
+    """That of the weights which sampled the first token."""
+    version_changes: tuple[tuple[int, int], ...] = ()
+    """For each update during the turn: the index of its first token, and its version."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """For each sampled token, the likeliest ids."""
+    prompt_logprobs: list[dict[int, float]] | None = None
+    """For each prompt token but the first, its own id and the likeliest ones."""
+    routes: Routes | None = None
+    """From `routes_from` to the last token but one: the last has not been through the model."""
 
 
 class Engine(Protocol):
@@ -47,6 +74,20 @@ class Engine(Protocol):
         self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str
     ) -> Generation:
         """Sample one turn. Calls of one `session` share a prefix, and so a replica's cache."""
+        ...
+
+
+class StreamingEngine(Engine, Protocol):
+    """What the service's own engines are."""
+
+    def stream(
+        self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str
+    ) -> AsyncGenerator[Generation, None]:
+        """The turn in pieces, each with only its new tokens. Closing it stops the generation.
+
+        The first piece has any `prompt_logprobs`. The last, which may hold no token, has the
+        `finish_reason` and any `routes`.
+        """
         ...
 
 
