@@ -6,7 +6,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import orjson
 from fastapi import APIRouter, Request, Response
@@ -26,28 +26,89 @@ REPLY_TIMEOUT = 3600.0
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
     """The one model that this service runs."""
-    name, engine = await _ready_model(request)
+    name, engine = await ready_model(request)
     entry = {"id": name, "object": "model", "created": 0, "owned_by": "forkgym"}
     return {"object": "list", "data": [entry | {"max_model_len": engine.max_model_len}]}
 
 
+class Conversation(Protocol):
+    """What stands between a chat call and the engine: it makes the prompt and sees the reply."""
+
+    @property
+    def session(self) -> str: ...
+
+    def prompt(
+        self,
+        messages: list[dict[str, Any]],
+        tools: Sequence[dict[str, Any]],
+        chat_template_kwargs: dict[str, Any] | None,
+    ) -> Prompt:
+        """The tokens to continue. This runs in a thread."""
+        ...
+
+    def sampling(self, asked: Sampling) -> Sampling:
+        """What one choice is sampled with. Its `max_tokens` is then cut to the room left."""
+        ...
+
+    def record(
+        self, prompt: Prompt, sampling: Sampling, generation: Generation, message: dict[str, Any]
+    ) -> None:
+        """Called once for each finished choice, before the client hears of its end."""
+        ...
+
+
+class Unrecorded:
+    """A call that stands alone."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.session = uuid.uuid4().hex
+
+    def prompt(
+        self,
+        messages: list[dict[str, Any]],
+        tools: Sequence[dict[str, Any]],
+        chat_template_kwargs: dict[str, Any] | None,
+    ) -> Prompt:
+        return self._tokenizer.prompt(
+            messages, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+
+    def sampling(self, asked: Sampling) -> Sampling:
+        return asked
+
+    def record(
+        self, prompt: Prompt, sampling: Sampling, generation: Generation, message: dict[str, Any]
+    ) -> None:
+        pass
+
+
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
-    """Reply to a conversation. A stream is sent once the reply is complete."""
-    name, engine = await _ready_model(request)
+    """Reply to a conversation."""
+    _, engine = await ready_model(request)
+    return await complete_chat(request, body, Unrecorded(engine.tokenizer))
+
+
+async def complete_chat(
+    request: Request, body: ChatRequest, conversation: Conversation
+) -> Response:
+    name, engine = await ready_model(request)
+    messages = [message.for_template() for message in body.messages]
     prompt = await asyncio.to_thread(
-        engine.tokenizer.prompt,
-        [message.for_template() for message in body.messages],
-        tools=body.tools or (),
-        chat_template_kwargs=body.chat_template_kwargs,
+        conversation.prompt, messages, body.tools or (), body.chat_template_kwargs
     )
     reply_id = f"chatcmpl-{uuid.uuid4().hex}"
-    samplings = body.samplings(engine.max_model_len)
-    generations = await _generate(request, engine, prompt.token_ids, samplings, reply_id)
+    samplings = [conversation.sampling(asked) for asked in body.samplings(engine.max_model_len)]
+    generations = await _generate(
+        request, engine, prompt.token_ids, samplings, conversation.session
+    )
     choices = [
         {"index": index, **_choice(body, engine.tokenizer, prompt, generation)}
         for index, generation in enumerate(generations)
     ]
+    for sampling, generation, choice in zip(samplings, generations, choices, strict=True):
+        conversation.record(prompt, sampling, generation, choice["message"])
     sampled = sum(len(generation.token_ids) for generation in generations)
     usage = {
         "prompt_tokens": len(prompt.token_ids),
@@ -66,7 +127,7 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
     return Response(stream, media_type="text/event-stream")
 
 
-async def _ready_model(request: Request) -> tuple[str, Engine]:
+async def ready_model(request: Request) -> tuple[str, Engine]:
     model: Model | None = request.app.state.model
     if model is None:
         raise NotFound(
