@@ -14,6 +14,7 @@ from forkgym.policy.tokenizer import Tokenizer
 from forkgym.policy.vllm import VllmEngine, VllmServer
 from forkgym_servers.model.batched.batcher import Batcher
 from forkgym_servers.model.batched.network import Network
+from forkgym_servers.model.batched.request import Request
 from forkgym_servers.model.batched.sampler import Sampler
 from forkgym_servers.model.batched.server import Server
 
@@ -66,7 +67,7 @@ async def served(tiny_model, tmp_path_factory):
 
 def sample(batcher, prompt, max_tokens=12, seed=0, **options):
     sampling = Sampling(max_tokens=max_tokens, seed=seed, **options)
-    return asyncio.create_task(batcher.generate(prompt, sampling, ()))
+    return asyncio.create_task(batcher.submit(Request(prompt, sampling)).result())
 
 
 async def until(condition):
@@ -109,7 +110,8 @@ async def test_top_k_and_top_p_renormalise_the_logprobs(batcher, tiny_model):
 
 def test_tokens_are_drawn_as_often_as_their_logprobs_say():
     sampler = Sampler(Sampling(max_tokens=1, temperature=0.6, seed=1))
-    draws = Counter(sampler.draw(torch.tensor([0.0, 1.0, -0.5])) for _ in range(5000))
+    logits = torch.tensor([0.0, 1.0, -0.5])
+    draws = Counter(sampler.draw(logits)[1].popitem() for _ in range(5000))
     assert len(draws) == 3
     for (_, logprob), count in draws.items():
         assert count / 5000 == pytest.approx(math.exp(logprob), abs=0.02)
@@ -159,7 +161,9 @@ async def test_a_stop_string_or_token_ends_the_reply_and_is_kept(batcher, tiny_m
     free = (await sample(batcher, [5])).token_ids
     across_two_tokens = Tokenizer.load(tiny_model).decode(free[3:5])[1:]
     by_string = await sample(batcher, [5], stop=(across_two_tokens,))
-    by_token = await batcher.generate([5], Sampling(max_tokens=12, seed=0), {free[4]})
+    by_token = await batcher.submit(
+        Request([5], Sampling(max_tokens=12, seed=0), {free[4]})
+    ).result()
     for reply in (by_string, by_token):
         assert (reply.token_ids, reply.finish_reason) == (free[:5], "stop")
 

@@ -3,37 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
-from collections.abc import Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from typing import Literal, TypeVar
 
 from forkgym.errors import Full, GymError
-from forkgym.policy.engine import Generation, Sampling
 from forkgym.policy.tokenizer import Tokenizer
-from forkgym_servers.model.batched.network import Cache, Network
-from forkgym_servers.model.batched.sampler import Sampler
+from forkgym_servers.model.batched.adapter import Adapter
+from forkgym_servers.model.batched.network import Cache, Feed, Network
+from forkgym_servers.model.batched.request import Output, Request
 
 MAX_RUNNING = 64
 MAX_WAITING = 4096
 MAX_KEPT = 256
 PROMPT_TOKENS_PER_PASS = 512
 
-
-@dataclass(eq=False)
-class Request:
-    token_ids: list[int]
-    """The prompt, then what has been sampled."""
-    sampling: Sampling
-    stop_ids: Collection[int]
-    sampler: Sampler
-    reply: asyncio.Future[Generation]
-    cache: Cache
-    logprobs: list[float] = field(default_factory=list)
-
-    @property
-    def sampled(self) -> list[int]:
-        return self.token_ids[len(self.token_ids) - len(self.logprobs) :]
+PauseMode = Literal["abort", "wait", "keep"]
+T = TypeVar("T")
 
 
 class Batcher:
@@ -46,59 +33,90 @@ class Batcher:
         self.counts = {"passes": 0, "tokens_read": 0, "tokens_sampled": 0}
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._network = network
+        self.network = network
+        self.paused: PauseMode | None = None
         self._tokenizer = tokenizer
         self._cache_tokens = cache_tokens
         self._kept: deque[Cache] = deque(maxlen=MAX_KEPT)
-        self._arrived = asyncio.Event()
+        self._work = asyncio.Event()
+        self._between_passes = asyncio.Condition()
+        self._thread = ThreadPoolExecutor(1)
 
     @property
     def tokens_held(self) -> int:
         return sum(cache.capacity for cache in self._caches())
 
-    async def generate(
-        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: Collection[int]
-    ) -> Generation:
-        """Cancelling this ends the request before the next pass."""
+    def submit(self, request: Request) -> Request:
         if len(self.waiting) >= MAX_WAITING:
             raise Full(f"{MAX_WAITING} requests are waiting for the model. Send fewer at once.")
-        reply: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
-        cache = Cache(len(prompt_ids) + sampling.max_tokens)
-        request = Request(list(prompt_ids), sampling, stop_ids, Sampler(sampling), reply, cache)
         self.waiting.append(request)
-        self._arrived.set()
-        return await reply
+        self._work.set()
+        return request
+
+    async def pause(self, mode: PauseMode) -> None:
+        """Abort, finish or freeze the running requests. Others wait until `resume`."""
+        async with self._between_passes:
+            self.paused = mode
+            self._work.set()
+            if mode == "abort":
+                for request in [*self.running, *self.waiting]:
+                    request.abort()
+            elif mode == "wait":
+                await self._between_passes.wait_for(lambda: not (self.running and self.paused))
+
+    def resume(self) -> None:
+        self.paused = None
+        self._work.set()
+
+    async def clear_cache(self, *, running_too: bool) -> bool:
+        async with self._between_passes:
+            self._retire()
+            if self.running and not running_too:
+                return False
+            self._clear_cache()
+            return True
+
+    async def reload(self, folder: str) -> None:
+        """Serve the weights in `folder`. Until they have loaded and run, the old ones stay."""
+        async with self._between_passes:
+            self.network = await self._compute(lambda: self.network.successor(folder))
+            self._clear_cache()
 
     async def run(self) -> None:
         """Serve until cancelled. A pass that raises ends this, as the caches are then in doubt."""
-        loop = asyncio.get_running_loop()
-        with ThreadPoolExecutor(1) as thread:
+        with self._thread:
             while True:
-                self._retire()
-                self._admit()
-                if not self.running:
-                    self._arrived.clear()
-                    await self._arrived.wait()
-                    continue
-                for request, outcome in await loop.run_in_executor(thread, self._pass):
-                    if request.reply.done():
+                await self._work.wait()
+                async with self._between_passes:
+                    self._retire()
+                    self._between_passes.notify_all()
+                    if not self.paused:
+                        self._admit()
+                    if not self.running or self.paused == "keep":
+                        self._work.clear()
                         continue
-                    if isinstance(outcome, GymError):
-                        request.reply.set_exception(outcome)
-                    else:
-                        request.reply.set_result(outcome)
+                    for request, output in await self._compute(self._pass):
+                        request.publish(output)
+
+    async def _compute(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _clear_cache(self) -> None:
+        self._kept.clear()
+        for request in self.running:
+            request.read_again()
 
     def _retire(self) -> None:
         """Keep the caches of ended requests, since the next turn will start with them."""
-        self.waiting = deque(request for request in self.waiting if not request.reply.done())
-        for request in [request for request in self.running if request.reply.done()]:
+        self.waiting = deque(request for request in self.waiting if not request.ended)
+        for request in [request for request in self.running if request.ended]:
             self.running.remove(request)
             length = len(request.cache.token_ids)
             self._kept.append(request.cache.copy(length, length))
 
     def _admit(self) -> None:
         """One prompt is read at a time, so a group's other members find it in the cache."""
-        reading = any(not request.logprobs for request in self.running)
+        reading = any(not request.sampled for request in self.running)
         if reading or not self.waiting or len(self.running) >= MAX_RUNNING:
             return
         request = self.waiting[0]
@@ -106,8 +124,12 @@ class Batcher:
         if needed + sum(other.cache.capacity for other in self.running) > self._cache_tokens:
             return
         # The last token is always read again, because a cache holds no logits.
-        prefix = request.token_ids[:-1]
-        shared = {cache: _shared_length(cache.token_ids, prefix) for cache in self._caches()}
+        prefix = [] if request.scores_prompt else request.token_ids[:-1]
+        shared = {
+            cache: _shared_length(cache.token_ids, prefix)
+            for cache in self._caches()
+            if cache.adapter is request.cache.adapter
+        }
         if any(shared.values()):
             source = max(shared, key=shared.__getitem__)
             request.cache = source.copy(shared[source], needed)
@@ -117,45 +139,26 @@ class Batcher:
         while self.tokens_held > self._cache_tokens:
             self._kept.popleft()
 
-    def _pass(self) -> list[tuple[Request, Generation | GymError]]:
-        feeds = []
+    def _pass(self) -> list[tuple[Request, Output | GymError]]:
+        batches: dict[Adapter | None, dict[Request, Feed]] = defaultdict(dict)
+        allowance = PROMPT_TOKENS_PER_PASS
         for request in self.running:
             read = len(request.cache.token_ids)
-            feeds.append((request.cache, request.token_ids[read : read + PROMPT_TOKENS_PER_PASS]))
-        rows = self._network.advance(feeds)
+            new = request.token_ids[read : read + max(allowance, 1)]
+            allowance -= len(new) - 1
+            feed = Feed(request.cache, new, request.scores_prompt)
+            batches[request.cache.adapter][request] = feed
+            self.counts["tokens_read"] += len(new)
+
+        outputs = []
+        for adapter, feeds in batches.items():
+            logits = self.network.advance(list(feeds.values()), adapter)
+            for request, rows in zip(feeds, logits, strict=True):
+                if output := request.take(rows, self._tokenizer):
+                    outputs.append((request, output))
         self.counts["passes"] += 1
-        self.counts["tokens_read"] += sum(len(new) for _, new in feeds)
-
-        ended: list[tuple[Request, Generation | GymError]] = []
-        for request, logits in zip(self.running, rows, strict=True):
-            if len(request.cache.token_ids) < len(request.token_ids):
-                continue
-            try:
-                token, logprob = request.sampler.draw(logits)
-            except GymError as error:
-                ended.append((request, error))
-                continue
-            request.token_ids.append(token)
-            request.logprobs.append(logprob)
-            self.counts["tokens_sampled"] += 1
-            if generation := self._finished(request):
-                ended.append((request, generation))
-        return ended
-
-    def _finished(self, request: Request) -> Generation | None:
-        sampled, stops = request.sampled, request.sampling.stop
-        stopped = sampled[-1] in request.stop_ids
-        if stops and not stopped:
-            reach = max(len(stop.encode()) for stop in stops) + 1  # A token has a byte or more.
-            recent = self._tokenizer.decode(sampled[-reach:])
-            stopped = any(stop in recent for stop in stops)
-        if not stopped and len(sampled) < request.sampling.max_tokens:
-            return None
-        return Generation(
-            token_ids=sampled,
-            logprobs=request.logprobs,
-            finish_reason="stop" if stopped else "length",
-        )
+        self.counts["tokens_sampled"] += len(outputs)
+        return outputs
 
     def _caches(self) -> list[Cache]:
         return [*self._kept, *(request.cache for request in self.running)]

@@ -6,17 +6,20 @@ to tell them apart, so ours replaces the model's own and keeps each sequence's k
 
 from __future__ import annotations
 
+import contextlib
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from forkgym.errors import GymError
+from forkgym.errors import BadRequest, GymError
+from forkgym_servers.model.batched.adapter import Adapter
+from forkgym_servers.model.batched.experts import RouteRecorder
 
 ATTENTION = "forkgym_packed"
 
@@ -26,12 +29,14 @@ class Cache:
     """The keys and values of `token_ids`, with room for `capacity` tokens."""
 
     capacity: int
+    adapter: Adapter | None = None
     token_ids: list[int] = field(default_factory=list)
+    routes: list[bytes] = field(default_factory=list)
     layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
 
     def copy(self, length: int, capacity: int) -> Cache:
         """A new cache that starts with the first `length` tokens of this one."""
-        copy = Cache(capacity, self.token_ids[:length])
+        copy = Cache(capacity, self.adapter, self.token_ids[:length], self.routes[:length])
         for index, (keys, values) in self.layers.items():
             copy.write(index, 0, keys[:, :, :length], values[:, :, :length])
         return copy
@@ -52,47 +57,76 @@ class Cache:
         return like.new_empty(1, like.shape[1], self.capacity, like.shape[3])
 
 
-Feed = tuple[Cache, list[int]]
+class Feed(NamedTuple):
+    cache: Cache
+    new: list[int]
+    all_logits: bool = False
 
 
 class Network:
-    def __init__(self, folder: str) -> None:
-        gpu = torch.cuda.is_available()
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto" if gpu else torch.float32)
-        self._model = model.to("cuda" if gpu else "cpu").eval().requires_grad_(False)
-        config = model.config.get_text_config()
+    def __init__(self, folder: str, *, record_routes: bool = False) -> None:
+        self._model = _load(folder)
+        config = self._model.config.get_text_config()
         self.vocab_size: int = config.vocab_size
         self.max_positions: int | None = getattr(config, "max_position_embeddings", None)
+        self.recorder: RouteRecorder | None = None
+        self._shapes = {name: weight.shape for name, weight in self._model.named_parameters()}
         self.bytes_per_token = self._adapt()
+        if record_routes:
+            self.recorder = RouteRecorder(self._model)
 
-    def advance(self, feeds: Sequence[Feed]) -> torch.Tensor:
-        """Add tokens to each cache, and return a row of next-token logits for each."""
-        positions = [len(cache.token_ids) + n for cache, new in feeds for n in range(len(new))]
-        ends = list(accumulate(len(new) for _, new in feeds))
-        with torch.inference_mode():
+    def successor(self, folder: str) -> Network:
+        """The same architecture with the weights in `folder`. This one is left as it is."""
+        try:
+            network = Network(folder, record_routes=self.recorder is not None)
+        except Exception as error:  # transformers has no one error for a bad folder.
+            raise BadRequest(f"Cannot load the weights in {folder}: {error}") from error
+        if differing := {name for name, _ in self._shapes.items() ^ network._shapes.items()}:
+            raise BadRequest(
+                f"The weights in {folder} are of another model: {min(differing)} differs."
+            )
+        return network
+
+    def adapter(self, folder: str) -> Adapter:
+        return Adapter(folder, self._model)
+
+    def advance(self, feeds: Sequence[Feed], adapter: Adapter | None = None) -> list[torch.Tensor]:
+        """Add tokens to each cache, and return the logits that follow its last one, or each."""
+        positions = [len(cache.token_ids) + n for cache, new, _ in feeds for n in range(len(new))]
+        ends = list(accumulate(len(feed.new) for feed in feeds))
+        kept = [
+            range(end - (len(feed.new) if feed.all_logits else 1), end)
+            for feed, end in zip(feeds, ends, strict=True)
+        ]
+        adapted = adapter.applied_to(self._model) if adapter else contextlib.nullcontext()
+        with torch.inference_mode(), adapted:
             output = self._model(
-                input_ids=self._tensor([[token for _, new in feeds for token in new]]),
+                input_ids=self._tensor([[token for feed in feeds for token in feed.new]]),
                 position_ids=self._tensor([positions]),
-                logits_to_keep=self._tensor(ends) - 1,
+                logits_to_keep=self._tensor([row for rows in kept for row in rows]),
                 use_cache=False,
                 feeds=feeds,
             )
-        for cache, new in feeds:
+        routes = self.recorder.take() if self.recorder else []
+        for (cache, new, _), end in zip(feeds, ends, strict=True):
             cache.token_ids += new
-        return output.logits[0].float().cpu()
+            cache.routes += routes[end - len(new) : end]
+        return list(output.logits[0].float().cpu().split([len(rows) for rows in kept]))
 
     def _adapt(self) -> int:
         """Put in our parts, check the result against the stock model, and size a cached token."""
         tokens = [(7 * n + 100) % self.vocab_size for n in range(8)]
         expected = self._model(input_ids=self._tensor([tokens])).logits[0, -1].float().cpu()
+        if not expected.isfinite().all():
+            raise GymError("The model's logits are NaN or infinite. Check its weights.")
         AttentionInterface.register(ATTENTION, _attend)
         cache = Cache(len(tokens))
         try:
             self._model.set_attn_implementation(ATTENTION)
             _pack_linear_layers(self._model)
-            self.advance([(cache, tokens[:4])])
-            self.advance([(cache, tokens[4:7])])
-            logits = self.advance([(Cache(3), tokens[2:5]), (cache, tokens[7:])])[1]
+            self.advance([Feed(cache, tokens[:4])])
+            self.advance([Feed(cache, tokens[4:7])])
+            logits = self.advance([Feed(Cache(3), tokens[2:5]), Feed(cache, tokens[7:])])[1][0]
             tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
             if not (logits - expected).norm() <= tolerance * expected.norm():
                 raise ValueError("batching changes its logits")
@@ -107,6 +141,23 @@ class Network:
 
     def _tensor(self, values: Sequence[Any]) -> torch.Tensor:
         return torch.tensor(values, device=self._model.device)
+
+
+def _load(folder: str) -> Any:
+    gpu = torch.cuda.is_available()
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype="auto" if gpu else torch.float32,
+        local_files_only=True,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:  # transformers fills these with random numbers.
+        raise GymError(f"The weights in {folder} lack {min(missing)}. Save the whole model.")
+    for weight in model.parameters():
+        # A weight that needed no conversion still maps its file, which a trainer may overwrite.
+        weight.data = weight.data.to("cuda" if gpu else "cpu", copy=True)
+    return model.to("cuda" if gpu else "cpu").eval().requires_grad_(False)
 
 
 def _pack_linear_layers(model: Any) -> None:
@@ -142,10 +193,10 @@ def _attend(
     """Attention for transformers' registry. Inputs are [1, heads, tokens, head size]."""
     if options.get("softcap") or options.get("s_aux") is not None:
         raise ValueError("its attention has soft caps or sinks")
-    counts = [len(new) for _, new in feeds]
+    counts = [len(feed.new) for feed in feeds]
     pieces = (tensor.split(counts, dim=2) for tensor in (queries, keys, values))
     outputs = []
-    for (cache, _), query, key, value in zip(feeds, *pieces, strict=True):
+    for (cache, _, _), query, key, value in zip(feeds, *pieces, strict=True):
         key, value = cache.write(module.layer_idx, len(cache.token_ids), key, value)
         outputs.append(_attend_one(query, key, value, scaling, sliding_window))
     return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None

@@ -9,6 +9,18 @@ from forkgym.errors import GymError
 from forkgym.policy.engine import Sampling
 
 GREEDY_BELOW = 1e-5
+IMPOSSIBLE = -9999.0  # vLLM's stand-in for minus infinity, which JSON lacks.
+
+
+def likeliest(logprobs: torch.Tensor, token: int, count: int) -> dict[int, float]:
+    """The logprob of `token`, then those of the `count` likeliest tokens."""
+    if math.isnan(logprob := float(logprobs[token])):
+        raise GymError("The model's logits are NaN or infinite. Check its weights.")
+    found = {token: logprob}
+    if count:
+        top = logprobs.topk(min(count, len(logprobs)))
+        found.update(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+    return {candidate: max(value, IMPOSSIBLE) for candidate, value in found.items()}
 
 
 class Sampler:
@@ -20,8 +32,8 @@ class Sampler:
         mixer = random.Random(None if sampling.seed is None else str(sampling.seed))
         self._generator = torch.Generator().manual_seed(mixer.getrandbits(32))
 
-    def draw(self, logits: torch.Tensor) -> tuple[int, float]:
-        """A token, and its logprob under the distribution that it was drawn from."""
+    def draw(self, logits: torch.Tensor) -> tuple[int, dict[int, float]]:
+        """A token, and logprobs of it and the likeliest under the distribution it came from."""
         if self._sampling.temperature < GREEDY_BELOW:
             scores = logprobs = logits.log_softmax(-1)
         else:
@@ -29,9 +41,7 @@ class Sampler:
             uniform = torch.rand(len(logits), generator=self._generator, dtype=torch.float64)
             scores = logprobs - (-uniform.log()).log()  # The largest, with Gumbel noise, is a draw.
         token = int(scores.argmax())
-        if not math.isfinite(logprob := float(logprobs[token])):
-            raise GymError("The model's logits are NaN or infinite. Check its weights.")
-        return token, logprob
+        return token, likeliest(logprobs, token, self._sampling.top_logprobs)
 
     def _narrow(self, logits: torch.Tensor) -> torch.Tensor:
         top_k, top_p = self._sampling.top_k, self._sampling.top_p

@@ -4,57 +4,50 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import sys
-from typing import Annotated, Literal
+from typing import Any
 
+import orjson
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from aiohttp.typedefs import Handler
+from pydantic import TypeAdapter, ValidationError
 
-from forkgym.errors import BadRequest, GymError
-from forkgym.policy.engine import Sampling, reply_room
-from forkgym.policy.replies import reply_text
+from forkgym.errors import BadRequest, GymError, NotFound
+from forkgym.policy.engine import reply_room
 from forkgym.policy.tokenizer import Tokenizer
-from forkgym_servers.model.batched.batcher import Batcher
+from forkgym_servers.model.batched import wire
+from forkgym_servers.model.batched.adapter import Adapter
+from forkgym_servers.model.batched.batcher import Batcher, PauseMode
 from forkgym_servers.model.batched.network import Network
+from forkgym_servers.model.batched.request import Request
 
 CACHE_BYTES = 2 << 30
 
 
-class Completion(BaseModel):
-    """An option that is not implemented is refused, or must have its neutral value."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    model: str
-    prompt: list[Annotated[int, Field(ge=0)]]
-    max_tokens: int
-    temperature: float = Field(default=1.0, ge=0)
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    top_k: int = Field(default=-1, ge=-1)
-    seed: int | None = None
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    min_p: float = Field(default=0.0, ge=0, le=0)
-    repetition_penalty: float = Field(default=1.0, ge=1, le=1)
-    logprobs: Literal[0] = 0
-    return_token_ids: Literal[True] = True
-    skip_special_tokens: Literal[False] = False
-
-
 class Server:
-    def __init__(self, folder: str, name: str, max_model_len: int | None) -> None:
+    def __init__(
+        self, folder: str, name: str, max_model_len: int | None, *, record_routes: bool = False
+    ) -> None:
         self._name = name
         self._tokenizer = Tokenizer.load(folder)
-        self._network = Network(folder)
-        self._max_model_len = _context_length(max_model_len, self._network.max_positions)
-        cache_tokens = max(CACHE_BYTES // self._network.bytes_per_token, self._max_model_len)
-        self.batcher = Batcher(self._network, self._tokenizer, cache_tokens)
+        self._adapters: dict[str, Adapter] = {}
+        network = Network(folder, record_routes=record_routes)
+        self._max_model_len = _context_length(max_model_len, network.max_positions)
+        cache_tokens = max(CACHE_BYTES // network.bytes_per_token, self._max_model_len)
+        self.batcher = Batcher(network, self._tokenizer, cache_tokens)
 
     async def serve(self, socket: str) -> None:
-        app = web.Application(client_max_size=64 << 20)
+        app = web.Application(client_max_size=64 << 20, middlewares=[_errors])
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._completions)
+        app.router.add_post("/pause", self._pause)
+        app.router.add_post("/resume", self._resume)
+        app.router.add_post("/reset_prefix_cache", self._reset_prefix_cache)
+        app.router.add_post("/collective_rpc", self._reload_weights)
+        app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
+        app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
         runner = web.AppRunner(
             app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1
         )
@@ -66,36 +59,102 @@ class Server:
         finally:
             await runner.cleanup()
 
-    async def _models(self, request: web.Request) -> web.Response:
-        entry = {"id": self._name, "object": "model", "max_model_len": self._max_model_len}
-        return web.json_response({"object": "list", "data": [entry]})
+    async def _models(self, http: web.Request) -> web.Response:
+        base = {"id": self._name, "object": "model", "max_model_len": self._max_model_len}
+        adapters = [
+            {"id": name, "object": "model", "root": adapter.folder, "parent": self._name}
+            for name, adapter in self._adapters.items()
+        ]
+        return web.json_response({"object": "list", "data": [base, *adapters]})
 
-    async def _completions(self, request: web.Request) -> web.Response:
+    async def _completions(self, http: web.Request) -> web.StreamResponse:
+        body = wire.Completion.model_validate_json(await http.read())
+        request = self._request(body)
+        recorder = self.batcher.network.recorder
+        if not body.stream:
+            reply = body.reply(await self.batcher.submit(request).result(), recorder, first=True)
+            return web.Response(body=orjson.dumps(reply), content_type="application/json")
+
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        self.batcher.submit(request)
         try:
-            choice = await self._complete(Completion.model_validate_json(await request.read()))
-        except (GymError, ValidationError) as error:
-            status = error.status if isinstance(error, GymError) else 400
-            return web.json_response({"error": {"message": str(error)}}, status=status)
-        return web.json_response({"object": "text_completion", "choices": [choice]})
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(http)
+                first = True
+                try:
+                    async for output in request.outputs():
+                        await response.write(_event(body.reply(output, recorder, first)))
+                        first = False
+                except GymError as error:
+                    await response.write(_event(_error_body(error, error.status)))
+                await response.write(b"data: [DONE]\n\n")
+        finally:
+            request.ended = True
+        return response
 
-    async def _complete(self, body: Completion) -> dict[str, object]:
-        options = {option.name for option in dataclasses.fields(Sampling)}
-        sampling = Sampling(**body.model_dump(include=options))
+    def _request(self, body: wire.Completion) -> Request:
+        if body.model != self._name and body.model not in self._adapters:
+            raise NotFound(f"The model `{body.model}` does not exist.")
+        sampling = body.sampling()
         room = reply_room(body.prompt, sampling, self._max_model_len)
-        if max(body.prompt) >= self._network.vocab_size:
+        if max(body.prompt) >= self.batcher.network.vocab_size:
             raise BadRequest(f"Token id {max(body.prompt)} is out of vocabulary.")
-        generation = await self.batcher.generate(
+        return Request(
             body.prompt,
             dataclasses.replace(sampling, max_tokens=room),
             body.stop_token_ids | self._tokenizer.end_of_turn_ids,
+            adapter=self._adapters.get(body.model),
+            prompt_top=body.prompt_logprobs,
         )
-        return {
-            "index": 0,
-            "text": reply_text(self._tokenizer, generation.token_ids, body.stop),
-            "token_ids": generation.token_ids,
-            "logprobs": {"token_logprobs": generation.logprobs},
-            "finish_reason": generation.finish_reason,
-        }
+
+    async def _pause(self, http: web.Request) -> web.Response:
+        mode: PauseMode = TypeAdapter(PauseMode).validate_python(http.query.get("mode", "abort"))
+        await self.batcher.pause(mode)
+        return web.json_response({"status": "paused"})
+
+    async def _resume(self, http: web.Request) -> web.Response:
+        self.batcher.resume()
+        return web.json_response({"status": "resumed"})
+
+    async def _reset_prefix_cache(self, http: web.Request) -> web.Response:
+        running = TypeAdapter(bool).validate_python(http.query.get("reset_running_requests", False))
+        return web.json_response({"success": await self.batcher.clear_cache(running_too=running)})
+
+    async def _reload_weights(self, http: web.Request) -> web.Response:
+        body = wire.Reload.model_validate_json(await http.read())
+        await self.batcher.reload(body.kwargs.weights_path)
+        return web.json_response({"results": [None]})
+
+    async def _load_adapter(self, http: web.Request) -> web.Response:
+        body = wire.AdapterFolder.model_validate_json(await http.read())
+        name = body.lora_name
+        if name == self._name or (name in self._adapters and not body.load_inplace):
+            raise BadRequest(f"The lora adapter '{name}' has already been loaded.")
+        self._adapters[name] = await asyncio.to_thread(self.batcher.network.adapter, body.lora_path)
+        return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.")
+
+    async def _unload_adapter(self, http: web.Request) -> web.Response:
+        name = wire.AdapterName.model_validate_json(await http.read()).lora_name
+        if self._adapters.pop(name, None) is None:
+            raise NotFound(f"The lora adapter '{name}' cannot be found.")
+        return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
+
+
+@web.middleware
+async def _errors(http: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(http)
+    except (GymError, ValidationError) as error:
+        status = error.status if isinstance(error, GymError) else 400
+        return web.json_response(_error_body(error, status), status=status)
+
+
+def _error_body(error: Exception, status: int) -> dict[str, Any]:
+    return {"error": {"message": str(error), "code": status}}
+
+
+def _event(data: dict[str, Any]) -> bytes:
+    return b"data: " + orjson.dumps(data) + b"\n\n"
 
 
 def _context_length(wanted: int | None, trained: int | None) -> int:
@@ -111,9 +170,15 @@ def main() -> None:
     for flag in ("--model", "--served-model-name", "--uds"):
         parser.add_argument(flag, required=True)
     parser.add_argument("--max-model-len", type=int)
+    parser.add_argument("--enable-return-routed-experts", action="store_true")
     arguments = parser.parse_args()
     try:
-        server = Server(arguments.model, arguments.served_model_name, arguments.max_model_len)
+        server = Server(
+            arguments.model,
+            arguments.served_model_name,
+            arguments.max_model_len,
+            record_routes=arguments.enable_return_routed_experts,
+        )
     except GymError as error:
         sys.exit(f"Error: {error}")
     asyncio.run(server.serve(arguments.uds))
