@@ -12,6 +12,23 @@ class VersionSpan(TypedDict):
     end: int
 
 
+class RouteSlice(TypedDict):
+    """The rows that one call to the model computed. An episode's calls are numbered from 0."""
+
+    call: int
+    start: int
+    end: int
+
+
+class RoutedExperts(TypedDict):
+    """`data` is the slices' rows, end to end, in base64: little-endian and in C order."""
+
+    dtype: str
+    shape: list[int]
+    data: str
+    slices: list[RouteSlice]
+
+
 class TokenSequence(TypedDict):
     """`loss_mask` and `logprobs` are as long as `token_ids`, and 0 where nothing was sampled."""
 
@@ -19,7 +36,7 @@ class TokenSequence(TypedDict):
     loss_mask: list[int]
     logprobs: list[float]
     policy_versions: list[VersionSpan]
-    routed_experts: dict[str, Any] | None
+    routed_experts: RoutedExperts | None
 
 
 class Rollout(TypedDict):

@@ -6,6 +6,7 @@ and nothing happens twice. Errors are `forkgym.GymError`, with the service's `st
 
 from forkgym.client.asynchronous import AsyncClient, AsyncEpisode, AsyncRun
 from forkgym.client.calls import EnvInfo
+from forkgym.client.experts import routed_experts
 from forkgym.client.synchronous import Client, Episode, Run
 from forkgym.episode import State
 from forkgym.records import Group, Rollout, RunStatus
@@ -22,4 +23,5 @@ __all__ = [
     "Run",
     "RunStatus",
     "State",
+    "routed_experts",
 ]

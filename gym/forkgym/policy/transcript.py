@@ -1,4 +1,4 @@
-"""An episode as the model saw it: a list of tokens that only grows."""
+"""An episode as the model saw it, token by token."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forkgym.errors import BadRequest
-from forkgym.policy.engine import Generation, check_generation
+from forkgym.policy.calls import Call, Context, sequences
+from forkgym.policy.engine import Generation
+from forkgym.policy.history import History, Messages, Prompter
 from forkgym.policy.replies import assistant_message, reply_text
 from forkgym.policy.tokenizer import Tokenizer
+from forkgym.records import TokenSequence
 
 
 class Transcript:
     """Call `observe`, prompt the engine with `token_ids`, `record` its reply, and repeat.
 
-    History is never rendered again, so thinking stays and a sampled token keeps its context.
+    By default history is never rendered again, so thinking stays and there is one sequence. With
+    `history="template"` each prompt is the template's, and one that does not begin with the last
+    call's tokens starts a new sequence. Either way a sampled token keeps its context.
     """
 
     def __init__(
@@ -23,66 +28,62 @@ class Transcript:
         *,
         tools: Sequence[Mapping[str, Any]] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        history: History = "append",
+        routed_experts: bool = False,
     ) -> None:
-        self._tokenizer = tokenizer
-        self._tools = tools
-        self._chat_template_kwargs = chat_template_kwargs
-        self._token_ids: list[int] = []
-        self._replies: list[tuple[int, Generation]] = []
-        self._awaiting_reply = False
-        self._thinking = False
+        self._prompter = Prompter(tokenizer, tools, chat_template_kwargs)
+        self._history, self._routed_experts = history, routed_experts
+        self._messages: list[Mapping[str, Any]] = []
+        self._calls: list[Call] = []
+        self._asked: Context | None = None
+        self.response_length = 0
+        """The tokens of the replies and of every observation but the first."""
 
     @property
     def token_ids(self) -> list[int]:
-        """All the tokens so far, as a list of the caller's own."""
-        return self._token_ids.copy()
+        """The prompt, and its reply once that is recorded, as a list of the caller's own."""
+        if self._asked:
+            return self._asked.token_ids()
+        return self._calls[-1].token_ids() if self._calls else []
 
-    def observe(self, messages: Sequence[Mapping[str, Any]]) -> None:
+    @property
+    def routes_from(self) -> int | None:
+        """What to ask the engine for with this prompt."""
+        return self._asked.routes_from if self._asked and self._routed_experts else None
+
+    def observe(self, messages: Messages) -> None:
         """Close the previous reply, then add the messages and the generation prompt."""
-        if self._awaiting_reply:
+        if self._asked:
             raise RuntimeError("Record a reply before observing again.")
-        if not messages and not self._replies:
+        if self._calls:
+            # Also when rendering anew: this refuses a message that the template would skip.
+            asked = self._prompter.appended(self._calls[-1], messages)
+            self.response_length += len(asked.given)
+            if self._history == "template":
+                asked = self._prompter.rendered(self._calls[-1], [*self._messages, *messages])
+        elif messages:
+            asked = self._prompter.rendered(None, messages)
+        else:
             raise BadRequest("The first observation is empty. Give at least one message.")
-        prompt = self._tokenizer.prompt(
-            messages,
-            tools=self._tools,
-            chat_template_kwargs=self._chat_template_kwargs,
-            after=self._token_ids[-1] if self._replies else None,
-        )
-        self._token_ids += prompt.token_ids
-        self._thinking = prompt.thinking
-        self._awaiting_reply = True
+        self._messages += messages
+        self._asked = asked
 
     def record(self, generation: Generation, stop: Sequence[str] = ()) -> dict[str, Any]:
         """Append the sampled ids as they are, and return them read as an assistant message."""
-        if not self._awaiting_reply:
+        if not self._asked:
             raise RuntimeError("Observe something before recording a reply.")
-        check_generation(generation)
-        start = len(self._token_ids)
-        self._replies.append((start, generation))
-        self._token_ids += generation.token_ids
-        self._awaiting_reply = False
-        return assistant_message(
-            reply_text(self._tokenizer, generation.token_ids, stop),
-            thinking=self._thinking,
-            call_prefix=f"call_{len(self._replies)}" if self._tools else None,
+        call = self._asked.answered(len(self._calls), generation, self._routed_experts)
+        self._calls.append(call)
+        self._asked = None
+        self.response_length += len(call.sampled)
+        message = assistant_message(
+            reply_text(self._prompter.tokenizer, call.sampled, stop),
+            thinking=call.context.thinking,
+            call_prefix=f"call_{len(self._calls)}" if self._prompter.tools else None,
         )
+        self._messages.append(message)
+        return message
 
-    def sequences(self) -> list[dict[str, Any]]:
-        """The training sequences, up to the last sampled token."""
-        loss_mask: list[int] = []
-        logprobs: list[float] = []
-        versions = []
-        for start, generation in self._replies:
-            given = start - len(loss_mask)
-            loss_mask += [0] * given + [1] * len(generation.token_ids)
-            logprobs += [0.0] * given + generation.logprobs
-            versions.append({"version": generation.version, "start": start, "end": len(loss_mask)})
-        sequence = {
-            "token_ids": self._token_ids[: len(loss_mask)],
-            "loss_mask": loss_mask,
-            "logprobs": logprobs,
-            "policy_versions": versions,
-            "routed_experts": None,
-        }
-        return [sequence] if self._replies else []
+    def sequences(self) -> list[TokenSequence]:
+        """The training sequences, each up to its last sampled token."""
+        return sequences(self._calls)

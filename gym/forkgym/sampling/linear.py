@@ -8,10 +8,10 @@ import secrets
 from typing import Any
 
 from forkgym.environment import Message
-from forkgym.episode import Episode, Failure, action_from
+from forkgym.episode import Episode, Failure, State, action_from
 from forkgym.errors import GymError
 from forkgym.policy.engine import Engine, EngineError
-from forkgym.records import Rollout
+from forkgym.records import Rollout, TokenSequence
 from forkgym.sampling.players import ModelPlayer, OutOfMoves, Player
 from forkgym.sampling.settings import RolloutSettings
 from forkgym.validation import validated
@@ -43,8 +43,18 @@ async def play(episode: Episode, player: Player, settings: RolloutSettings) -> R
         last = await episode.close()
     except Exception as error:
         last, failure = first, failure or _failure(error)
+    return record(first, last, messages, player.sequences(), stop_reason, failure)
 
-    sequences = player.sequences()
+
+def record(
+    first: State,
+    last: State,
+    messages: list[Message],
+    sequences: list[TokenSequence],
+    stop_reason: str,
+    failure: Failure | None,
+) -> Rollout:
+    """An episode's rollout. A failed one has the rewards of `first`, and nothing to train on."""
     if failure := failure or last.failure:
         stop_reason, last = "failed", first
         for sequence in sequences:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from forkgym.environment import Action, Message
 from forkgym.episode import message_from
@@ -38,11 +38,14 @@ class ModelPlayer:
     ) -> None:
         self._engine, self._settings, self._session = engine, settings, session
         self._transcript = Transcript(
-            engine.tokenizer, tools=tools, chat_template_kwargs=settings.chat_template_kwargs
+            engine.tokenizer,
+            tools=tools,
+            chat_template_kwargs=settings.chat_template_kwargs,
+            history=settings.history,
+            routed_experts=settings.routed_experts,
         )
         self._unread: list[Message] = []
         self._turn = 0
-        self._prompt_length = 0
 
     def see(self, observation: list[Message]) -> list[Message]:
         if self._turn and (limit := self._settings.max_observation_tokens):
@@ -55,12 +58,11 @@ class ModelPlayer:
         settings = self._settings
         self._transcript.observe(self._unread)
         prompt = self._transcript.token_ids
-        self._prompt_length = self._prompt_length or len(prompt)
         room = self._engine.max_model_len - len(prompt)
         if room <= 0:
             raise OutOfMoves("context_length")
         if settings.max_response_tokens:
-            room = min(room, self._prompt_length + settings.max_response_tokens - len(prompt))
+            room = min(room, settings.max_response_tokens - self._transcript.response_length)
             if room <= 0:
                 raise OutOfMoves("max_tokens")
         sampling = Sampling(
@@ -70,6 +72,7 @@ class ModelPlayer:
             top_k=settings.top_k,
             seed=derive(settings.seed, self._turn),
             stop=tuple(settings.stop),
+            routes_from=self._transcript.routes_from,
         )
         try:
             generation = await self._engine.generate(prompt, sampling, session=self._session)
@@ -79,7 +82,7 @@ class ModelPlayer:
         return self._transcript.record(generation, settings.stop)
 
     def sequences(self) -> list[TokenSequence]:
-        return cast(list[TokenSequence], self._transcript.sequences())
+        return self._transcript.sequences()
 
 
 class ReferencePlayer:

@@ -1,6 +1,6 @@
 """The sampling values and budgets of one rollout."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -27,6 +27,13 @@ class RolloutSettings(BaseModel):
     )
     chat_template_kwargs: dict[str, Any] = Field(
         default={}, description="Variables for the chat template, as a JSON object."
+    )
+    history: Literal["append", "template"] = Field(
+        default="append",
+        description="Keep earlier turns as sampled, or render them anew as the template would.",
+    )
+    routed_experts: bool = Field(
+        default=False, description="Record each token's experts, for router replay."
     )
     step_timeout: float = Field(
         default=1800, gt=0, description="Seconds for one turn, model and environment together."
