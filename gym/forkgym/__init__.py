@@ -12,6 +12,7 @@ from forkgym.errors import GymError
 
 if TYPE_CHECKING:
     from forkgym.policy.engine import Engine, Generation, Sampling
+    from forkgym.policy.scripted import ScriptedEngine
     from forkgym.policy.tokenizer import Tokenizer
     from forkgym.sampling.linear import rollout
 
@@ -22,6 +23,7 @@ __all__ = [
     "Generation",
     "GymError",
     "Sampling",
+    "ScriptedEngine",
     "Step",
     "Task",
     "Tokenizer",
@@ -33,6 +35,7 @@ _HOMES = {
     "Engine": "forkgym.policy.engine",
     "Generation": "forkgym.policy.engine",
     "Sampling": "forkgym.policy.engine",
+    "ScriptedEngine": "forkgym.policy.scripted",
     "Tokenizer": "forkgym.policy.tokenizer",
     "rollout": "forkgym.sampling.linear",
 }

@@ -24,6 +24,8 @@ class Sampling:
     stop: tuple[str, ...] = ()
 
     # What to report besides the sampled tokens. An engine that cannot leaves it out.
+    logprobs: bool = True
+    """False if nobody will read them: a server whose logprobs ignore temperature will then do."""
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     routes_from: int | None = None
@@ -111,6 +113,16 @@ class EngineError(GymError):
     code = "engine_error"
 
 
+class BrokenLogprobs(EngineError):
+    code = "invalid_logprobs"
+
+    def __init__(self, source: str, logprob: object):
+        super().__init__(
+            f"{source} gave {logprob} as the logprob of a token. Its logits are probably broken: "
+            "check the weights and their dtype."
+        )
+
+
 def reply_room(prompt_ids: Sequence[int], sampling: Sampling, max_model_len: int) -> int:
     """How many tokens a reply may have: `max_tokens`, or what is left of the context."""
     if not prompt_ids:
@@ -132,7 +144,8 @@ def check_generation(generation: Generation, source: str = "The engine") -> None
             raise EngineError(f"{source} gave {token!r} as a token id.")
         # vLLM writes -9999 for minus infinity, and rounding can pass zero by a hair.
         if not (isinstance(logprob, int | float) and -9999 < logprob < 1e-3):
-            raise EngineError(
-                f"{source} gave {logprob} as the logprob of a sampled token. Its logits are "
-                "probably broken: check the weights and their dtype."
-            )
+            raise BrokenLogprobs(source, logprob)
+    for row in (*(generation.top_logprobs or ()), *(generation.prompt_logprobs or ())):
+        for logprob in row.values():
+            if not (isinstance(logprob, int | float) and logprob < 1e-3):
+                raise BrokenLogprobs(source, logprob)

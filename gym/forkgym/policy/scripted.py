@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
 import orjson
 
-from forkgym.policy.engine import Generation, Sampling, reply_room
+from forkgym.policy.engine import Generation, Routes, Sampling, reply_room
+from forkgym.policy.pieces import stop_length
 from forkgym.policy.template import ChatTemplate
 from forkgym.policy.tokenizer import Tokenizer
 from forkgym.policy.vocabulary import Vocabulary
@@ -48,7 +48,8 @@ class ScriptedEngine:
 
     A list gives the reply for each turn of a session, and its last entry repeats. A function,
     sync or async, gets the prompt's text and the sampling values, and may raise. The default
-    tokenizer has a token for each byte and a ChatML template.
+    tokenizer has a token for each byte and a ChatML template. Logprobs depend only on the token,
+    and position `i` is routed to the experts `i` and `i + 1`, modulo 256, in each of two layers.
 
     >>> engine = ScriptedEngine(["Hi"])
     >>> reply = asyncio.run(engine.generate([1], Sampling(max_tokens=8), session="a"))
@@ -81,20 +82,41 @@ class ScriptedEngine:
         await asyncio.sleep(0)
         text = await self._reply(prompt_ids, sampling, session)
         token_ids = self.tokenizer.encode(text, control_tokens=True) + self._end
-
-        def has_stopped(count: int) -> bool:
-            said = self.tokenizer.decode(token_ids[:count])
-            return any(stop in said for stop in sampling.stop if stop) or (
-                not self.tokenizer.end_of_turn_ids.isdisjoint(token_ids[:count])
-            )
-
-        length = bisect_left(range(len(token_ids)), True, key=has_stopped)
+        ends = self.tokenizer.end_of_turn_ids
+        length = next((n for n, token in enumerate(token_ids, 1) if token in ends), len(token_ids))
+        length = stop_length(self.tokenizer, token_ids[:length], sampling.stop) or length
         sampled = token_ids[: min(length, room)]
+        count, start = sampling.top_logprobs, sampling.routes_from
         return Generation(
             token_ids=sampled,
-            logprobs=[-(1 + token % 8) / 8 for token in sampled],
+            logprobs=[_logprob(token) for token in sampled],
             finish_reason="stop" if length <= room else "length",
+            top_logprobs=[_likeliest(token, count) for token in sampled] if count else None,
+            prompt_logprobs=(
+                [_likeliest(token, count) for token in prompt_ids[1:]]
+                if sampling.prompt_logprobs
+                else None
+            ),
+            routes=None if start is None else _routes(start, len(prompt_ids) + len(sampled) - 1),
         )
+
+    async def stream(
+        self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str
+    ) -> AsyncGenerator[Generation, None]:
+        """The same turn, a token at a time."""
+        turn = await self.generate(prompt_ids, sampling, session=session)
+        for at, token in enumerate(turn.token_ids):
+            last = at == len(turn.token_ids) - 1
+            yield Generation(
+                token_ids=[token],
+                logprobs=[turn.logprobs[at]],
+                finish_reason=turn.finish_reason if last else None,
+                version=turn.version,
+                top_logprobs=turn.top_logprobs and [turn.top_logprobs[at]],
+                prompt_logprobs=None if at else turn.prompt_logprobs,
+                routes=turn.routes if last else None,
+            )
+            await asyncio.sleep(0)
 
     async def _reply(self, prompt_ids: Sequence[int], sampling: Sampling, session: str) -> str:
         if callable(self._replies):
@@ -102,6 +124,20 @@ class ScriptedEngine:
             return reply if isinstance(reply, str) else await reply
         self._turns[session] += 1
         return self._replies[min(self._turns[session], len(self._replies)) - 1]
+
+
+def _logprob(token: int) -> float:
+    return -(1 + token % 8) / 8
+
+
+def _likeliest(token: int, count: int) -> dict[int, float]:
+    others = [other for other in range(count) if other != token][: max(count - 1, 0)]
+    return {token: _logprob(token)} | {other: -2.0 - other for other in others}
+
+
+def _routes(start: int, end: int) -> Routes:
+    data = bytes((at + slot) % 256 for at in range(start, end) for slot in (0, 1, 0, 1))
+    return Routes(start=start, shape=(end - start, 2, 2), dtype="uint8", data=data)
 
 
 @functools.cache

@@ -1,138 +1,71 @@
-"""An engine behind vLLM's `/v1/completions`, prompted with token ids."""
+"""vLLM's `/v1/completions`, prompted with token ids, and its routes for updating weights."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-import orjson
+from forkgym.errors import BadRequest
+from forkgym.policy.backend import CONTROL_TIMEOUT, Backend
+from forkgym.policy.connection import Connection as VllmServer
+from forkgym.policy.connection import ServedModel
+from forkgym.policy.engine import EngineError, Generation, Routes, Sampling
+from forkgym.policy.npy import read_routes
 
-from forkgym.policy.engine import (
-    ContextOverflow,
-    EngineError,
-    Generation,
-    Sampling,
-    check_generation,
-    reply_room,
-)
+__all__ = ["ServedModel", "VllmEngine", "VllmServer"]
 
-if TYPE_CHECKING:
-    import aiohttp
-
-    from forkgym.policy.tokenizer import Tokenizer
-
-CONNECT_TIMEOUT = 10.0
-LISTING_TIMEOUT = 30.0
-# uvicorn drops an idle connection after 5 s, and a request that races it would be lost.
-KEEPALIVE = 2.0
-
-# vLLM's ways to say that a prompt does not fit. The last is a prompt of exactly the limit.
-OVERFLOW = re.compile(
-    r"maximum context length(?: is | \()(\d+)"
-    r"|maximum model length of (\d+)"
-    r"|greater than max_model_len=(?:max_total_tokens=)?(\d+)"
-    r"|max_tokens must be at least 1, got (?:0|-\d+)"
+LORA_HINT = (
+    "For adapters, vLLM needs enable_lora in vllm_args, or if you start it yourself, --enable-lora "
+    "and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
 )
 
 
-class ServedModel(NamedTuple):
-    name: str
-    root: str
-    """The name or folder that the server loaded it from."""
-    max_model_len: int | None
+class VllmEngine(Backend):
+    generate_path = "/v1/completions"
+    health_path = "/health"
+    control_hint = "To update its weights, start vLLM with VLLM_SERVER_DEV_MODE=1."
 
+    async def pause(self) -> None:
+        await self._control("/pause?mode=abort")
 
-class VllmServer:
-    """HTTP to one server, at `url` with or without /v1, over `socket` if that is given."""
+    async def resume(self) -> None:
+        await self._control("/resume")
 
-    def __init__(self, url: str, *, socket: Path | None = None) -> None:
-        self._base = url.rstrip("/").removesuffix("/v1")
-        self._socket = socket
-        self._session: aiohttp.ClientSession | None = None
-        self.label = f"The engine at {socket or self._base}"
+    async def clear_cache(self) -> None:
+        await self._control("/reset_prefix_cache?reset_running_requests=true")
 
-    async def models(self) -> list[ServedModel]:
-        status, reply = await self.request("GET", "/v1/models", timeout=LISTING_TIMEOUT)
-        try:
-            models = [
-                ServedModel(
-                    entry["id"], entry.get("root") or entry["id"], entry.get("max_model_len")
-                )
-                for entry in reply["data"]
-            ]
-        except (LookupError, TypeError, AttributeError):
-            models = []
-        if not models:
-            raise EngineError(
-                f"{self.label} lists no model at /v1/models (status {status}: "
-                f"{_error_message(reply)}). Check that the URL is that of a vLLM server."
+    async def load_weights(self, path: str) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+        await self._control("/collective_rpc", call)
+
+    async def _load_adapter(self, name: str, path: str) -> None:
+        adapter = {"lora_name": name, "lora_path": path}
+        await self._control("/v1/load_lora_adapter", adapter, hint=LORA_HINT)
+
+    async def _unload_adapter(self, name: str) -> None:
+        path = "/v1/unload_lora_adapter"
+        await self.server.send("POST", path, {"lora_name": name}, timeout=CONTROL_TIMEOUT)
+
+    async def _require_exact_logprobs(self, sampling: Sampling) -> None:
+        if self._exact is None:  # The only candidate has a processed logprob of 0.
+            self._exact = (await self._probe(top_k=1)).logprobs[0] > -1e-5
+        if not self._exact:
+            raise self._inexact(
+                "temperature, top_p and top_k",
+                "Start it with --logprobs-mode processed_logprobs, or leave those three at 1, 1 "
+                "and -1.",
             )
-        return models
 
-    async def request(
-        self, method: str, path: str, body: object = None, *, timeout: float | None = None
-    ) -> tuple[int, Any]:
-        """The status and the JSON reply, or its text if it is not JSON.
-
-        Cancelling closes the connection, which tells the server to stop generating.
-        """
-        import aiohttp
-
-        if self._session is None:
-            connector = (
-                aiohttp.UnixConnector(str(self._socket), limit=0, keepalive_timeout=KEEPALIVE)
-                if self._socket
-                else aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE)
-            )
-            self._session = aiohttp.ClientSession(connector=connector)
-        try:
-            async with self._session.request(
-                method,
-                self._base + path,
-                data=None if body is None else orjson.dumps(body),
-                headers={"Content-Type": "application/json"},
-                timeout=aiohttp.ClientTimeout(total=timeout, connect=CONNECT_TIMEOUT),
-            ) as response:
-                content = await response.read()
-        except (aiohttp.ClientError, OSError) as error:
-            cause = str(error) or type(error).__name__
-            raise EngineError(
-                f"{self.label} did not answer ({cause}). Check that it is running."
-            ) from error
-        try:
-            return response.status, json.loads(content)  # Unlike orjson it reads NaN, to name it.
-        except ValueError:
-            return response.status, content.decode(errors="replace")
-
-    async def close(self) -> None:
-        if self._session is not None:
-            await self._session.close()
-            self._session = None
-
-
-class VllmEngine:
-    """Samples from `model` on a vLLM server. It neither retries nor bounds a generation's time."""
-
-    def __init__(
-        self, server: VllmServer | str, *, model: str, tokenizer: Tokenizer, max_model_len: int
-    ) -> None:
-        self.tokenizer = tokenizer
-        self.max_model_len = max_model_len
-        self._server = VllmServer(server) if isinstance(server, str) else server
-        self._model = model
-
-    async def generate(
-        self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str
-    ) -> Generation:
-        prompt = list(prompt_ids)
-        max_tokens = reply_room(prompt, sampling, self.max_model_len)
-        body = {
-            "model": self._model,
+    def _body(self, prompt: list[int], sampling: Sampling, stream: bool) -> dict[str, Any]:
+        asked = {
+            "stream": stream or None,
+            "return_tokens_as_token_ids": sampling.top_logprobs > 0 or None,
+            "prompt_logprobs": sampling.top_logprobs if sampling.prompt_logprobs else None,
+            "routed_experts_prompt_start": sampling.routes_from or None,
+        }
+        return {
+            "model": self.adapter or self.model,
             "prompt": prompt,
-            "max_tokens": max_tokens,
+            "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
@@ -142,48 +75,52 @@ class VllmEngine:
             # A server takes these two from the model's generation_config if they are left out.
             "min_p": 0.0,
             "repetition_penalty": 1.0,
-            "logprobs": 0,
+            "logprobs": sampling.top_logprobs,
             "return_token_ids": True,
             "skip_special_tokens": False,
-        }
-        status, reply = await self._server.request("POST", "/v1/completions", body)
-        if status == 200:
-            return self._read(reply, prompt, max_tokens)
-        message = _error_message(reply)
-        if overflow := OVERFLOW.search(message):
-            limit = int(next(filter(None, overflow.groups()), len(prompt)))
-            raise ContextOverflow(len(prompt), limit)
-        raise EngineError(f"{self._server.label} answered {status}: {message}")
+        } | {name: value for name, value in asked.items() if value is not None}
 
-    async def close(self) -> None:
-        await self._server.close()
-
-    def _read(self, reply: Any, prompt: list[int], max_tokens: int) -> Generation:
-        label = self._server.label
-        try:
-            choice = reply["choices"][0]
-            if (finish := choice["finish_reason"]) not in ("stop", "length"):
-                raise EngineError(f"{label} gave up on a reply (finish_reason {finish!r}).")
-            generation = Generation(
-                token_ids=list(choice["token_ids"]),
-                logprobs=list(choice["logprobs"]["token_logprobs"]),
-                finish_reason=finish,
-            )
-        except (LookupError, TypeError) as error:
-            raise EngineError(
-                f"{label} replied without token ids or logprobs. It must be a vLLM that knows "
-                f"return_token_ids. The reply began: {_error_message(reply)}"
-            ) from error
-        check_generation(generation, label)
+    def _read(self, body: Any, prompt: list[int], sampling: Sampling, seen: int) -> Generation:
+        label, choice = self.server.label, body["choices"][0]
+        finish = choice["finish_reason"]
+        if finish not in ("stop", "length", "abort", None):
+            raise EngineError(f"{label} gave up on a reply (finish_reason {finish!r}).")
         if choice.get("prompt_token_ids") not in (None, prompt):
             raise EngineError(f"{label} changed the prompt's tokens. Turn its truncation off.")
-        if len(generation.token_ids) > max_tokens:
-            raise EngineError(f"{label} gave {len(generation.token_ids)} of {max_tokens} tokens.")
-        return generation
+        aborted = finish == "abort"
+        no_routes = sampling.routes_from is not None and not choice.get("routed_experts")
+        no_prompt = sampling.prompt_logprobs and not choice.get("prompt_logprobs")
+        if (aborted and (no_routes or no_prompt)) or (
+            (aborted or seen) and not choice["token_ids"]
+        ):
+            return Generation(token_ids=[], logprobs=[], finish_reason=None if aborted else finish)
+        token_ids, logprobs = list(choice["token_ids"]), choice["logprobs"]
+        top = given = None
+        if sampling.top_logprobs:
+            top = [
+                {int(token.removeprefix("token_id:")): value for token, value in row.items()}
+                for row in logprobs["top_logprobs"]
+            ]
+        if sampling.prompt_logprobs:
+            given = [
+                {int(token): entry["logprob"] for token, entry in row.items()}
+                for row in choice["prompt_logprobs"][1:]
+            ]
+        return Generation(
+            token_ids=token_ids,
+            logprobs=list(logprobs["token_logprobs"]),
+            finish_reason=None if aborted else finish,
+            top_logprobs=top,
+            prompt_logprobs=given,
+            routes=self._routes(choice, sampling.routes_from, len(prompt) + len(token_ids) - 1),
+        )
 
-
-def _error_message(reply: Any) -> str:
-    for key in ("error", "message"):
-        if isinstance(reply, dict):
-            reply = reply.get(key, reply)
-    return str(reply)[:500]
+    def _routes(self, choice: dict[str, Any], start: int | None, end: int) -> Routes | None:
+        if start is None:
+            return None
+        if not choice.get("routed_experts"):
+            raise BadRequest(
+                f"{self.server.label} gave no routed experts. Serve a mixture of experts with "
+                "--routed-experts, or start a vLLM of your own with --enable-return-routed-experts."
+            )
+        return read_routes(choice["routed_experts"], start, end, self.server.label)

@@ -15,7 +15,7 @@ from typing import Literal
 
 from forkgym.errors import GymError, Unavailable
 from forkgym.hosting.program import Program
-from forkgym.policy.engine import Engine, EngineError
+from forkgym.policy.engine import EngineError, StreamingEngine
 from forkgym.policy.hub import TOKENIZER_FILES
 from forkgym.policy.tokenizer import Tokenizer
 from forkgym.policy.vllm import ServedModel, VllmEngine, VllmServer
@@ -53,7 +53,7 @@ class Model:
         self.error: str | None = None
         self._log = log_dir / f"model-{os.getpid()}.log"
         self._download = functools.partial(download, log=self._log, cache_dir=cache_dir)
-        self._engine: Engine | None = None
+        self._engine: StreamingEngine | None = None
         self._settled = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -61,7 +61,7 @@ class Model:
         """Begin to load, and return at once."""
         self._task = self._task or asyncio.create_task(self._run())
 
-    async def engine(self) -> Engine:
+    async def engine(self) -> StreamingEngine:
         """The engine, as soon as it is ready."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(READY_TIMEOUT):
@@ -166,7 +166,11 @@ class Model:
         if not limits:
             raise GymError(f"{server.label} does not state its context. Give --max-model-len.")
         self._engine = VllmEngine(
-            server, model=served.name, tokenizer=tokenizer, max_model_len=min(limits)
+            server,
+            model=served.name,
+            tokenizer=tokenizer,
+            max_model_len=min(limits),
+            exact_logprobs=not self._settings.model_url,
         )
         self.name, self.status = served.name, "ready"
         self._settled.set()

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 
 class ModelSettings(BaseModel):
@@ -19,6 +19,9 @@ class ModelSettings(BaseModel):
     model_url: str | None = Field(
         default=None,
         description="Use the vLLM running at this URL; --model then names its tokenizer.",
+    )
+    model_api_key: SecretStr | None = Field(
+        default=None, description="The key that the server at --model-url asks for."
     )
     max_model_len: int | None = Field(
         default=None,
