@@ -40,6 +40,7 @@ class Server:
 
     async def serve(self, socket: str) -> None:
         app = web.Application(client_max_size=64 << 20, middlewares=[_errors])
+        app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._completions)
         app.router.add_post("/pause", self._pause)
@@ -58,6 +59,9 @@ class Server:
             await self.batcher.run()
         finally:
             await runner.cleanup()
+
+    async def _health(self, http: web.Request) -> web.Response:
+        return web.Response()
 
     async def _models(self, http: web.Request) -> web.Response:
         base = {"id": self._name, "object": "model", "max_model_len": self._max_model_len}
