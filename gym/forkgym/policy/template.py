@@ -20,6 +20,8 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         from jinja2 import TemplateError
 
+        self.source = sources["default"]
+        self.special_tokens = dict(special_tokens)
         environment = _environment()
         try:
             self._templates = {

@@ -80,6 +80,22 @@ class Tokenizer:
         """The text of the tokens, control tokens included."""
         return self._vocabulary.decode(token_ids)
 
+    def framed(self, token_ids: Sequence[int]) -> list[int]:
+        """With the tokens that the tokenizer puts around a plain text, such as a BOS."""
+        return self._vocabulary.framed(token_ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._vocabulary.token_bytes(token)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._vocabulary.size
+
+    def info(self) -> dict[str, str | None]:
+        """The special tokens and the template, by their names in tokenizer_config.json."""
+        usual = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
+        return usual | self._template.special_tokens | {"chat_template": self._template.source}
+
     def prompt(
         self,
         messages: Sequence[Mapping[str, Any]],

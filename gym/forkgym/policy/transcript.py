@@ -80,6 +80,7 @@ class Transcript:
             reply_text(self._prompter.tokenizer, call.sampled, stop),
             thinking=call.context.thinking,
             call_prefix=f"call_{len(self._calls)}" if self._prompter.tools else None,
+            tools=self._prompter.tools,
         )
         self._messages.append(message)
         return message

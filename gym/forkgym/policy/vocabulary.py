@@ -7,6 +7,8 @@ encoded in one piece, so the text around them splits exactly as it does in the s
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 BRACKETED = re.compile(r"<\S.*>|\[\S.*\]|◁.+▷")
 SURROGATE = re.compile("[\ud800-\udfff]")
+BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 MATCHING_RULES = ("single_word", "lstrip", "rstrip", "normalized")
 
 
@@ -32,6 +35,7 @@ class Vocabulary:
         uncut = {**spec, "added_tokens": added, "truncation": None, "padding": None}
         self._backend = Tokenizer.from_buffer(orjson.dumps(uncut))
         self._backend.encode_special_tokens = True
+        self.size: int = self._backend.get_vocab_size()
 
         self._secret = "z" + secrets.token_hex(16)
         self._shielded = re.compile(self._secret + "s([0-9a-f]+)z")
@@ -92,6 +96,23 @@ class Vocabulary:
         known = [token for token in token_ids if token not in self._real_ids]
         return str(self._backend.decode(known, skip_special_tokens=False))
 
+    def framed(self, token_ids: Sequence[int]) -> list[int]:
+        """With what the tokenizer puts around a text, such as Llama's <|begin_of_text|>."""
+        sample = self._backend.encode("a", add_special_tokens=True)
+        inner = [at for at, added in enumerate(sample.special_tokens_mask) if not added]
+        return [*sample.ids[: inner[0]], *token_ids, *sample.ids[inner[-1] + 1 :]]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for in the middle of a text. It can be part of a character."""
+        text = self.decode([token, token])[len(self.decode([token])) :]
+        if "\ufffd" not in text + self.decode([token]):
+            return text.encode()
+        name = self._backend.id_to_token(token)
+        if byte := BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        alphabet = _byte_alphabet()
+        return bytes(map(alphabet.index, name)) if set(name) <= set(alphabet) else text.encode()
+
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
         return found
@@ -101,6 +122,14 @@ class Vocabulary:
 
     def _disguise(self, text: str) -> str:
         return f"{self._secret}s{text.encode().hex()}z"
+
+
+@functools.cache
+def _byte_alphabet() -> str:
+    """The character that stands for each byte in a byte-level vocabulary, as GPT-2 chose them."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    spare = itertools.count(256)
+    return "".join(chr(byte if byte in printable else next(spare)) for byte in range(256))
 
 
 def _is_control(token: Mapping[str, Any]) -> bool:

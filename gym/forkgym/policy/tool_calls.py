@@ -1,0 +1,128 @@
+"""Tool calls as Hermes, Qwen and Llama models write them. A malformed call is never repaired."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Tools = Sequence[Mapping[str, Any]]
+Function = dict[str, str]
+Found = tuple[list[Function], int]
+
+LLAMA_TAG = "<|python_tag|>"
+OPENERS = ("<tool_call>", LLAMA_TAG)
+
+OPENING = re.compile(r"(<tool_call>|<\|python_tag\|>)\s*")
+CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
+BARE_OBJECT = re.compile(r"\s*(?=\{)")
+SEPARATOR = re.compile(r"\s*;?\s*")
+FUNCTION = re.compile(r"<function=([^<>\n]+)>")
+FUNCTION_END = re.compile(r"\s*</function>")
+PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+PYTHON_WORDS = {"True": True, "False": False, "None": None}
+
+
+def first_call(text: str, *, whole: bool) -> int | None:
+    """Where a call may begin. `whole` says that the reply has no content before `text`."""
+    if whole and BARE_OBJECT.match(text):
+        return 0
+    return opening.start() if (opening := OPENING.search(text)) else None
+
+
+def take_calls(text: str, tools: Tools, *, whole: bool) -> tuple[str, list[Function]]:
+    """The text without its well-formed calls, and those calls."""
+    if whole and (bare := BARE_OBJECT.match(text)) and (found := _llama(text, bare.end())):
+        return "", found[0]
+    rest, functions, taken = "", [], 0
+    for opening in OPENING.finditer(text):
+        if opening.start() < taken:
+            continue
+        start = opening.end()
+        if opening[1] == LLAMA_TAG:
+            found = _llama(text, start)
+        else:
+            found = _hermes(text, start) or _qwen_xml(text, start, tools)
+        if found:
+            rest += text[taken : opening.start()]
+            functions += found[0]
+            taken = found[1]
+    return rest + text[taken:], functions
+
+
+def _hermes(text: str, start: int) -> Found | None:
+    """`{"name": ..., "arguments": {...}}</tool_call>`"""
+    call, end = _json_object(text, start)
+    function = _function(call.get("name"), call.get("arguments", {} if len(call) == 1 else None))
+    closing = CLOSING.match(text, end)
+    return ([function], closing.end()) if function and closing else None
+
+
+def _llama(text: str, start: int) -> Found | None:
+    """`{"name": ..., "parameters": {...}}`, once or more, up to the end of the reply."""
+    functions = []
+    while start < len(text):
+        call, end = _json_object(text, start)
+        function = _function(call.get("name"), call.get("parameters"))
+        separator = SEPARATOR.match(text, end)
+        if not (function and separator and call.keys() <= {"type", "name", "parameters"}):
+            return None
+        functions.append(function)
+        start = separator.end()
+    return (functions, start) if functions else None
+
+
+def _qwen_xml(text: str, start: int, tools: Tools) -> Found | None:
+    """`<function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`"""
+    if not (head := FUNCTION.match(text, start)):
+        return None
+    arguments, end = {}, head.end()
+    while parameter := PARAMETER.match(text, end):
+        key, value = parameter.groups()
+        arguments[key] = value if _is_text(tools, head[1], key) else _literal(value)
+        end = parameter.end()
+    tail = FUNCTION_END.match(text, end)
+    closing = CLOSING.match(text, tail.end()) if tail else None
+    function = _function(head[1], arguments)
+    return ([function], closing.end()) if function and closing else None
+
+
+def _is_text(tools: Tools, name: str, key: str) -> bool:
+    """This format writes "1" and 1 alike, so only the tool's schema tells them apart."""
+    for tool in tools:
+        function = tool.get("function", tool)
+        try:
+            if function["name"] == name:
+                schema = function["parameters"]["properties"][key]
+                options = [schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())]
+                return any("string" in option.get("type", ()) for option in options)
+        except (KeyError, TypeError, AttributeError):  # Nobody has checked the schema.
+            continue
+    return False
+
+
+def _literal(text: str) -> Any:
+    try:
+        return PYTHON_WORDS[text] if text in PYTHON_WORDS else json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _json_object(text: str, start: int) -> tuple[dict[str, Any], int]:
+    try:
+        value, end = json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return {}, start
+    return (value, end) if isinstance(value, dict) else ({}, start)
+
+
+def _function(name: Any, arguments: Any) -> Function | None:
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        return None
+    try:
+        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        (name + written).encode()  # Half an emoji is not text.
+    except (ValueError, RecursionError):
+        return None
+    return {"name": name, "arguments": written}
