@@ -8,15 +8,18 @@ import logging
 import resource
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from forkgym.errors import BadRequest, NotFound, suggest
 from forkgym.hosting.discovery import find
+from forkgym.hosting.live import LiveEpisode
 from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import EnvironmentSettings, ServedEnvironment
 from forkgym.policy.engine import Engine
 from forkgym.runs.manager import Runs
 from forkgym.runs.settings import RunRequest
 from forkgym.runs.store import Store
+from forkgym.sampling.recording import Recording
 from forkgym.validation import validated
 from forkgym_servers.model.service import Model
 from forkgym_servers.settings import Settings
@@ -52,6 +55,7 @@ class Service:
             cache_dir = settings.cache_dir if "cache_dir" in settings.model_fields_set else None
             self.model = Model(settings, settings.state_dir / "logs", cache_dir=cache_dir)
         self.pool = EpisodePool(settings)
+        self.recordings: WeakKeyDictionary[LiveEpisode, Recording] = WeakKeyDictionary()
         self._starting: list[asyncio.Task[None]] = []
 
     @contextlib.asynccontextmanager
@@ -110,6 +114,7 @@ class Service:
             while True:
                 await asyncio.sleep(min(TIDY_SECONDS, self.settings.idle_timeout / 2))
                 for episode in self.pool.expire():
+                    self.recordings.pop(episode, None)
                     closing.create_task(episode.discard())
                 for env in self.envs.values():
                     try:

@@ -11,7 +11,7 @@ import orjson
 from forkgym.client import calls
 from forkgym.environment import Action
 from forkgym.episode import State
-from forkgym.records import Group, RunStatus
+from forkgym.records import Group, Rollout, RunStatus
 
 if TYPE_CHECKING:
     import aiohttp
@@ -129,6 +129,7 @@ class AsyncEpisode:
         self.state, self.tools = state, tools
         self._client = client
         self._closed = False
+        self._rollout: Rollout | None = None
 
     async def step(self, action: str | Action | Mapping[str, Any]) -> State:
         return await self._update(calls.step(self.state, action))
@@ -140,6 +141,17 @@ class AsyncEpisode:
     async def fork(self, count: int = 1) -> list[AsyncEpisode]:
         states = (await self._client._send(calls.fork(self.state, count)))["episodes"]
         return [AsyncEpisode(self._client, calls.state_from(s), self.tools) for s in states]
+
+    async def record(self, **settings: Any) -> calls.Endpoint:
+        """Record the calls of an agent that is given this base URL and key."""
+        return calls.endpoint_from(await self._client._send(calls.record(self.state, settings)))
+
+    async def rollout(self) -> Rollout:
+        """Close a recorded episode, and return its agent's calls as a scored rollout."""
+        if self._rollout is None:
+            self._rollout = cast(Rollout, await self._client._send(calls.rollout(self.state)))
+        await self.close()
+        return self._rollout
 
     async def close(self) -> State:
         """Delete the episode, and return its final state, scored."""

@@ -30,6 +30,13 @@ class EnvInfo(TypedDict):
     notice: str
 
 
+class Endpoint(TypedDict):
+    """Where an episode's agent finds the model: `OpenAI(**endpoint)`."""
+
+    base_url: str
+    api_key: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     method: str
@@ -74,6 +81,14 @@ def fork(state: State, count: int) -> Call:
     return _change("POST", _path("episodes", state.episode_id, "fork"), {"count": count})
 
 
+def record(state: State, settings: Mapping[str, Any]) -> Call:
+    return _change("POST", _path("episodes", state.episode_id, "record"), settings)
+
+
+def rollout(state: State) -> Call:
+    return _change("POST", _path("episodes", state.episode_id, "rollout"))
+
+
 def delete(state: State) -> Call:
     return _change("DELETE", _path("episodes", state.episode_id))
 
@@ -107,6 +122,10 @@ def checked_url(url: str) -> str:
 
 def state_from(reply: Mapping[str, Any]) -> State:
     return State(**{name: reply[name] for name in STATE_FIELDS})
+
+
+def endpoint_from(reply: Mapping[str, Any]) -> Endpoint:
+    return {"base_url": reply["base_url"], "api_key": reply["api_key"]}
 
 
 def error_from(status: int, body: bytes) -> GymError:

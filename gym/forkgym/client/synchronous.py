@@ -12,7 +12,7 @@ import orjson
 from forkgym.client import calls
 from forkgym.environment import Action
 from forkgym.episode import State
-from forkgym.records import Group, RunStatus
+from forkgym.records import Group, Rollout, RunStatus
 
 
 class Client:
@@ -106,6 +106,7 @@ class Episode:
         self.state = state
         self._client = client
         self._closed = False
+        self._rollout: Rollout | None = None
 
     def step(self, action: str | Action | Mapping[str, Any]) -> State:
         return self._update(calls.step(self.state, action))
@@ -117,6 +118,17 @@ class Episode:
     def fork(self, count: int = 1) -> list[Episode]:
         states = self._client._send(calls.fork(self.state, count))["episodes"]
         return [Episode(self._client, calls.state_from(state)) for state in states]
+
+    def record(self, **settings: Any) -> calls.Endpoint:
+        """Record the calls of an agent that is given this base URL and key."""
+        return calls.endpoint_from(self._client._send(calls.record(self.state, settings)))
+
+    def rollout(self) -> Rollout:
+        """Close a recorded episode, and return its agent's calls as a scored rollout."""
+        if self._rollout is None:
+            self._rollout = cast(Rollout, self._client._send(calls.rollout(self.state)))
+        self.close()
+        return self._rollout
 
     def close(self) -> State:
         """Delete the episode, and return its final state, scored."""

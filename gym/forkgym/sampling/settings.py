@@ -7,9 +7,24 @@ from pydantic import BaseModel, ConfigDict, Field
 Seed = Annotated[int, Field(ge=0, lt=2**53)]  # What every JSON reader holds exactly.
 
 
-class RolloutSettings(BaseModel):
+class RecordingSettings(BaseModel):
+    """What a trainer decides even when an agent runs its own loop."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    temperature: float = Field(default=1.0, ge=0, description="Sampling temperature.")
+    top_p: float = Field(default=1.0, gt=0, le=1, description="Nucleus sampling; 1 is off.")
+    top_k: int = Field(default=-1, ge=-1, description="Top-k sampling; -1 is off.")
+    history: Literal["append", "template"] = Field(
+        default="append",
+        description="Keep earlier turns as sampled, or render them anew as the template would.",
+    )
+    routed_experts: bool = Field(
+        default=False, description="Record each token's experts, for router replay."
+    )
+
+
+class RolloutSettings(RecordingSettings):
     max_turns: int = Field(default=50, ge=1, description="Turns in an episode.")
     max_tokens: int = Field(default=4096, ge=1, description="Tokens sampled in one turn.")
     max_response_tokens: int | None = Field(
@@ -18,22 +33,12 @@ class RolloutSettings(BaseModel):
     max_observation_tokens: int | None = Field(
         default=None, ge=1, description="Tokens of one observation; the rest is cut visibly."
     )
-    temperature: float = Field(default=1.0, ge=0, description="Sampling temperature.")
-    top_p: float = Field(default=1.0, gt=0, le=1, description="Nucleus sampling; 1 is off.")
-    top_k: int = Field(default=-1, ge=-1, description="Top-k sampling; -1 is off.")
     seed: Seed = Field(default=0, description="The root of environment and sampling seeds.")
     stop: list[Annotated[str, Field(min_length=1)]] = Field(
         default=[], description="A text that ends a turn. Repeat for several."
     )
     chat_template_kwargs: dict[str, Any] = Field(
         default={}, description="Variables for the chat template, as a JSON object."
-    )
-    history: Literal["append", "template"] = Field(
-        default="append",
-        description="Keep earlier turns as sampled, or render them anew as the template would.",
-    )
-    routed_experts: bool = Field(
-        default=False, description="Record each token's experts, for router replay."
     )
     step_timeout: float = Field(
         default=1800, gt=0, description="Seconds for one turn, model and environment together."

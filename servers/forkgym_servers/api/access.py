@@ -13,21 +13,31 @@ from forkgym_servers.api.errors import error_reply
 
 OPEN_PATHS = ("/healthz", "/readyz")
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+AGENTS = "/agents/"
+
+
+def agent_key(api_key: str, episode_id: str) -> str:
+    """A key that opens one episode's base URL and nothing else."""
+    return hmac.new(api_key.encode(), episode_id.encode(errors="replace"), "sha256").hexdigest()
 
 
 class Access:
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self.app = app
-        self._expected = f"Bearer {api_key}".encode() if api_key else None
+        self._key = api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["path"] in OPEN_PATHS else self._refusal(Headers(scope=scope))
+        path = scope["path"]
+        refusal = None if path in OPEN_PATHS else self._refusal(path, Headers(scope=scope))
         await (error_reply(refusal) if refusal else self.app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> GymError | None:
-        if self._expected:
+    def _refusal(self, path: str, headers: Headers) -> GymError | None:
+        if self._key:
+            keys = [self._key]
+            if path.startswith(AGENTS):
+                keys.append(agent_key(self._key, path.split("/")[2]))
             given = headers.get("authorization", "").encode("latin-1")
-            if not hmac.compare_digest(given, self._expected):
+            if not any(hmac.compare_digest(given, f"Bearer {key}".encode()) for key in keys):
                 message = "This service needs its API key. Send `Authorization: Bearer KEY`."
                 return GymError(message, status=401, code="invalid_api_key")
         elif (origin := headers.get("origin")) and not _is_own(origin, headers.get("host")):

@@ -33,9 +33,13 @@ async def fork(
     """Copy a live episode. The copies and the original go on independently."""
 
     async def work() -> dict[str, list[State]]:
-        return {
-            "episodes": await service_of(request).pool.fork(episode_id, body.count if body else 1)
-        }
+        service = service_of(request)
+        recording = service.recordings.get(service.pool.get(episode_id))
+        states = await service.pool.fork(episode_id, body.count if body else 1)
+        if recording:
+            for twin in (state.episode_id for state in states):
+                service.recordings[service.pool.get(twin)] = recording.fork(twin)
+        return {"episodes": states}
 
     return await once(request, key, work)
 

@@ -1,0 +1,141 @@
+"""Rollouts from an agent that runs its own loop: its calls to the model are recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from forkgym.episode import Failure, State
+from forkgym.errors import BadRequest, Conflict, GymError
+from forkgym.policy.calls import Context, sequences
+from forkgym.policy.engine import ContextOverflow, Generation, Sampling
+from forkgym.policy.history import Messages, Prompter
+from forkgym.policy.threads import Exchange, Threads
+from forkgym.policy.tokenizer import Prompt, Tokenizer
+from forkgym.records import Rollout
+from forkgym.sampling.linear import record
+from forkgym.sampling.settings import RecordingSettings
+
+MAX_TOKENS = 1 << 23
+
+
+class Recording:
+    """The calls of one episode's agent. `first` is that episode's state with default rewards."""
+
+    def __init__(self, first: State, settings: RecordingSettings) -> None:
+        self.settings, self.session = settings, first.episode_id
+        self.threads = Threads()
+        self._first = first
+        self._inherited = 0
+        self._tokens = 0
+        self._unanswered: dict[Hashable, Failure] = {}
+        self._overflowed = self._finished = False
+
+    def fork(self, episode_id: str) -> Recording:
+        """The fork's agent can go on from any call so far. Only the original trains on those."""
+        twin = Recording(replace(self._first, episode_id=episode_id), self.settings)
+        twin.session = f"{self.session.partition('/')[0]}/{episode_id}"
+        twin.threads = Threads(self.threads.exchanges)
+        twin._inherited = len(twin.threads.exchanges)
+        return twin
+
+    def check_open(self) -> None:
+        if self._finished:
+            raise Conflict(
+                f"The rollout of episode {self._first.episode_id} has been taken, so it records no "
+                "more calls. Let the agent finish first, or reset a new episode.",
+                code="episode_ended",
+            )
+        if self._tokens >= MAX_TOKENS:
+            raise BadRequest(
+                f"This episode has recorded {self._tokens} tokens, which is its limit. Take its "
+                "rollout, and give each episode an agent of its own.",
+                code="recording_full",
+            )
+
+    def add(self, request: Hashable, exchange: Exchange) -> None:
+        self.check_open()
+        self.threads.add(exchange)
+        self._tokens += len(exchange.call.context.given) + len(exchange.call.sampled)
+        self._unanswered.pop(request, None)
+        self._overflowed = False
+
+    def refused(self, request: Hashable, error: Exception) -> None:
+        """If the service is to blame, the rollout fails unless `request` is answered later."""
+        if self._finished:
+            return
+        if not isinstance(error, GymError):
+            self._unanswered[request] = {"kind": "internal_error", "message": repr(error)}
+        elif error.status >= 500 or error.status == 429:
+            self._unanswered[request] = {"kind": error.code, "message": str(error)}
+        elif error.code == ContextOverflow.code:
+            self._overflowed = True
+
+    def finish(self, last: State) -> Rollout:
+        """Stop recording. `last` is the episode's final state."""
+        self._finished = True
+        own = self.threads.exchanges[self._inherited :]
+        stop_reason = last.stop_reason or "closed"
+        return record(
+            self._first,
+            last,
+            own[-1].conversation() if own else [],
+            sequences([exchange.call for exchange in own]),
+            "context_length" if self._overflowed and stop_reason == "closed" else stop_reason,
+            next(iter(self._unanswered.values()), None),
+        )
+
+
+class RecordedCall:
+    """One request of the agent, with all its choices. A retry has an equal `request`."""
+
+    _prompter: Prompter
+    _parent: Exchange | None
+    _new: Messages
+    _context: Context
+
+    def __init__(self, recording: Recording, tokenizer: Tokenizer, request: Hashable) -> None:
+        self._recording, self._tokenizer, self._request = recording, tokenizer, request
+        self._settings, self.session = recording.settings, recording.session
+
+    def prompt(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]],
+        chat_template_kwargs: Mapping[str, Any] | None,
+    ) -> Prompt:
+        prompter = Prompter(self._tokenizer, list(tools), chat_template_kwargs or {})
+        parent, known = self._recording.threads.continued_by(prompter, messages)
+        self._prompter = parent.prompter if parent else prompter  # One copy of the tools.
+        self._parent, self._new = parent, messages[known:]
+        if parent and self._settings.history == "append":
+            self._context = prompter.appended(parent.call, self._new)
+        else:
+            self._context = prompter.rendered(parent.call if parent else None, messages)
+        return Prompt(self._context.token_ids(), self._context.thinking)
+
+    def sampling(self, asked: Sampling) -> Sampling:
+        """The trainer decides the distribution. An agent's seed would make a group identical."""
+        settings = self._settings
+        return replace(
+            asked,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
+            seed=None,
+            logprobs=True,
+            routes_from=self._context.routes_from if settings.routed_experts else None,
+        )
+
+    def record(
+        self, prompt: Prompt, sampling: Sampling, generation: Generation, message: dict[str, Any]
+    ) -> None:
+        number = len(self._recording.threads.exchanges)
+        call = self._context.answered(number, generation, self._settings.routed_experts)
+        reply = message | {"content": message.get("content") or ""}
+        exchange = Exchange(self._parent, self._prompter, [*self._new, reply], call)
+        self._recording.add(self._request, exchange)
+
+    def fail(self, error: Exception) -> None:
+        self._recording.refused(self._request, error)

@@ -1,0 +1,102 @@
+"""An episode's own OpenAI base URL, which records an agent's calls, and the rollout they make."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Request, Response
+
+from forkgym.errors import BadRequest, Conflict
+from forkgym.hosting.live import LiveEpisode
+from forkgym.sampling.recording import RecordedCall, Recording
+from forkgym.sampling.settings import RecordingSettings
+from forkgym.validation import validated
+from forkgym_servers.api import chat
+from forkgym_servers.api.access import AGENTS, agent_key
+from forkgym_servers.api.replies import JsonReply, service_of
+from forkgym_servers.model.chat_request import ChatRequest
+
+router = APIRouter(tags=["agents"])
+
+BASE = AGENTS + "{episode_id}/v1"
+
+
+@router.post("/v1/episodes/{episode_id}/record")
+async def record(
+    request: Request,
+    episode_id: str,
+    body: Annotated[RecordingSettings, Body(default_factory=RecordingSettings)],
+) -> Response:
+    """Get the `base_url` and `api_key` for this episode's agent. Asking again gives the same."""
+    service = service_of(request)
+    episode = service.pool.get(episode_id)
+    if service.model is None:
+        raise BadRequest("This service has no model. Start it without --no-model.", code="no_model")
+    asked = body.model_dump(exclude_unset=True)
+    if episode not in service.recordings:
+        defaults = service.settings.model_dump(include=set(RecordingSettings.model_fields))
+        settings = validated(RecordingSettings, defaults | asked)
+        rewards = dict(episode.env.reward_defaults)
+        first = replace(episode.state, rewards=rewards, reward=episode.env.total(rewards))
+        service.recordings[episode] = Recording(first, settings)
+    in_use = service.recordings[episode].settings.model_dump()
+    if in_use | asked != in_use:
+        raise Conflict(
+            f"Episode {episode_id} is already recorded with {in_use}. Leave the settings out, or "
+            "reset a new episode.",
+            code="already_recording",
+        )
+    key = service.settings.api_key
+    return JsonReply(
+        {
+            "base_url": str(request.base_url).rstrip("/") + BASE.format(episode_id=episode_id),
+            "api_key": agent_key(key.get_secret_value(), episode_id) if key else "none",
+            "settings": in_use,
+        }
+    )
+
+
+@router.post("/v1/episodes/{episode_id}/rollout")
+async def rollout(request: Request, episode_id: str) -> Response:
+    """End the episode and get its scored rollout. That can be repeated until it is deleted."""
+    episode, recording = _recorded(request, episode_id)
+    return JsonReply(recording.finish(await episode.close()))
+
+
+@router.post(BASE + "/chat/completions")
+async def chat_completions(request: Request, episode_id: str, body: ChatRequest) -> Response:
+    """A chat completion that becomes a part of the episode's rollout."""
+    return await _answer(request, episode_id, lambda call: chat.complete_chat(request, body, call))
+
+
+@router.get(BASE + "/models")
+async def models(request: Request, episode_id: str) -> Any:
+    _recorded(request, episode_id)
+    return await chat.list_models(request)
+
+
+async def _answer(
+    request: Request, episode_id: str, handler: Callable[[RecordedCall], Awaitable[Response]]
+) -> Response:
+    _, recording = _recorded(request, episode_id)
+    recording.check_open()
+    digest = hashlib.sha256(await request.body()).digest()
+    try:
+        _, engine = await chat.ready_model(request)
+        return await handler(RecordedCall(recording, engine.tokenizer, digest))
+    except Exception as error:
+        recording.refused(digest, error)
+        raise
+
+
+def _recorded(request: Request, episode_id: str) -> tuple[LiveEpisode, Recording]:
+    service = service_of(request)
+    episode = service.pool.get(episode_id)
+    if episode not in service.recordings:
+        raise Conflict(
+            f"Episode {episode_id} is not being recorded. POST /v1/episodes/{episode_id}/record "
+            "first, and give the agent the base_url in the reply.",
+            code="not_recording",
+        )
+    return episode, service.recordings[episode]
