@@ -35,8 +35,14 @@ class State:
 
     @property
     def text(self) -> str:
-        """The observation's messages as one text."""
-        return "\n\n".join(message["content"] for message in self.observation)
+        """The observation's messages as one text, without any images."""
+        return "\n\n".join(_text_of(message["content"]) for message in self.observation)
+
+
+def _text_of(content: str | list[dict[str, Any]]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
 
 
 class Episode(Protocol):

@@ -11,7 +11,7 @@ import orjson
 from forkgym.environment import Action, Message, Rewards, Step
 from forkgym.hosting.host import EnvironmentFailure
 
-MESSAGE_KEYS = ("role", "content", "tool_call_id", "name")
+TEXT_KEYS = ("role", "tool_call_id", "name")
 
 
 def _text(value: str) -> str:
@@ -19,7 +19,28 @@ def _text(value: str) -> str:
     return value if value.isascii() else value.encode(errors="replace").decode()
 
 
-def _messages(observation: Any, roles: tuple[str, ...]) -> list[Message]:
+def _part(part: Any) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": _text(text)}
+        case {"type": "image_url", "image_url": {"url": str(url)} as image}:
+            detail = {"detail": _text(str(image["detail"]))} if "detail" in image else {}
+            return {"type": "image_url", "image_url": {"url": _text(url), **detail}}
+    raise EnvironmentFailure(
+        "A part of a message must be {'type': 'text', 'text': ...} or {'type': 'image_url', "
+        f"'image_url': {{'url': ...}}}}, unlike {part!r:.80}."
+    )
+
+
+def _content(content: str | list[Any], confined: bool) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return _text(content)
+    if confined:  # A provider fetches an image's URL, which would be a way out of the sandbox.
+        raise EnvironmentFailure("A sandboxed episode's messages must be text, not parts.")
+    return [_part(part) for part in content]
+
+
+def _messages(observation: Any, roles: tuple[str, ...], confined: bool) -> list[Message]:
     if isinstance(observation, str):
         return [{"role": "user", "content": _text(observation)}]
     if not isinstance(observation, list | tuple) or not observation:
@@ -30,18 +51,22 @@ def _messages(observation: Any, roles: tuple[str, ...]) -> list[Message]:
         if (
             not isinstance(message, Mapping)
             or message.get("role") not in roles
-            or "content" not in message
-            or not all(isinstance(message.get(key, ""), str) for key in MESSAGE_KEYS)
+            or not isinstance(message.get("content"), str | list)
+            or not all(isinstance(message.get(key, ""), str) for key in TEXT_KEYS)
         ):
             raise EnvironmentFailure(
-                f"Each message of this observation needs a role ({', '.join(roles)}) and text as "
-                f"its content, unlike {message!r:.80}."
+                f"Each message of this observation needs a role ({', '.join(roles)}) and text or "
+                f"a list of parts as its content, unlike {message!r:.80}."
             )
-    return [{key: _text(m[key]) for key in MESSAGE_KEYS if key in m} for m in observation]
+    return [
+        {key: _text(m[key]) for key in TEXT_KEYS if key in m}
+        | {"content": _content(m["content"], confined)}
+        for m in observation
+    ]
 
 
-def opening(observation: Any) -> list[Message]:
-    return _messages(observation, ("system", "user", "assistant"))
+def opening(observation: Any, *, confined: bool = False) -> list[Message]:
+    return _messages(observation, ("system", "user", "assistant"), confined)
 
 
 def answer(action: Action, text: str) -> list[Message]:
@@ -51,7 +76,7 @@ def answer(action: Action, text: str) -> list[Message]:
     return [{"role": "tool", "content": text, "tool_call_id": c.id} for c in action.tool_calls]
 
 
-def step_from(result: Mapping[str, Any], action: Action) -> Step:
+def step_from(result: Mapping[str, Any], action: Action, *, confined: bool = False) -> Step:
     observation = result["observation"]
     if isinstance(observation, str):
         observation = answer(action, observation)
@@ -61,7 +86,7 @@ def step_from(result: Mapping[str, Any], action: Action) -> Step:
     except TypeError as error:
         raise EnvironmentFailure(f"Step.info must hold only JSON values: {error}.") from None
     return Step(
-        _messages(observation, ("user", "tool")),
+        _messages(observation, ("user", "tool"), confined),
         bool(result["done"]),
         truncated=bool(result["truncated"]),
         info=info,

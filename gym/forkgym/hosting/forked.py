@@ -40,7 +40,7 @@ class ForkedWorld:
     async def reset(self) -> list[Message]:
         self._process, opening = await self._fresh_process()
         self._evidence = opening["evidence"]
-        return checks.opening(opening["observation"])
+        return checks.opening(opening["observation"], confined=self.confined)
 
     async def step(self, action: Action) -> Step:
         result = await self._live().call("step", action, timeout=self._origin.settings.env_timeout)

@@ -120,7 +120,7 @@ class SandboxedWorld(ForkedWorld):
     async def _play(self, process: Process, action: Action) -> Step:
         started = time.monotonic()
         result = await process.call("step", action, timeout=self._origin.settings.code_timeout)
-        step = checks.step_from(result, action)
+        step = checks.step_from(result, action, confined=True)
         if not isinstance(result["evidence"], str):
             raise Lost("The process sent a malformed reply.")
         replay_seconds = self._replay_seconds + time.monotonic() - started
