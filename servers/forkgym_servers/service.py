@@ -53,7 +53,12 @@ class Service:
         self.model = None
         if not settings.no_model:  # Unless told otherwise, share the user's Hugging Face cache.
             cache_dir = settings.cache_dir if "cache_dir" in settings.model_fields_set else None
-            self.model = Model(settings, settings.state_dir / "logs", cache_dir=cache_dir)
+            self.model = Model(
+                settings,
+                settings.state_dir / "logs",
+                cache_dir=cache_dir,
+                routed_experts=settings.routed_experts,
+            )
         self.pool = EpisodePool(settings)
         self.recordings: WeakKeyDictionary[LiveEpisode, Recording] = WeakKeyDictionary()
         self._starting: list[asyncio.Task[None]] = []

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import re
 import shutil
 import socket
 import stat
@@ -51,7 +52,6 @@ async def listening(handler):
 
 def lists(**entry):
     async def handler(request):
-        assert request.path == "/v1/models"
         return web.json_response({"data": [{"id": "policy", "max_model_len": 300, **entry}]})
 
     return listening(handler)
@@ -63,7 +63,7 @@ def pretend(monkeypatch, *, has, gpu=False, cpu_vllm=False):
     monkeypatch.setattr(machine, "_version", lambda name: "1+cpu" if cpu_vllm else "")
 
 
-async def test_an_engine_loads_serves_privately_and_its_death_is_reported(
+async def test_an_engine_loads_serves_privately_and_is_restarted_when_it_dies(
     started, tiny_model, caplog
 ):
     async with started(model=str(tiny_model), engine="transformers", max_model_len=64) as model:
@@ -80,9 +80,9 @@ async def test_an_engine_loads_serves_privately_and_its_death_is_reported(
         process.kill()
         while model.status == "ready":
             await asyncio.sleep(0.01)
-        with pytest.raises(Unavailable, match=r"died \(killed.*logs/model-\d+\.log"):
-            await model.engine()
-        assert model.status == "failed" and model.error in caplog.text
+        assert model.status == "paused"
+        assert await engine.generate([5], Sampling(max_tokens=3, seed=0), session="") == reply
+        assert re.search(r"died \(killed.*logs/model-\d+\.log", caplog.text)
     assert not folder.exists()
 
 
@@ -189,6 +189,9 @@ def test_the_defaults_follow_the_machine(monkeypatch, tmp_path, there, engine, n
         ({"has": EVERYTHING}, {"engine": "vllm"}, "needs a GPU"),
         ({"has": EVERYTHING}, {"vllm_args": {"logprobs_mode": "raw"}}, "Remove logprobs_mode"),
         ({"has": ()}, {"model_url": "localhost:8000"}, "must start with http://"),
+        ({"has": ()}, {"model_url": "http://a/v1, http://a"}, "names a server twice"),
+        ({"has": ()}, {"model_url": "http://a", "replicas": 2}, "List running ones"),
+        ({"has": ()}, {"engine": "sglang"}, "with --model-url"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_fix(monkeypatch, tmp_path, there, settings, fix):
@@ -204,3 +207,10 @@ def test_vllm_args_replace_our_defaults():
     line = " ".join(commands.engine_command("vllm", gpu=False, vllm_args=vllm_args, **place))
     assert "--max-num-seqs 99" in line and line.count("--max-num-seqs") == 1
     assert "--no-enforce-eager" in line and "--dtype" not in line
+
+
+def test_replicas_share_the_visible_gpus_out(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    assert machine.share_gpus(2) == ["4,5", "6,7"]
+    with pytest.raises(GymError, match="5 replicas need a GPU each"):
+        machine.share_gpus(5)

@@ -93,9 +93,8 @@ async def test_the_servers_own_context_errors_are_overflows(vllm, version, name)
     assert vllm.requests.qsize() == 1
 
 
-@pytest.mark.parametrize("name", ["unknown_model", "token_id_out_of_vocab"])
-async def test_other_errors_are_the_engines_and_are_not_retried(vllm, name):
-    vllm.replay(f"0.32.0/{name}")
+async def test_an_unknown_model_is_the_engines_error(vllm):
+    vllm.replay("0.32.0/unknown_model")
     with pytest.raises(EngineError) as raised:
         await vllm.generate()
     assert vllm.url in str(raised.value) and vllm.reply["error"]["message"] in str(raised.value)

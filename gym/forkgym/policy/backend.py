@@ -97,6 +97,10 @@ class Backend(abc.ABC):
     def gave_up(self) -> Transient:
         return Transient(f"{self.server.label} aborted a reply before its end.")
 
+    def changed_prompt(self) -> EngineError:
+        label = self.server.label
+        return EngineError(f"{label} changed the prompt's tokens. Turn its truncation off.")
+
     async def check_health(self) -> None:
         reply = await self.server.send("GET", self.health_path, timeout=LISTING_TIMEOUT)
         if reply.status >= 500:
@@ -144,7 +148,7 @@ class Backend(abc.ABC):
     async def _require_exact_logprobs(self, sampling: Sampling) -> None:
         """Raise `inexact` unless the logprobs would be those of what `sampling` samples from."""
 
-    async def _probe(self, **values: Any) -> Generation:
+    async def probe(self, **values: Any) -> Generation:
         """One token, after a prompt that could go on in many ways."""
         sampling = Sampling(max_tokens=1, seed=0, logprobs=False, **values)
         return await self.generate(self.tokenizer.encode("A"), sampling)

@@ -47,7 +47,7 @@ class VllmEngine(Backend):
 
     async def _require_exact_logprobs(self, sampling: Sampling) -> None:
         if self._exact is None:  # The only candidate has a processed logprob of 0.
-            self._exact = (await self._probe(top_k=1)).logprobs[0] > -1e-5
+            self._exact = (await self.probe(top_k=1)).logprobs[0] > -1e-5
         if not self._exact:
             raise self._inexact(
                 "temperature, top_p and top_k",
@@ -86,7 +86,7 @@ class VllmEngine(Backend):
         if finish not in ("stop", "length", "abort", None):
             raise EngineError(f"{label} gave up on a reply (finish_reason {finish!r}).")
         if choice.get("prompt_token_ids") not in (None, prompt):
-            raise EngineError(f"{label} changed the prompt's tokens. Turn its truncation off.")
+            raise self.changed_prompt()
         aborted = finish == "abort"
         no_routes = sampling.routes_from is not None and not choice.get("routed_experts")
         no_prompt = sampling.prompt_logprobs and not choice.get("prompt_logprobs")

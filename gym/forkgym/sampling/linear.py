@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import secrets
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from forkgym.environment import Message
 from forkgym.episode import Episode, Failure, State, action_from
 from forkgym.errors import GymError
+from forkgym.policy.clock import Clock
 from forkgym.policy.engine import Engine, EngineError
 from forkgym.records import Rollout, TokenSequence
 from forkgym.sampling.players import ModelPlayer, OutOfMoves, Player
@@ -76,7 +76,8 @@ async def _take_turns(
     episode: Episode, player: Player, settings: RolloutSettings, messages: list[Message]
 ) -> str:
     """Play, adding to `messages`, and return the stop reason."""
-    now = asyncio.get_running_loop().time
+    clock = Clock()
+    now = clock.now
     last_call = now() + settings.rollout_timeout
     state = episode.state
     messages += player.see(state.observation)
@@ -87,7 +88,7 @@ async def _take_turns(
             return "timeout"
         turn_ends = now() + settings.step_timeout
         try:
-            async with asyncio.timeout_at(min(turn_ends, last_call)) as thinking:
+            async with clock.timeout_at(min(turn_ends, last_call)) as thinking:
                 message = await player.act()
         except OutOfMoves as out:
             return str(out)
@@ -101,7 +102,7 @@ async def _take_turns(
             ) from None
         messages.append(message)
         try:
-            async with asyncio.timeout_at(turn_ends):
+            async with clock.timeout_at(turn_ends):
                 state = await episode.step(action_from(message))
         except TimeoutError:
             return "timeout"

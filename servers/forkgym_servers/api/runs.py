@@ -25,7 +25,12 @@ async def start(request: Request, body: RunRequest, key: Key = None) -> Response
 
 @router.get("/{run_id}")
 async def status(request: Request, run_id: str) -> Response:
-    return JsonReply(service_of(request).runs.get(run_id).status)
+    service = service_of(request)
+    status = service.runs.get(run_id).status
+    waits = service.model and service.model.paused and status["settings"]["policy"] == "model"
+    return JsonReply(
+        status | {"status": "paused"} if waits and status["status"] == "running" else status
+    )
 
 
 @router.get("/{run_id}/stream")

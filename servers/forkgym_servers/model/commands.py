@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import util
 from pathlib import Path
 from typing import Any
@@ -61,12 +61,14 @@ def engine_command(
     socket: Path,
     max_model_len: int | None,
     vllm_args: Mapping[str, Any],
+    routed_experts: bool = False,
 ) -> list[str]:
     arguments: dict[str, Any] = {
         "model": folder,
         "served-model-name": name,
         "uds": socket,
         "max-model-len": max_model_len,
+        "enable-return-routed-experts": routed_experts or None,
     }
     if engine == "transformers":
         return [*PYTHON, "forkgym_servers.model.batched.server", *_words(arguments)]
@@ -76,13 +78,16 @@ def engine_command(
     return [*PYTHON, _vllm_entry(), *_words(arguments)]
 
 
-def engine_environment(engine: str, *, gpu: bool) -> dict[str, str]:
+def engine_environment(engine: str, command: Sequence[str], *, gpu: bool) -> dict[str, str]:
     """The user's variables beat our defaults, but nothing turns telemetry or downloads on."""
     defaults = dict(LOOPBACK)
     if not gpu:
         defaults |= CPU_ENVIRONMENT | (VLLM_CPU_ENVIRONMENT if engine == "vllm" else {})
     inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
-    return defaults | inherited | NO_TELEMETRY | {"HF_HUB_OFFLINE": "1"}
+    updates = {"VLLM_SERVER_DEV_MODE": "1"}  # The routes for weights, on our private socket.
+    if "--enable-lora" in command:
+        updates["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    return defaults | inherited | updates | NO_TELEMETRY | {"HF_HUB_OFFLINE": "1"}
 
 
 def _vllm_entry() -> str:

@@ -34,6 +34,17 @@ def runs_on_gpu(engine: str) -> bool:
     return has_gpu() and not (vllm_is_cpu_build() if engine == "vllm" else _is_cpu_build("torch"))
 
 
+def share_gpus(replicas: int) -> list[str]:
+    """Each replica's CUDA_VISIBLE_DEVICES, if there are several."""
+    if replicas == 1:
+        return []
+    everything = ",".join(map(str, range(len([*Path("/dev").glob("nvidia[0-9]*")]) or 1)))
+    gpus = (os.environ.get("CUDA_VISIBLE_DEVICES") or everything).split(",")
+    if not (each := len(gpus) // replicas):
+        raise GymError(f"{replicas} replicas need a GPU each, and there are {len(gpus)}.")
+    return [",".join(gpus[index * each : (index + 1) * each]) for index in range(replicas)]
+
+
 def has_gpu() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False

@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
+from forkgym.errors import GymError
+from forkgym_servers.model.commands import check_vllm_args
+
 
 class ModelSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
@@ -12,16 +15,24 @@ class ModelSettings(BaseModel):
         default=None,
         description="A Hugging Face name or a folder. Default: Qwen3-8B on a GPU, else SmolLM2.",
     )
-    engine: Literal["auto", "vllm", "transformers"] = Field(
+    engine: Literal["auto", "vllm", "transformers", "sglang"] = Field(
         default="auto",
         description="What runs the model. auto is vLLM where it can run, else transformers.",
     )
     model_url: str | None = Field(
         default=None,
-        description="Use the vLLM running at this URL; --model then names its tokenizer.",
+        description="A running engine, or replicas with commas between. --model names the tokenizer.",
     )
     model_api_key: SecretStr | None = Field(
         default=None, description="The key that the server at --model-url asks for."
+    )
+    replicas: int = Field(
+        default=1, ge=1, le=64, description="Engines to start. They share the GPUs out evenly."
+    )
+    engine_timeout: float = Field(
+        default=60,
+        gt=0,
+        description="Seconds that calls wait when nothing answers at --model-url.",
     )
     max_model_len: int | None = Field(
         default=None,
@@ -32,3 +43,26 @@ class ModelSettings(BaseModel):
         default_factory=dict,
         description="More arguments for the embedded vLLM, by name. Config file only.",
     )
+
+    def model_urls(self) -> list[str]:
+        return [url.strip() for url in self.model_url.split(",")] if self.model_url else []
+
+
+def check_settings(settings: ModelSettings) -> None:
+    """Refuse settings that cannot work together."""
+    check_vllm_args(settings.vllm_args)
+    if not (urls := settings.model_urls()):
+        if settings.engine == "sglang":
+            raise GymError("forkgym does not start SGLang. Name a running one with --model-url.")
+        return
+    for url in urls:
+        if not url.startswith(("http://", "https://")):
+            raise GymError(f"--model-url must start with http:// or https://, and is {url!r}.")
+    if len({url.rstrip("/").removesuffix("/v1") for url in urls}) < len(urls):
+        raise GymError("--model-url names a server twice. Give each replica once.")
+    if settings.engine == "transformers":
+        raise GymError("--model-url names a running server. Drop it or --engine transformers.")
+    if settings.vllm_args:
+        raise GymError("vllm_args cannot change a running vLLM. Drop them or --model-url.")
+    if settings.replicas > 1:
+        raise GymError("--replicas is for engines that we start. List running ones in --model-url.")

@@ -1,0 +1,60 @@
+"""Weight updates, and the routes of vLLM's that a trainer calls."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from forkgym.errors import BadRequest
+from forkgym_servers.api.bodies import Body, Text
+from forkgym_servers.api.replies import JsonReply, service_of
+from forkgym_servers.model.passthrough import ROUTES
+from forkgym_servers.model.service import Model
+
+router = APIRouter(tags=["weights"])
+
+
+class Update(Body):
+    version: int = Field(ge=0, lt=2**53, strict=True, description="Higher than the last one.")
+    path: Text | None = Field(
+        default=None,
+        max_length=4000,
+        description="A folder of weights or a LoRA adapter. Leave it out if you loaded them.",
+    )
+
+
+@router.get("/v1/weights")
+async def current(request: Request) -> Response:
+    """The current version, where it came from, and which replicas serve it."""
+    return JsonReply(await _model(request).describe())
+
+
+@router.post("/v1/weights")
+async def update(request: Request, body: Update) -> Response:
+    """Switch every replica to new weights. Running turns wait, and go on under them."""
+    model = _model(request)
+    await asyncio.shield((await model.weights()).update(body.version, body.path))
+    return JsonReply(await model.describe())
+
+
+async def forward(request: Request, replica: Annotated[int | None, Query(ge=0)] = None) -> Response:
+    """vLLM's route of this name, on every replica or on the one given."""
+    passthrough = await _model(request).passthrough()
+    query = [pair for pair in request.query_params.multi_items() if pair[0] != "replica"]
+    route, body = request.url.path.rpartition("/")[2], await request.body()
+    reply = await asyncio.shield(passthrough.forward(request.method, route, query, body, replica))
+    if isinstance(reply.body, str):
+        return Response(reply.body, reply.status)
+    return JsonReply(reply.body, reply.status)
+
+
+def _model(request: Request) -> Model:
+    if (model := service_of(request).model) is None:
+        raise BadRequest("This service has no model. Start it without --no-model.", code="no_model")
+    return model
+
+
+for method, routes in ROUTES.items():
+    for name in routes:
+        router.add_api_route(f"/{name}", forward, methods=[method], name=name)
