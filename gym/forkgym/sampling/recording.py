@@ -8,7 +8,7 @@ from typing import Any
 
 from forkgym.episode import Failure, State
 from forkgym.errors import BadRequest, Conflict, GymError
-from forkgym.policy.calls import Context, sequences
+from forkgym.policy.calls import Call, Context, sequences
 from forkgym.policy.engine import ContextOverflow, Generation, Sampling
 from forkgym.policy.history import Messages, Prompter
 from forkgym.policy.threads import Exchange, Threads
@@ -18,6 +18,11 @@ from forkgym.sampling.linear import record
 from forkgym.sampling.settings import RecordingSettings
 
 MAX_TOKENS = 1 << 23
+NEVER_ANSWERED: Failure = {
+    "kind": "engine_timeout",
+    "message": "The agent stopped waiting before any of its calls was answered. Check that the "
+    "engine is running, lower the concurrency, or raise the agent's timeout.",
+}
 
 
 class Recording:
@@ -28,9 +33,11 @@ class Recording:
         self.threads = Threads()
         self._first = first
         self._inherited = 0
+        self._tips: set[Call] = set()
         self._tokens = 0
         self._unanswered: dict[Hashable, Failure] = {}
-        self._overflowed = self._finished = False
+        self._ending = "closed"  # What the latest request makes of an episode that is not done.
+        self._finished = False
 
     def fork(self, episode_id: str) -> Recording:
         """The fork's agent can go on from any call so far. Only the original trains on those."""
@@ -38,28 +45,25 @@ class Recording:
         twin.session = f"{self.session.partition('/')[0]}/{episode_id}"
         twin.threads = Threads(self.threads.exchanges)
         twin._inherited = len(twin.threads.exchanges)
+        twin._unanswered = dict(self._unanswered)
         return twin
 
-    def check_open(self) -> None:
-        if self._finished:
-            raise Conflict(
-                f"The rollout of episode {self._first.episode_id} has been taken, so it records no "
-                "more calls. Let the agent finish first, or reset a new episode.",
-                code="episode_ended",
-            )
-        if self._tokens >= MAX_TOKENS:
-            raise BadRequest(
-                f"This episode has recorded {self._tokens} tokens, which is its limit. Take its "
-                "rollout, and give each episode an agent of its own.",
-                code="recording_full",
-            )
+    def begin(self) -> None:
+        """A request has arrived."""
+        self._check_open()
+        self._ending = "timeout"
 
     def add(self, request: Hashable, exchange: Exchange) -> None:
-        self.check_open()
+        self._check_open()
         self.threads.add(exchange)
-        self._tokens += len(exchange.call.context.given) + len(exchange.call.sampled)
+        call, parent = exchange.call, exchange.call.context.parent
+        if parent and parent in self._tips:  # Any other call makes a sequence of its own.
+            self._tips.remove(parent)
+            self._tokens -= parent.end
+        self._tips.add(call)
+        self._tokens += call.end
         self._unanswered.pop(request, None)
-        self._overflowed = False
+        self._ending = "closed"
 
     def refused(self, request: Hashable, error: Exception) -> None:
         """If the service is to blame, the rollout fails unless `request` is answered later."""
@@ -69,22 +73,41 @@ class Recording:
             self._unanswered[request] = {"kind": "internal_error", "message": repr(error)}
         elif error.status >= 500 or error.status == 429:
             self._unanswered[request] = {"kind": error.code, "message": str(error)}
-        elif error.code == ContextOverflow.code:
-            self._overflowed = True
+        elif error.code != "client_left":
+            self._ending = "context_length" if error.code == ContextOverflow.code else "closed"
 
     def finish(self, last: State) -> Rollout:
         """Stop recording. `last` is the episode's final state."""
         self._finished = True
         own = self.threads.exchanges[self._inherited :]
         stop_reason = last.stop_reason or "closed"
+        if stop_reason == "closed":
+            stop_reason = self._ending
+        failure = next(iter(self._unanswered.values()), None)
+        if stop_reason == "timeout" and not own:
+            failure = failure or NEVER_ANSWERED
         return record(
             self._first,
             last,
             own[-1].conversation() if own else [],
             sequences([exchange.call for exchange in own]),
-            "context_length" if self._overflowed and stop_reason == "closed" else stop_reason,
-            next(iter(self._unanswered.values()), None),
+            stop_reason,
+            failure,
         )
+
+    def _check_open(self) -> None:
+        if self._finished:
+            raise Conflict(
+                f"The rollout of episode {self._first.episode_id} has been taken, so it records no "
+                "more calls. Let the agent finish first, or reset a new episode.",
+                code="episode_ended",
+            )
+        if self._tokens >= MAX_TOKENS:
+            raise BadRequest(
+                f"This episode has {self._tokens} tokens in its sequences, which is its limit. "
+                "Take its rollout, and give each episode an agent of its own.",
+                code="recording_full",
+            )
 
 
 class RecordedCall:

@@ -80,7 +80,7 @@ async def _answer(
     request: Request, episode_id: str, handler: Callable[[RecordedCall], Awaitable[Response]]
 ) -> Response:
     _, recording = _recorded(request, episode_id)
-    recording.check_open()
+    recording.begin()
     digest = hashlib.sha256(await request.body()).digest()
     try:
         _, engine = await chat.ready_model(request)
