@@ -103,6 +103,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
         after: int | None = None,
+        generation_prompt: bool = True,
     ) -> Prompt:
         """The messages and the generation prompt, as the chat template writes them.
 
@@ -113,7 +114,9 @@ class Tokenizer:
         messages = shield([_with_text_content(message) for message in messages])
         tools, variables = shield(tools), shield(chat_template_kwargs or {})
         if after is None:
-            markup = self._template.render(messages, tools, variables)
+            markup = self._template.render(
+                messages, tools, variables, generation_prompt=generation_prompt
+            )
         else:
             for message in messages:
                 self._check_shown(message["role"], tools, variables)

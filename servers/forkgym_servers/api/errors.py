@@ -19,13 +19,22 @@ log = logging.getLogger("forkgym")
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def error_reply(error: GymError) -> Response:
+def error_body(error: GymError) -> dict[str, str]:
     kind = TYPES.get(
         error.status, "invalid_request_error" if error.status < 500 else "server_error"
     )
     message = str(error).encode(errors="replace").decode()
+    return {"message": message, "type": kind, "code": error.code}
+
+
+def logged_bug(scope: Scope, bug: Exception) -> GymError:
+    log.error("%s failed.", scope.get("path"), exc_info=bug)
+    return GymError(f"An internal error: {bug!r}. The service's log has the details.")
+
+
+def error_reply(error: GymError) -> Response:
     return JsonReply(
-        {"error": {"message": message, "type": kind, "code": error.code}},
+        {"error": error_body(error)},
         status_code=error.status,
         headers={"Retry-After": "1"} if error.status in (429, 503) else None,
     )
@@ -83,7 +92,6 @@ class LastResort:
         except asyncio.CancelledError:
             error: GymError = Unavailable("The service is stopping.")
         except Exception as bug:
-            log.exception("%s failed.", scope.get("path"))
-            error = GymError(f"An internal error: {bug!r}. The service's log has the details.")
+            error = logged_bug(scope, bug)
         if not started:
             await error_reply(error)(scope, receive, send)

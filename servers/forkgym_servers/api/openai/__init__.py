@@ -1,0 +1,1 @@
+"""What the routes in OpenAI's shapes share: their bodies, and the writing of their replies."""

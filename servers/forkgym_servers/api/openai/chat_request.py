@@ -1,0 +1,85 @@
+"""The body of a chat completion, and what it means for the template and the engine."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from forkgym.policy.engine import Sampling
+from forkgym_servers.api.openai.options import MAX_TOP_LOGPROBS, ChoiceOptions
+
+
+class Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(BaseModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Part(BaseModel):
+    type: str
+    text: str = ""
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    reasoning_content: str | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates know no developer role, test for keys, and want arguments as objects."""
+        message = {key: value for key, value in self.model_dump().items() if value}
+        if self.role == "developer":
+            message["role"] = "system"
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = _parsed(call["function"]["arguments"])
+        return message
+
+
+class ChatRequest(ChoiceOptions):
+    turned_off = ChoiceOptions.turned_off | {
+        "response_format": {"type": "text"},
+        "modalities": ["text"],
+    }
+
+    messages: list[Message] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.logprobs or self.top_logprobs)
+
+    def samplings(self, max_model_len: int) -> list[Sampling]:
+        """One for each choice."""
+        max_tokens = self.max_completion_tokens or self.max_tokens or max_model_len
+        return [
+            self.sampling(choice, max_tokens, top_logprobs=self.top_logprobs or 0)
+            for choice in range(self.n or 1)
+        ]
+
+    def unknown_options(self) -> dict[str, Any]:
+        forced = self.tool_choice not in ("auto", "none")
+        return super().unknown_options() | ({"tool_choice": self.tool_choice} if forced else {})
+
+
+def _parsed(arguments: str | dict[str, Any]) -> Any:
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments

@@ -1,0 +1,141 @@
+"""The body of a call to the Responses API, and the chat completion that it stands for."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Discriminator, Field, Tag, field_validator
+
+from forkgym.errors import BadRequest
+from forkgym_servers.api.openai.chat_request import ChatRequest, Part
+from forkgym_servers.api.openai.options import Options
+
+TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+
+
+class MessageItem(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[Part]
+
+
+class ReasoningItem(BaseModel):
+    content: list[Part] | None = None
+    summary: list[Part] | None = None
+
+
+class CallItem(BaseModel):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class OutputItem(BaseModel):
+    call_id: str
+    output: str | list[Part]
+
+
+def _kind(item: Any) -> Any:
+    return (item.get("type") or "message") if isinstance(item, dict) else None
+
+
+Item = Annotated[
+    Annotated[MessageItem, Tag("message")]
+    | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[CallItem, Tag("function_call")]
+    | Annotated[OutputItem, Tag("function_call_output")],
+    Discriminator(
+        _kind,
+        custom_error_type="item_type",
+        custom_error_message="Must be a message, reasoning, function_call or function_call_output",
+    ),
+]
+
+
+class ResponseRequest(Options):
+    turned_off = Options.turned_off | {
+        "background": False,
+        "include": [],
+        "reasoning": {},
+        "text": {"format": {"type": "text"}},
+        "top_logprobs": 0,
+        "truncation": "disabled",
+    }
+
+    input: list[Item] = Field(min_length=1, description="Or a text, which is one user message.")
+    instructions: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    max_output_tokens: int | None = Field(default=None, ge=1)
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+    def as_chat(self) -> ChatRequest:
+        if self.unknown_options().get("previous_response_id"):
+            raise BadRequest(
+                "Responses are not stored, so previous_response_id cannot work. Send the earlier "
+                "items in input.",
+                code="unsupported_parameter",
+            )
+        self.refuse_unsupported()
+        shared = {*Options.model_fields, "tool_choice", "parallel_tool_calls"}
+        return ChatRequest(
+            messages=self._messages(),
+            tools=[_chat_tool(tool) for tool in self.tools or ()],
+            chat_template_kwargs=self.chat_template_kwargs,
+            max_tokens=self.max_output_tokens,
+            **self.model_dump(include=shared),
+        )
+
+    def _messages(self) -> list[Any]:
+        """A turn's reasoning, text and calls are separate items, but one chat message."""
+        messages: list[dict[str, Any]] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+
+        def turn(*without: str) -> dict[str, Any]:
+            last = messages[-1] if messages else {}
+            if last.get("role") != "assistant" or not last.keys().isdisjoint(without):
+                messages.append({"role": "assistant"})
+            return messages[-1]
+
+        for item in self.input:
+            if isinstance(item, ReasoningItem):
+                thought = _text(item.content or item.summary or "")
+                turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+            elif isinstance(item, CallItem):
+                function = {"name": item.name, "arguments": item.arguments}
+                call = {"id": item.call_id, "function": function}
+                turn().setdefault("tool_calls", []).append(call)
+            elif isinstance(item, OutputItem):
+                output = _text(item.output)
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
+            elif item.role == "assistant":
+                turn("content")["content"] = _text(item.content)
+            else:
+                messages.append({"role": item.role, "content": _text(item.content)})
+        return messages
+
+
+def _text(content: str | list[Part]) -> str:
+    if isinstance(content, str):
+        return content
+    if any(part.type not in TEXT_PARTS for part in content):
+        raise BadRequest("An item's content must be text or text parts. Remove the others.")
+    return "\n".join(part.text for part in content)
+
+
+def _chat_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if tool.get("type") != "function":
+        raise BadRequest(
+            "Only tools of the type 'function' are supported. Remove the others.",
+            code="unsupported_parameter",
+        )
+    if not isinstance(tool.get("name"), str):
+        raise BadRequest('A tool has no name. Write it as {"type": "function", "name": ...}.')
+    keys = ("name", "description", "parameters")
+    return {"type": "function", "function": {k: tool[k] for k in keys if tool.get(k) is not None}}
