@@ -4,7 +4,18 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from forkgym_servers.api import chat, episodes, errors, health, recording, runs, weights
+from forkgym_servers.api import (
+    chat,
+    completions,
+    episodes,
+    errors,
+    health,
+    recording,
+    responses,
+    runs,
+    tokens,
+    weights,
+)
 from forkgym_servers.api.access import Access
 from forkgym_servers.api.idempotency import Replies
 from forkgym_servers.service import Service
@@ -13,7 +24,17 @@ from forkgym_servers.service import Service
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="forkgym", version=version("forkgym"), redoc_url=None)
     app.state.service, app.state.model, app.state.replies = service, service.model, Replies()
-    for routes in (episodes, runs, chat, recording, weights, health):
+    for routes in (
+        episodes,
+        runs,
+        chat,
+        completions,
+        responses,
+        tokens,
+        recording,
+        weights,
+        health,
+    ):
         app.include_router(routes.router)
     errors.install(app)
     key = service.settings.api_key
