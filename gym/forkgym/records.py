@@ -47,6 +47,8 @@ class Rollout(TypedDict):
     advantage: float
     stop_reason: str
     failure: Failure | None
+    has_tokens: bool
+    """False if there is nothing to train on, as when a hosted model or the reference played."""
     sequences: list[TokenSequence]
 
 

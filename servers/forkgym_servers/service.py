@@ -16,12 +16,15 @@ from forkgym.hosting.live import LiveEpisode
 from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import EnvironmentSettings, ServedEnvironment
 from forkgym.policy.engine import Engine
+from forkgym.policy.hosted import HostedModel
 from forkgym.runs.manager import Runs
 from forkgym.runs.settings import RunRequest
 from forkgym.runs.store import Store
+from forkgym.sampling.hosted import check_needs_no_tokens
 from forkgym.sampling.recording import Recording
 from forkgym.validation import validated
 from forkgym_servers.model.service import Model
+from forkgym_servers.model.settings import check_settings
 from forkgym_servers.settings import Settings
 
 log = logging.getLogger("forkgym")
@@ -51,7 +54,12 @@ class Service:
         self.settings = settings
         self.envs = load_environments(specs, settings)
         self.model = None
-        if not settings.no_model:  # Unless told otherwise, share the user's Hugging Face cache.
+        self.hosted = None
+        if settings.engine == "openai" and not settings.no_model:
+            check_settings(settings)
+            key = settings.model_api_key and settings.model_api_key.get_secret_value()
+            self.hosted = HostedModel(settings.model_urls()[0], str(settings.model), key or None)
+        elif not settings.no_model:  # Unless told otherwise, share the user's Hugging Face cache.
             cache_dir = settings.cache_dir if "cache_dir" in settings.model_fields_set else None
             self.model = Model(
                 settings,
@@ -76,6 +84,8 @@ class Service:
             if self.model:
                 stack.push_async_callback(self.model.stop)
                 await self.model.start()
+            if self.hosted:
+                stack.push_async_callback(self.hosted.close)
             stack.push_async_callback(self._close_episodes)
             self.runs = Runs(store, self.pool, self._engine)
             stack.push_async_callback(self.runs.stop)
@@ -98,7 +108,9 @@ class Service:
     async def start_run(self, asked: Mapping[str, Any]) -> str:
         request = validated(RunRequest, self.settings.run_defaults() | dict(asked))
         env = self.env(request.env)
-        if request.policy == "model" and self.model is None:
+        if request.policy == "model" and self.hosted:
+            check_needs_no_tokens(request)
+        elif request.policy == "model" and self.model is None:
             raise BadRequest(
                 "This service was started with --no-model. Use the policy 'reference', or start "
                 "it with a model.",
@@ -106,7 +118,9 @@ class Service:
             )
         return await self.runs.start(env, request)
 
-    async def _engine(self) -> Engine:
+    async def _engine(self) -> Engine | HostedModel:
+        if self.hosted:
+            return self.hosted
         assert self.model, "start_run() checks this"
         return await self.model.engine()
 

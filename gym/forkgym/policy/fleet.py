@@ -18,12 +18,11 @@ from forkgym.policy.connection import Transient
 from forkgym.policy.engine import Generation, Routes, Sampling, reply_room
 from forkgym.policy.pieces import cut, followed_by, joined, stop_length
 from forkgym.policy.replica import Replica
+from forkgym.policy.retries import Retries
 
 if TYPE_CHECKING:
     from forkgym.policy.tokenizer import Tokenizer
 
-RETRY_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0)
-LONGEST_RETRY_AFTER = 120.0
 LONGEST_PAUSE = 3600.0
 MAX_WAITING = 65536
 MAX_SESSIONS = 65536
@@ -102,9 +101,9 @@ class Fleet:
     async def _turn(
         self, prompt_ids: Sequence[int], sampling: Sampling, session: str, stream: bool
     ) -> AsyncGenerator[Generation, None]:
-        """A call that is cut short goes on from its last token, under the weights there are then."""
+        """A call that is cut short goes on from its last token, under the current weights."""
         turn = _Turn(self.tokenizer, sampling, reply_room(prompt_ids, sampling, self.max_model_len))
-        delays = iter(RETRY_DELAYS)
+        retries = Retries()
         failed = None
         while True:
             await self.wait_until(lambda: self.open)
@@ -126,11 +125,8 @@ class Fleet:
                 if holds_made == self._holds_made and len(turn.token_ids) == before:
                     raise replica.backend.gave_up()
             except Transient as error:
-                if (delay := next(delays, None)) is None or error.retry_after > LONGEST_RETRY_AFTER:
-                    raise
                 failed = replica
-                with off_the_clock():
-                    await asyncio.sleep(max(delay * random.uniform(1, 1.5), error.retry_after))
+                await retries.wait(error)
 
     def _place(self, session: str, failed: Replica | None) -> Replica:
         """Where the session's family has been, or else the replica with the fewest calls."""
@@ -170,7 +166,7 @@ class _Turn:
             # The same seed would draw the numbers again that chose the first tokens.
             seed=None if seed is None else random.Random(f"{seed}/{count}").getrandbits(53),
             prompt_logprobs=False,
-            routes_from=routes and routes.start + routes.shape[0],
+            routes_from=routes.start + routes.shape[0] if routes else None,
         )
 
     def add(self, piece: Generation, version: int, *, resumed: bool) -> Generation:

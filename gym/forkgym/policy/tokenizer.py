@@ -111,7 +111,7 @@ class Tokenizer:
         whatever it takes to close the reply, then the messages.
         """
         shield = self._vocabulary.shield
-        messages = shield([_with_text_content(message) for message in messages])
+        messages = shield([with_text_content(message) for message in messages])
         tools, variables = shield(tools), shield(chat_template_kwargs or {})
         if after is None:
             markup = self._template.render(
@@ -165,12 +165,15 @@ class Tokenizer:
             self._shown_roles.add(role)
 
 
-def _with_text_content(message: Mapping[str, Any]) -> dict[str, Any]:
+def with_text_content(message: Mapping[str, Any]) -> dict[str, Any]:
     """Templates differ on parts and on None, and some render either as nothing."""
     content = message.get("content") or ""
     if not isinstance(content, str):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise BadRequest("A message's content must be text or text parts. Remove the others.")
+            raise BadRequest(
+                "A message's content must be text or text parts, as this engine takes tokens. "
+                "Only a hosted model, with --engine openai, can be shown images."
+            )
         content = "\n".join(part["text"] for part in content)
     return {**message, "content": content}
 

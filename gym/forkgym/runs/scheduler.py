@@ -12,15 +12,17 @@ from forkgym.errors import GymError
 from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import ServedEnvironment
 from forkgym.policy.engine import Engine
+from forkgym.policy.hosted import HostedModel
 from forkgym.records import Rollout
 from forkgym.runs.journal import Journal
 from forkgym.runs.settings import RunRequest
 from forkgym.sampling.advantages import centered
+from forkgym.sampling.hosted import HostedPlayer
 from forkgym.sampling.linear import play
 from forkgym.sampling.players import ModelPlayer, Player, ReferencePlayer
 from forkgym.sampling.seeds import derive
 
-EngineSource = Callable[[], Awaitable[Engine]]
+EngineSource = Callable[[], Awaitable[Engine | HostedModel]]
 
 RETRY_DELAYS = (0.2, 1.0)
 MAX_FAILED_GROUPS_IN_A_ROW = 32
@@ -83,7 +85,9 @@ class Scheduler:
         split, task = assignment.split, assignment.task
         async with self._pool.borrowed(self._env, split, task, request.seed + index) as episode:
             player: Player
-            if engine:
+            if isinstance(engine, HostedModel):
+                player = HostedPlayer(engine, settings, episode.tools)
+            elif engine:
                 player = ModelPlayer(engine, settings, episode.tools, session=episode.id)
             else:
                 player = ReferencePlayer(assignment.solution or ())

@@ -68,6 +68,7 @@ def record(
         "advantage": 0.0,
         "stop_reason": stop_reason,
         "failure": failure,
+        "has_tokens": bool(sequences),
         "sequences": sequences,
     }
 

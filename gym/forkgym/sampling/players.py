@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from forkgym.environment import Action, Message
 from forkgym.episode import message_from
 from forkgym.policy.engine import ContextOverflow, Engine, Sampling
+from forkgym.policy.tokenizer import with_text_content
 from forkgym.policy.transcript import Transcript
 from forkgym.records import TokenSequence
 from forkgym.sampling.seeds import derive
@@ -50,7 +51,8 @@ class ModelPlayer:
     def see(self, observation: list[Message]) -> list[Message]:
         if self._turn and (limit := self._settings.max_observation_tokens):
             clip = self._engine.tokenizer.clip
-            observation = [m | {"content": clip(m["content"], limit)} for m in observation]
+            texts = map(with_text_content, observation)
+            observation = [m | {"content": clip(m["content"], limit)} for m in texts]
         self._unread = observation  # Tokenized only if another turn follows.
         return observation
 

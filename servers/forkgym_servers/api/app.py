@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from forkgym_servers.api import (
     chat,
@@ -10,6 +10,7 @@ from forkgym_servers.api import (
     episodes,
     errors,
     health,
+    hosted,
     recording,
     responses,
     runs,
@@ -24,18 +25,14 @@ from forkgym_servers.service import Service
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="forkgym", version=version("forkgym"), redoc_url=None)
     app.state.service, app.state.model, app.state.replies = service, service.model, Replies()
-    for routes in (
-        episodes,
-        runs,
-        chat,
-        completions,
-        responses,
-        tokens,
-        recording,
-        weights,
-        health,
-    ):
+    for routes in (episodes, runs, health):
         app.include_router(routes.router)
+    if service.hosted:
+        app.include_router(hosted.router)
+    # With a hosted model, what is left of these needs tokens or weights and is refused.
+    guards = [Depends(hosted.refuse)] if service.hosted else []
+    for routes in (chat, completions, responses, tokens, recording, weights):
+        app.include_router(routes.router, dependencies=guards, include_in_schema=not guards)
     errors.install(app)
     key = service.settings.api_key
     app.add_middleware(Access, api_key=key.get_secret_value() if key else None)

@@ -17,6 +17,6 @@ async def readyz(request: Request) -> Response:
     """200 once every environment and the model are ready, and 503 until then."""
     service = service_of(request)
     envs = {name: "ready" if env.ready else "loading" for name, env in service.envs.items()}
-    model = service.model.status if service.model else None
+    model = service.model.status if service.model else "ready" if service.hosted else None
     ready = {*envs.values(), model or "ready"} == {"ready"}
     return JsonReply({"ready": ready, "envs": envs, "model": model}, 200 if ready else 503)

@@ -10,7 +10,7 @@ from forkgym_servers.cli.terminal import messages, run_until_signal
 from forkgym_servers.settings import ServiceSettings, Settings
 
 
-@with_settings(Service=ServiceSettings.model_fields)
+@with_settings(Service=[*ServiceSettings.model_fields, "routed_experts"])
 def serve(
     envs: Annotated[
         list[str], typer.Argument(metavar="ENV...", help="Built-in names, or .py files.")

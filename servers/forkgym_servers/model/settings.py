@@ -15,7 +15,7 @@ class ModelSettings(BaseModel):
         default=None,
         description="A Hugging Face name or a folder. Default: Qwen3-8B on a GPU, else SmolLM2.",
     )
-    engine: Literal["auto", "vllm", "transformers", "sglang"] = Field(
+    engine: Literal["auto", "vllm", "transformers", "sglang", "openai"] = Field(
         default="auto",
         description="What runs the model. auto is vLLM where it can run, else transformers.",
     )
@@ -51,6 +51,10 @@ class ModelSettings(BaseModel):
 def check_settings(settings: ModelSettings) -> None:
     """Refuse settings that cannot work together."""
     check_vllm_args(settings.vllm_args)
+    if settings.engine == "openai" and not (len(settings.model_urls()) == 1 and settings.model):
+        raise GymError(
+            "--engine openai needs one --model-url and --model, as the provider names it."
+        )
     if not (urls := settings.model_urls()):
         if settings.engine == "sglang":
             raise GymError("forkgym does not start SGLang. Name a running one with --model-url.")

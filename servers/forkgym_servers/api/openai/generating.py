@@ -90,7 +90,7 @@ async def answer(
 
     generations: dict[int, Generation] = {}
     try:
-        await _together(request.receive, generate, len(jobs))
+        await together(request.receive, generate, len(jobs))
         return JsonReply(writer.whole([generations[index] for index in range(len(jobs))]))
     except Exception as error:
         on_error(error)
@@ -138,7 +138,7 @@ class EventStream(Response):
             raise EngineError("The engine's stream ended before the reply did. Try again.")
 
         try:
-            await _together(receive, relay, len(self._jobs))
+            await together(receive, relay, len(self._jobs))
             ending = list(self._writer.closing())
         except Exception as error:
             self._on_error(error)
@@ -181,7 +181,7 @@ def event(data: Json) -> bytes:
     return b"data: %s\n\n" % orjson.dumps(data)
 
 
-async def _together(
+async def together(
     receive: Receive, work: Callable[[int], Coroutine[Any, Any, None]], count: int
 ) -> None:
     """All the choices at once. One that fails, or the client leaving, stops the others."""

@@ -1,0 +1,70 @@
+"""The model routes of a service whose model is hosted elsewhere."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from forkgym.errors import BadRequest, GymError
+from forkgym.policy.hosted import HostedModel
+from forkgym_servers.api.errors import error_body
+from forkgym_servers.api.openai.generating import DONE, event, together
+from forkgym_servers.api.replies import JsonReply, service_of
+
+router = APIRouter(tags=["model"])
+
+T = TypeVar("T")
+
+
+@router.get("/v1/models")
+async def hosted_models(request: Request) -> Response:
+    """The one model that this service uses."""
+    entry = {"id": _model(request).name, "object": "model", "created": 0, "owned_by": "forkgym"}
+    return JsonReply({"object": "list", "data": [entry]})
+
+
+@router.post("/v1/chat/completions")
+async def hosted_chat_completions(body: dict[str, Any], request: Request) -> Response:
+    """Pass a conversation to the provider, images and unknown options included."""
+    if not body.get("stream"):
+        return JsonReply(await _while_connected(request, _model(request).chat(body)))
+    events = _model(request).chat_stream(body)
+    first = await _while_connected(request, anext(events))  # An error here still has a status.
+    return StreamingResponse(_relay(first, events), media_type="text/event-stream")
+
+
+async def refuse(request: Request) -> None:
+    """For the routes that need a model's tokens or weights."""
+    raise BadRequest(
+        f"{request.url.path} needs tokens or weights, which a hosted model does not give. Use "
+        "/v1/chat/completions, or another --engine.",
+        code="no_tokens",
+    )
+
+
+def _model(request: Request) -> HostedModel:
+    model = service_of(request).hosted
+    assert model, "These routes are served only with one."
+    return model
+
+
+async def _relay(first: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    async with contextlib.aclosing(rest):
+        yield first
+        try:
+            async for later in rest:
+                yield later
+        except GymError as error:
+            yield event({"error": error_body(error)}) + DONE
+
+
+async def _while_connected(request: Request, work: Awaitable[T]) -> T:
+    results = []
+
+    async def run(_: int) -> None:
+        results.append(await work)
+
+    await together(request.receive, run, 1)
+    return results[0]
