@@ -145,9 +145,9 @@ class Server:
 
 
 @web.middleware
-async def _errors(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except (GymError, ValidationError) as error:
         status = error.status if isinstance(error, GymError) else 400
         return web.json_response(_error_body(error, status), status=status)
