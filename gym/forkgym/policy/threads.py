@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,11 @@ class Exchange:
         exchanges = [self]
         while parent := exchanges[-1].parent:
             exchanges.append(parent)
-        return [dict(message) for exchange in exchanges[::-1] for message in exchange.messages]
+        return [
+            _as_in_a_rollout(message)
+            for exchange in exchanges[::-1]
+            for message in exchange.messages
+        ]
 
 
 class Threads:
@@ -55,6 +60,16 @@ class Threads:
                     best, best_rank = exchange, rank
                 pending += [(later, end, known_ids) for later in self._following.get(exchange, ())]
         return best, best_rank[0]
+
+
+def _as_in_a_rollout(message: Mapping[str, Any]) -> dict[str, Any]:
+    """With content and arguments as text, and no half emoji, which UTF-8 cannot hold."""
+    text = json.dumps({**message, "content": text_of(message)}, ensure_ascii=False)
+    plain: dict[str, Any] = json.loads(text.encode(errors="replace"))
+    for function in (call["function"] for call in plain.get("tool_calls", ())):
+        if not isinstance(arguments := function.get("arguments", ""), str):
+            function["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    return plain
 
 
 def _is_echo(sent: Mapping[str, Any], known: Mapping[str, Any]) -> bool:

@@ -14,8 +14,11 @@ from forkgym.sampling.settings import RecordingSettings
 from forkgym.validation import validated
 from forkgym_servers.api import chat
 from forkgym_servers.api.access import AGENTS, agent_key
+from forkgym_servers.api.openai.chat_request import ChatRequest
+from forkgym_servers.api.openai.generating import ready_model
+from forkgym_servers.api.openai.response_request import ResponseRequest
 from forkgym_servers.api.replies import JsonReply, service_of
-from forkgym_servers.model.chat_request import ChatRequest
+from forkgym_servers.api.responses import complete_response
 
 router = APIRouter(tags=["agents"])
 
@@ -32,7 +35,11 @@ async def record(
     service = service_of(request)
     episode = service.pool.get(episode_id)
     if service.model is None:
-        raise BadRequest("This service has no model. Start it without --no-model.", code="no_model")
+        raise BadRequest(
+            "Recording needs a model that gives tokens. Start the service without --no-model and "
+            "without --engine openai.",
+            code="no_model",
+        )
     asked = body.model_dump(exclude_unset=True)
     if episode not in service.recordings:
         defaults = service.settings.model_dump(include=set(RecordingSettings.model_fields))
@@ -70,6 +77,12 @@ async def chat_completions(request: Request, episode_id: str, body: ChatRequest)
     return await _answer(request, episode_id, lambda call: chat.complete_chat(request, body, call))
 
 
+@router.post(BASE + "/responses")
+async def responses(request: Request, episode_id: str, body: ResponseRequest) -> Response:
+    """A response that becomes a part of the episode's rollout."""
+    return await _answer(request, episode_id, lambda call: complete_response(request, body, call))
+
+
 @router.get(BASE + "/models")
 async def models(request: Request, episode_id: str) -> Any:
     _recorded(request, episode_id)
@@ -83,7 +96,7 @@ async def _answer(
     recording.begin()
     digest = hashlib.sha256(await request.body()).digest()
     try:
-        _, engine = await chat.ready_model(request)
+        _, engine = await ready_model(request)
         return await handler(RecordedCall(recording, engine.tokenizer, digest))
     except Exception as error:
         recording.refused(digest, error)
