@@ -107,7 +107,7 @@ class Vocabulary:
         text = self.decode([token, token])[len(self.decode([token])) :]
         if "\ufffd" not in text + self.decode([token]):
             return text.encode()
-        name = self._backend.id_to_token(token)
+        name = self._backend.id_to_token(token) or ""
         if byte := BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
         alphabet = _byte_alphabet()
