@@ -272,6 +272,9 @@ def test_a_real_model_plays_the_same_when_another_service_hosts_it(tmp_path):
     assert has_tokens and direct[1]["content"]
 
 
-def test_the_url_and_the_name_are_needed():
+def test_settings_that_cannot_work_are_refused():
     with pytest.raises(GymError, match="--model-url and --model"):
         Service([str(COUNTER)], Settings(engine="openai"))
+    named = {"engine": "openai", "model_url": "http://127.0.0.1:1", "model": "big"}
+    with pytest.raises(GymError, match="Drop --max-model-len"):
+        Service([str(COUNTER)], Settings(**named, max_model_len=99))

@@ -21,7 +21,7 @@ class ModelSettings(BaseModel):
     )
     model_url: str | None = Field(
         default=None,
-        description="A running engine, or replicas with commas between. --model names the tokenizer.",
+        description="A running engine, or several with commas. --model then names the tokenizer.",
     )
     model_api_key: SecretStr | None = Field(
         default=None, description="The key that the server at --model-url asks for."
@@ -55,6 +55,8 @@ def check_settings(settings: ModelSettings) -> None:
         raise GymError(
             "--engine openai needs one --model-url and --model, as the provider names it."
         )
+    if settings.engine == "openai" and settings.max_model_len:
+        raise GymError("forkgym cannot count a hosted model's tokens. Drop --max-model-len.")
     if not (urls := settings.model_urls()):
         if settings.engine == "sglang":
             raise GymError("forkgym does not start SGLang. Name a running one with --model-url.")
