@@ -270,6 +270,30 @@ async def test_routes_are_the_routers_in_a_batch_and_from_the_cache(
     assert (routes(tail) == routes(second)[600:]).all()
 
 
+async def test_routes_stay_those_that_were_sampled_with_when_the_weights_change(
+    tiny_model, tmp_path_factory
+):
+    config = {"num_local_experts": 8, "num_experts_per_tok": 3}
+    old, new = (
+        save_tiny_model(tmp_path_factory.mktemp("moe"), tiny_model, "granitemoe", seed, **config)
+        for seed in (0, 1)
+    )
+    async with serving(old, tmp_path_factory, record_routes=True) as client:
+        call = await client.under_way(3000)
+        await client.post("/pause?mode=keep")
+        request = client.batcher.running[0]
+        read = len(request.token_ids) - 1
+        (await client.reload(new)).raise_for_status()
+        await client.post("/resume")
+        await until(lambda: len(request.token_ids) > read + 5)
+        await client.post("/pause?mode=abort")
+        token_ids, rows = PROMPT + (await call)["token_ids"][:-1], routes(await call)
+        await client.post("/resume")
+        again = await client.complete(token_ids[:read], max_tokens=1)
+    assert_routed_as_in_transformers(old, token_ids[:read], rows[:read])
+    assert_routed_as_in_transformers(new, token_ids, np.concatenate([routes(again), rows[read:]]))
+
+
 def test_a_dense_model_cannot_record_routes(tiny_model):
     with pytest.raises(GymError, match="qwen3 model has no experts"):
         Server(str(tiny_model), "tiny", 4000, record_routes=True)
