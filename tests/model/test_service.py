@@ -4,6 +4,7 @@ import re
 import shutil
 import socket
 import stat
+import sys
 from pathlib import Path
 
 import psutil
@@ -84,6 +85,42 @@ async def test_an_engine_loads_serves_privately_and_is_restarted_when_it_dies(
         assert await engine.generate([5], Sampling(max_tokens=3, seed=0), session="") == reply
         assert re.search(r"died \(killed.*logs/model-\d+\.log", caplog.text)
     assert not folder.exists()
+
+
+LISTS_A_MODEL = """
+import http.server, json, socketserver, sys
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": [{"id": sys.argv[2], "max_model_len": 9}]}).encode())
+
+socketserver.UnixStreamServer(sys.argv[1], Handler).serve_forever()
+"""
+
+
+async def test_replicas_that_keep_dying_are_given_up_one_by_one(started, tiny_model, monkeypatch):
+    def command(*_, socket, name, **__):
+        return [sys.executable, "-c", LISTS_A_MODEL, str(socket), name]
+
+    async def kill_once_serving(index):
+        while not (await model.describe())["replicas"][index]["serving"]:
+            await asyncio.sleep(0.01)
+        for process in model.processes():
+            if process.cmdline()[1:2] == ["-c"] and f"engine-{index}" in process.cmdline()[3]:
+                process.kill()
+        while model.status != "failed" and (await model.describe())["replicas"][index]["serving"]:
+            await asyncio.sleep(0.01)
+
+    monkeypatch.setattr(commands, "engine_command", command)
+    async with started(model=str(tiny_model), engine="transformers", replicas=2) as model:
+        for index in (0, 0, 0, 0, 1, 1, 1, 1):
+            await kill_once_serving(index)
+        while model.status != "failed":
+            await asyncio.sleep(0.01)
+        with pytest.raises(Unavailable, match=r"died \(killed"):
+            await model.engine()
 
 
 async def test_a_failed_load_quotes_the_engines_log(started, tiny_model, tmp_path):

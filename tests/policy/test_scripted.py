@@ -1,7 +1,8 @@
 import pytest
 
+from forkgym import ScriptedEngine
 from forkgym.policy.engine import ContextOverflow, Sampling
-from forkgym.policy.scripted import ScriptedEngine
+from forkgym.policy.pieces import joined
 
 
 async def say(engine, session="a", prompt=(70,), max_tokens=50, **sampling):
@@ -42,3 +43,16 @@ async def test_limits_and_stop_strings_end_a_reply():
 async def test_it_ends_a_turn_the_way_the_tokenizers_template_does(chat):
     engine = ScriptedEngine(["Hi"], tokenizer=chat.ours)
     assert await say(engine) == ("Hi" + chat.stock.eos_token, "stop")
+
+
+async def test_its_stream_is_its_turn_a_token_at_a_time():
+    engine = ScriptedEngine(["abc"])
+    sampling = Sampling(max_tokens=9, top_logprobs=2, prompt_logprobs=True, routes_from=1)
+    turn = await engine.generate([70, 71], sampling, session="")
+    pieces = [piece async for piece in engine.stream([70, 71], sampling, session="")]
+    assert len(pieces) == 4 and joined(pieces) == turn
+    assert (turn.routes.shape, len(turn.prompt_logprobs), len(turn.top_logprobs[0])) == (
+        (4, 2, 2),
+        1,
+        2,
+    )

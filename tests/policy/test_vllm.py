@@ -1,11 +1,15 @@
 import asyncio
+import base64
+import io
 import json
 import math
 
+import numpy as np
 import pytest
 from aiohttp import web
 from tests.support import shared
 
+from forkgym.errors import GymError
 from forkgym.policy.engine import ContextOverflow, EngineError, Sampling
 from forkgym.policy.scripted import byte_tokenizer
 from forkgym.policy.vllm import VllmEngine
@@ -13,7 +17,7 @@ from forkgym.policy.vllm import VllmEngine
 CHOICE = {"finish_reason": "stop", "token_ids": [5, 6], "logprobs": {"token_logprobs": [-1, -0.5]}}
 OVERFLOWS = ["completion_ids_exact_max8", "completion_ids_over_max8", "chat_max_tokens_gt_len"]
 OVERFLOWS += ["chat_too_many_chars", "generate_exact_max8", "generate_over_max8"]
-OVERFLOWS += ["generate_over_nomax"]
+OVERFLOWS += ["generate_over_nomax", "generate_exact_stream"]
 
 
 class Mock:
@@ -32,6 +36,10 @@ class Mock:
         except asyncio.CancelledError:
             self.abandoned.set()
             raise
+        if isinstance(self.reply, list):
+            events = [json.dumps(event).replace('"[DONE]"', "[DONE]") for event in self.reply]
+            text = "".join(f"data: {event}\n\n" for event in events)
+            return web.Response(text=text, content_type="text/event-stream")
         return web.json_response(self.reply, status=self.status)
 
     async def generate(self, prompt=(1, 2, 3), max_tokens=32, **sampling):
@@ -113,7 +121,7 @@ async def test_an_unknown_model_is_the_engines_error(vllm):
         ({"logprobs": {"token_logprobs": [-1] * 33}, "token_ids": [1] * 33}, "33 of 32"),
         ({"logprobs": None}, "without token ids or logprobs"),
         ({"token_ids": None}, "without token ids or logprobs"),
-        ({"finish_reason": "abort"}, "abort"),
+        ({"finish_reason": "abort"}, "aborted"),
         ({"prompt_token_ids": [2, 3]}, "changed the prompt"),
     ],
 )
@@ -150,3 +158,91 @@ async def test_hundreds_of_calls_are_in_flight_at_once(vllm):
         await vllm.requests.get()
     vllm.gate.set()
     assert len(await calls) == 300
+
+
+TOO_LONG = "Input length (600) exceeds model's maximum context length (512)."
+TYPED = "temperature must be non-negative, got -1. (parameter=temperature, value=-1)"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("status", "error", "ours", "code"),
+    [
+        (400, {"message": TYPED, "param": "temperature"}, 400, "invalid_request"),
+        (400, {"message": "No.", "param": "logprobs"}, 400, "invalid_request"),
+        (500, {"message": "VLLMValidationError: no."}, 400, "invalid_request"),
+        (400, {"message": "Token id 999999 is out of vocabulary"}, 400, "invalid_request"),
+        (400, {"message": TOO_LONG}, 400, "context_length_exceeded"),
+        (500, {"message": f"ValueError: {TOO_LONG}"}, 400, "context_length_exceeded"),
+        (400, {"message": "operands could not be broadcast", "param": None}, 502, "engine_error"),
+        (500, {"message": "ValueError: too many values to unpack"}, 502, "engine_error"),
+        (500, {"message": "CUDA out of memory"}, 502, "engine_error"),
+        (
+            400,
+            {"message": "Out of range float values are not JSON compliant"},
+            502,
+            "invalid_logprobs",
+        ),
+    ],
+)
+async def test_only_a_bad_request_is_a_400(vllm, streamed, status, error, ours, code):
+    body = {"error": error | {"code": status}}
+    vllm.status, vllm.reply = (200, [body, "[DONE]"]) if streamed else (status, body)
+    with pytest.raises(GymError) as raised:
+        await vllm.generate()
+    assert (raised.value.status, raised.value.code) == (ours, code)
+
+
+async def test_a_real_stream_gives_pieces_and_one_cut_short_is_an_error(vllm):
+    async def stream(prompt):
+        pieces = vllm.engine.stream(prompt, Sampling(max_tokens=3))
+        return [(piece.token_ids, piece.finish_reason) async for piece in pieces]
+
+    prompt = vllm.replay("0.32.0/completion_stream")["prompt"]
+    assert await stream(prompt) == [([504], None), ([3575], None), ([282], "length")]
+    del vllm.reply[2:]
+    with pytest.raises(EngineError, match="before its end"):
+        await stream(prompt)
+
+
+def replay_routes(vllm, version):
+    prompt = vllm.replay(f"{version}/moe_routed_completion")["prompt"]
+    choice = vllm.reply["choices"][0]
+    choice["logprobs"] = {"token_logprobs": [-1, -1]}  # They were not asked for.
+    return prompt, choice
+
+
+async def test_real_routes_are_sliced_and_real_zeros_are_refused(vllm):
+    prompt, choice = replay_routes(vllm, "0.25.1+route_fix")
+    expected = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))[2:]
+    routes = (await vllm.generate(prompt, routes_from=2)).routes
+    assert (routes.start, routes.shape, routes.data) == (2, (2, 24, 8), expected.tobytes())
+
+    replay_routes(vllm, "0.25.1")
+    with pytest.raises(EngineError, match="all zero"):
+        await vllm.generate(prompt, routes_from=0)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expert", "sent", "kept"),
+    [
+        (4, 300, "<u2", "uint16"),
+        (3, 300, "<i4", "uint16"),
+        (3, 9, "<i8", "uint8"),
+        (2, 9, "u1", None),
+    ],
+)
+async def test_routes_come_in_the_smallest_type_and_must_fit_the_tokens(
+    vllm, rows, expert, sent, kept
+):
+    file = io.BytesIO()
+    np.save(file, np.full((rows, 1, 2), [1, expert], sent))
+    vllm.reply = {
+        "choices": [CHOICE | {"routed_experts": base64.b64encode(file.getvalue()).decode()}]
+    }
+    if kept is None:
+        with pytest.raises(EngineError, match="for 2 positions"):
+            await vllm.generate(routes_from=1)
+    else:
+        routes = (await vllm.generate(routes_from=1)).routes
+        assert routes.dtype == kept and list(np.frombuffer(routes.data, kept)) == [1, expert] * 3

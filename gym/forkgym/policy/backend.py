@@ -43,7 +43,7 @@ class Backend(abc.ABC):
         self.tokenizer = tokenizer
         self.max_model_len = max_model_len
         self.adapter: str | None = None
-        self._exact = exact_logprobs or None
+        self._exact: bool | None = exact_logprobs or None
 
     async def generate(
         self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str = ""

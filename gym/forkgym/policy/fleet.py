@@ -117,7 +117,7 @@ class Fleet:
                 call = replica.call([*prompt_ids, *turn.token_ids], turn.rest(), stream=stream)
                 async with contextlib.aclosing(call):
                     async for piece in call:
-                        piece = turn.add(piece, version, resumed=before > 0)
+                        piece = turn.add(piece, version, resumed_at=before)
                         if piece.token_ids or piece.finish_reason:
                             yield piece
                         if piece.finish_reason:
@@ -169,11 +169,15 @@ class _Turn:
             routes_from=routes.start + routes.shape[0] if routes else None,
         )
 
-    def add(self, piece: Generation, version: int, *, resumed: bool) -> Generation:
-        if resumed:  # The server cannot see a stop string that began in its prompt.
-            said = self.token_ids + piece.token_ids
-            if length := stop_length(self._tokenizer, said, self._sampling.stop):
-                piece = cut(piece, max(length - len(self.token_ids), 0))
+    def add(self, piece: Generation, version: int, *, resumed_at: int) -> Generation:
+        stop, count = self._sampling.stop, len(self.token_ids)
+        reach = max((len(text.encode()) + 4 for text in stop), default=0)
+        if resumed_at and count < resumed_at + reach:
+            # The server cannot see a stop string that began in its prompt.
+            start = max(resumed_at - reach, 0)
+            said = self.token_ids[start:] + piece.token_ids[:reach]
+            if length := stop_length(self._tokenizer, said, stop):
+                piece = cut(piece, max(start + length - count, 0))
         self.token_ids += piece.token_ids
         if piece.routes:
             self._routes = followed_by(self._routes, piece.routes) if self._routes else piece.routes

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from forkgym.errors import BadRequest
 
 MAX_HEADER_BYTES = 100 << 20
+# Published checkpoints have these, and save_pretrained leaves them out.
+UNUSED = re.compile(r"inv_freq$|^mtp\.")
 SIZES = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"),
     *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
@@ -51,7 +54,7 @@ def check(folder: Path, model: Path) -> None:
     expected = _shapes(model)
     tied = {"lm_head.weight"} if config.get("tie_word_embeddings", True) else set()
     for name in sorted((expected.keys() | shapes.keys()) - tied):
-        if shapes.get(name) != expected.get(name) and not name.endswith("inv_freq"):
+        if shapes.get(name) != expected.get(name) and not UNUSED.search(name):
             raise BadWeights(
                 f"{name} is {shapes.get(name, 'missing')} in {folder}, and "
                 f"{expected.get(name, 'missing')} in the served model. Save the whole model with "

@@ -40,7 +40,6 @@ class Passthrough:
             raise BadRequest(f"There are {len(fleet.replicas)} replicas, numbered from 0.")
         if only is not None and route in ("pause", "resume", "sleep", "wake_up"):
             raise BadRequest(f"/{route} is for all replicas at once. Leave out `replica`.")
-        # A transfer can be a collective, whose calls to the replicas must overlap.
         async with self._weights.replicas() as up:
             replicas = up if only is None else [r for r in up if r is fleet.replicas[only]]
             if not replicas:
@@ -50,6 +49,7 @@ class Passthrough:
             await self._prepare(route, replicas)
         if route == "pause":
             return Reply(200, {"status": "paused"})
+        # Outside the lock: a transfer can be a collective, whose calls to the replicas overlap.
         path = f"/{route}?{urlencode(query)}"
         replies = await asyncio.gather(
             *(
@@ -60,7 +60,9 @@ class Passthrough:
         for replica, reply in zip(replicas, replies, strict=True):
             if reply.status == 200:
                 self._note(route, query, replica)
-        if route == "start_weight_update" and held and all(r.status != 200 for r in replies):
+        statuses = {reply.status for reply in replies}
+        refused = statuses == {404} or (route == "start_weight_update" and 200 not in statuses)
+        if route in TRANSFER and held and refused:
             async with self._weights.lock:  # It was refused, so nothing has changed.
                 await self._weights.store(before)
                 for replica in held:

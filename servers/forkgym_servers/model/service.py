@@ -134,7 +134,7 @@ class Model:
     async def _run_embedded(self, scratch: Path) -> None:
         self._announce()
         folder = await self._download(self.name, MODEL_FILES, scratch=scratch)
-        await self._prepare(folder, origin=str(folder))
+        await self._prepare(folder, folder, origin=str(folder))
 
         async def keep(index: int, replica: Replica) -> GymError:
             socket = scratch / f"engine-{index}.sock"
@@ -163,8 +163,9 @@ class Model:
         raise kept[0].result()
 
     async def _use_remote(self, scratch: Path, cleanup: contextlib.AsyncExitStack) -> None:
-        key = self._settings.model_api_key
-        servers = [Connection(url, api_key=key and key.get_secret_value()) for url in self._urls]
+        secret = self._settings.model_api_key
+        key = secret.get_secret_value() if secret else None
+        servers = [Connection(url, api_key=key) for url in self._urls]
         for server in servers:
             cleanup.push_async_callback(server.close)
         models = await _first_listing(servers)
@@ -176,14 +177,16 @@ class Model:
             raise GymError(
                 f"Name the tokenizer of {served.name} at {self._urls[0]} with --model. {error}"
             ) from error
-        await self._prepare(folder, origin=served.root)
+        # A model named for its tokenizer may be of another size than the served one.
+        files = folder if source == served.root else Path(served.root)
+        await self._prepare(folder, files, origin=served.root)
         self._set_length(served)
         async with asyncio.TaskGroup() as tasks:
             for replica, server in zip(self._fleet.replicas, servers, strict=True):
                 tasks.create_task(keepers.keep_remote(replica, server, self._admit))
 
-    async def _prepare(self, folder: Path, origin: str) -> None:
-        self._fleet.tokenizer = await asyncio.to_thread(Tokenizer.load, folder)
+    async def _prepare(self, tokenizer: Path, folder: Path, origin: str) -> None:
+        self._fleet.tokenizer = await asyncio.to_thread(Tokenizer.load, tokenizer)
         remote = bool(self._urls)
         self._weights = Weights(
             self._fleet, self._ledger, name=self.name, folder=folder, origin=origin, remote=remote

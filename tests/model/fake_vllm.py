@@ -1,0 +1,111 @@
+"""A vLLM on loopback whose every token names the weights that sampled it."""
+
+import asyncio
+import base64
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+from aiohttp import web
+
+
+class FakeVllm:
+    """Weights in a folder called "7" only ever say token 7; the first ones say 100.
+
+    Position `i` is routed to the experts `i` and that token. Requests stall at `stall_at` tokens,
+    until they are aborted. `errors` are given first, one for each request.
+    """
+
+    def __init__(self, root):
+        self.root, self.port = str(root), 0
+        self.key = self.stall_at = None
+        self.raw_logprobs, self.aborts = False, True
+        self.errors, self.refused = [], {}
+        self.requests, self.controls = [], []
+        self.stalled = asyncio.Event()
+
+    async def start(self):
+        self.token, self.adapters, self.cache = 100, {}, {}
+        self._paused, self._resumed = asyncio.Event(), asyncio.Event()
+        self._resumed.set()
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self
+
+    async def stop(self):
+        await self._runner.cleanup()
+
+    async def _handle(self, request):
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        body = await request.json() if request.can_read_body else None
+        if request.method == "GET":
+            entry = {"id": "policy", "root": self.root, "max_model_len": 4096}
+            return web.json_response({"data": [entry]})
+        if request.path == "/v1/completions":
+            return await self._complete(request, body)
+        self.controls.append(request.path)
+        if status := self.refused.pop(request.path, None):
+            return web.json_response({"error": {"message": "No."}}, status=status)
+        match request.path:
+            case "/pause":
+                self._resumed.clear()
+                self._paused.set()
+                self.stall_at = None
+            case "/resume":
+                self._paused = asyncio.Event()
+                self._resumed.set()
+            case "/reset_prefix_cache":
+                self.cache.clear()
+            case "/collective_rpc":
+                path = body["kwargs"]["weights_path"]
+                self.token = 100 if path == self.root else int(Path(path).name)
+            case "/update_weights":
+                self.token = body["update_info"]
+            case "/v1/load_lora_adapter":
+                self.adapters[body["lora_name"]] = int(Path(body["lora_path"]).name)
+            case "/v1/unload_lora_adapter":
+                self.adapters.pop(body["lora_name"], None)
+        return web.json_response({"query": request.query_string})
+
+    async def _complete(self, request, body):
+        self.requests.append(body)
+        if self.errors:
+            status, headers = self.errors.pop(0)
+            return web.json_response(
+                {"error": {"message": "Not now."}}, status=status, headers=headers
+            )
+        await self._resumed.wait()
+        prompt, count, finish = body["prompt"], body["max_tokens"], "length"
+        token = self.adapters.get(body["model"]) or self.cache.setdefault(prompt[0], self.token)
+        stall_at, paused = self.stall_at, self._paused
+        if stalls := stall_at is not None and stall_at < count:
+            count, finish = stall_at, "abort"
+        logprob = 0.0 if body["top_k"] == 1 and not self.raw_logprobs else -1.0
+
+        def reply(count, finish, **more):
+            logprobs = {"token_logprobs": [logprob] * count}
+            choice = {"token_ids": [token] * count, "logprobs": logprobs, "finish_reason": finish}
+            return {"choices": [choice | more]}
+
+        if body.get("stream"):
+            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await response.prepare(request)
+            for _ in range(count):
+                await response.write(f"data: {json.dumps(reply(1, None))}\n\n".encode())
+        if stalls:
+            self.stalled.set()
+            await (paused if self.aborts else asyncio.Event()).wait()
+        if body.get("stream"):
+            await response.write(f"data: {json.dumps(reply(0, finish))}\n\n".encode())
+            return response
+        file = io.BytesIO()
+        np.save(file, np.array([[[at, token]] for at in range(len(prompt) + count - 1)], np.uint8))
+        routes = base64.b64encode(file.getvalue()).decode()
+        return web.json_response(reply(count, finish, routed_experts=routes))

@@ -1,0 +1,373 @@
+"""Replicas, retries and weight updates, on servers that say which weights they hold."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import time
+
+import httpx
+import numpy as np
+import pytest
+import tokenizers
+from safetensors.numpy import save_file
+from tests.model.fake_vllm import FakeVllm
+from tests.support import COUNTER
+from tokenizers.pre_tokenizers import ByteLevel
+
+from forkgym.errors import BadRequest, Unavailable
+from forkgym.policy import replica, retries
+from forkgym.policy.engine import EngineError, Sampling
+from forkgym.policy.pieces import joined
+from forkgym.policy.scripted import CHATML, byte_tokenizer
+from forkgym_servers.api.app import create_app
+from forkgym_servers.model import keepers
+from forkgym_servers.service import Service
+from forkgym_servers.settings import Settings
+
+pytestmark = pytest.mark.timeout(60)
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(retries, "RETRY_DELAYS", (0.02,) * 5)
+    monkeypatch.setattr(keepers, "CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(replica, "DRAIN_SECONDS", 0.5)
+
+
+def save_weights(folder, shape=(2, 2), **config):
+    folder.mkdir(exist_ok=True)
+    save_file({"w": np.zeros(shape)}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"hidden_size": 2} | config))
+    return str(folder)
+
+
+def save_adapter(folder):
+    folder.mkdir()
+    save_file({"w.lora_A.weight": np.zeros(2)}, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text("{}")
+    return str(folder)
+
+
+@pytest.fixture
+async def servers(tmp_path):
+    save_weights(tmp_path / "base")
+    alphabet = {symbol: n for n, symbol in enumerate(sorted(ByteLevel.alphabet()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(alphabet, []))
+    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.save(str(tmp_path / "base/tokenizer.json"))
+    (tmp_path / "base/chat_template.jinja").write_text(CHATML)
+    servers = [await FakeVllm(tmp_path / "base").start() for _ in range(2)]
+    yield servers
+    for server in servers:
+        await server.stop()
+
+
+class Gym:
+    def __init__(self, service, http):
+        self.model, self.http = service.model, http
+
+    async def say(self, session="", max_tokens=4, **sampling):
+        engine = await self.model.engine()
+        sampling = Sampling(max_tokens=max_tokens, **sampling)
+        return await engine.generate([1, 2, 3], sampling, session=session)
+
+    async def says(self):
+        """The token and the version of two new sessions, which go to different replicas."""
+        return {(turn.token_ids[0], turn.version) for turn in [await self.say(), await self.say()]}
+
+    async def update(self, version, path=None, status=200):
+        reply = await self.http.post("/v1/weights", json={"version": version, "path": path})
+        assert reply.status_code == status, reply.text
+        return reply.json()
+
+    async def until(self, *states):
+        """Each replica is serving, for True, or gives a reason that holds this text."""
+        while True:
+            found = (await self.http.get("/v1/weights")).json()["replicas"]
+            if all(
+                entry["serving"] if state is True else state in (entry["reason"] or "")
+                for entry, state in zip(found, states, strict=True)
+            ):
+                return
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    @contextlib.asynccontextmanager
+    async def serve(servers, ready=True, **settings):
+        urls = ",".join(server.url for server in servers)
+        folders = {"state_dir": tmp_path / "state", "cache_dir": tmp_path / "cache"}
+        service = Service([str(COUNTER)], Settings(model_url=urls, **folders, **settings))
+        transport = httpx.ASGITransport(create_app(service))
+        async with (
+            service.running(),
+            httpx.AsyncClient(transport=transport, base_url="http://gym") as http,
+        ):
+            gym = Gym(service, http)
+            if ready:
+                await gym.until(*[True] * len(servers))
+            yield gym
+
+    return serve
+
+
+@pytest.fixture
+async def server(servers):
+    return servers[0]
+
+
+async def test_a_family_stays_on_its_replica_and_new_ones_avoid_the_busy(serve, servers):
+    async with serve(servers) as gym:
+        for session in ("x", "x/fork", "x", "x/fork/again"):
+            await gym.say(session)
+        home, other = sorted(servers, key=lambda server: -len(server.requests))
+        assert (len(home.requests), len(other.requests)) == (4, 0)
+
+        home.stall_at = 0
+        busy = asyncio.create_task(gym.say("x"))
+        await home.stalled.wait()
+        for session in "abc":
+            await gym.say(session)
+        assert len(other.requests) == 3
+        busy.cancel()
+
+
+async def test_a_stream_goes_on_elsewhere_when_its_replica_dies(serve, servers):
+    async with serve(servers) as gym:
+        await gym.say("x")
+        home, other = sorted(servers, key=lambda server: -len(server.requests))
+        home.stall_at = 1
+        stream = (await gym.model.engine()).stream([1], Sampling(max_tokens=3, seed=5), session="x")
+        first = await anext(stream)
+        await home.stop()
+        assert joined([first] + [piece async for piece in stream]).token_ids == [100] * 3
+        (request,) = other.requests
+        assert (request["prompt"], request["max_tokens"]) == ([1, 100], 2) and request["seed"] != 5
+
+
+async def test_with_every_server_gone_calls_fail_by_its_url(serve, server):
+    async with serve([server], engine_timeout=0.1) as gym:
+        await server.stop()
+        await gym.until("did not answer")
+        with pytest.raises(Unavailable, match=server.url):
+            await gym.say()
+        assert (await gym.http.get("/readyz")).status_code == 503
+
+
+async def test_retries_honour_retry_after_and_are_bounded(serve, server):
+    async with serve([server]) as gym:
+        server.errors = [(429, {"Retry-After": "0.3"}), (503, {})]
+        began = time.monotonic()
+        await gym.say()
+        assert time.monotonic() - began >= 0.3
+
+        for errors, calls in [((503, {}), 6), ((500, {}), 1), ((429, {"Retry-After": "999"}), 1)]:
+            server.errors, server.requests = [errors] * 9, []
+            with pytest.raises(EngineError, match="Not now"):
+                await gym.say()
+            assert len(server.requests) == calls
+
+
+async def test_a_server_with_a_key_gets_it(serve, server):
+    server.key = "secret"
+    async with serve([server], ready=False) as gym:
+        with pytest.raises(Unavailable, match="--model-api-key"):
+            await gym.say()
+    async with serve([server], model_api_key="secret") as gym:
+        assert await gym.says() == {(100, 0)}
+
+
+async def test_raw_logprobs_are_used_only_where_they_are_exact(serve, server):
+    async with serve([server]) as gym:
+        await gym.say(temperature=0.6)
+    server.raw_logprobs = True
+    async with serve([server]) as gym:
+        for harmless in ({}, {"temperature": 0}, {"temperature": 0.6, "logprobs": False}):
+            await gym.say(**harmless)
+        for reshaped in ({"temperature": 0.6}, {"top_p": 0.9}, {"top_k": 5}):
+            with pytest.raises(BadRequest, match="--logprobs-mode processed_logprobs"):
+                await gym.say(**reshaped)
+        chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0.6}
+        for logprobs, status in [(False, 200), (True, 400)]:
+            body = chat | {"logprobs": logprobs, "max_tokens": 2}
+            assert (await gym.http.post("/v1/chat/completions", json=body)).status_code == status
+
+
+async def test_an_update_reaches_every_replica_and_its_cache(serve, servers, tmp_path):
+    async with serve(servers) as gym:
+        assert await gym.says() == {(100, 0)}
+        path = save_weights(tmp_path / "7")
+        assert (await gym.update(1, path))["path"] == path
+        assert await gym.says() == {(7, 1)}
+        await gym.update(1, path)  # A retry.
+        steps = ["/pause", "/collective_rpc", "/reset_prefix_cache", "/resume"]
+        assert [server.controls for server in servers] == [steps, steps]
+        for version in (0, 1):
+            await gym.update(version, save_weights(tmp_path / "8"), status=409)
+
+
+async def test_a_turn_spans_an_update_with_its_versions_and_routes(serve, server, tmp_path):
+    async with serve([server]) as gym:
+        server.stall_at = 3
+        call = asyncio.create_task(gym.say(max_tokens=5, routes_from=1))
+        await server.stalled.wait()
+        await gym.update(4, save_weights(tmp_path / "7"))
+        turn = await call
+    assert (turn.token_ids, turn.finish_reason) == ([100, 100, 100, 7, 7], "length")
+    assert (turn.version, turn.version_changes) == (0, ((3, 4),))
+    assert (turn.routes.start, turn.routes.shape) == (1, (6, 1, 2))
+    assert list(turn.routes.data) == [1, 100, 2, 100, 3, 100, 4, 100, 5, 7, 6, 7]
+
+
+async def test_a_stop_string_across_an_update_ends_the_turn(serve, server, tmp_path):
+    server.token = 64
+    async with serve([server]) as gym:
+        server.stall_at = 2
+        stop = (byte_tokenizer().decode([64, 65]),)
+        call = asyncio.create_task(gym.say(max_tokens=9, stop=stop, routes_from=0))
+        await server.stalled.wait()
+        await gym.update(1, save_weights(tmp_path / "65"))
+        turn = await call
+    assert (turn.token_ids, turn.finish_reason, turn.routes.shape[0]) == ([64, 64, 65], "stop", 5)
+
+
+async def test_a_call_that_a_pause_does_not_abort_starts_again(serve, server, tmp_path):
+    async with serve([server]) as gym:
+        server.stall_at, server.aborts = 2, False
+        call = asyncio.create_task(gym.say())
+        await server.stalled.wait()
+        await gym.update(1, save_weights(tmp_path / "7"))
+        assert ((await call).token_ids, (await call).version) == ([7] * 4, 1)
+
+
+async def test_a_bad_folder_never_reaches_an_engine(serve, server, tmp_path):
+    bad = {"relative": "absolute path", str(tmp_path / "none"): "not a folder"}
+    bad[str(tmp_path)] = "no .safetensors"
+    bad[save_weights(tmp_path / "shape", (2, 3))] = "w is [2, 3]"
+    bad[save_weights(tmp_path / "size", hidden_size=4)] = "hidden_size 4"
+    bad[save_weights(tmp_path / "torn")] = "not a whole safetensors"
+    (tmp_path / "torn/model.safetensors").write_bytes(b"\xff" * 20)
+    bad[save_weights(tmp_path / "shard")] = "second.safetensors"
+    index = {"weight_map": {"w": "model.safetensors", "v": "second.safetensors"}}
+    (tmp_path / "shard/model.safetensors.index.json").write_text(json.dumps(index))
+    async with serve([server]) as gym:
+        for path, cause in bad.items():
+            assert cause in (await gym.update(1, path, status=400))["error"]["message"]
+        assert not server.controls and await gym.says() == {(100, 0)}
+
+
+@pytest.mark.parametrize(("route", "status"), [("/collective_rpc", 500), ("/pause", 404)])
+async def test_if_one_replica_refuses_all_keep_the_old_weights(
+    serve, servers, tmp_path, route, status
+):
+    async with serve(servers) as gym:
+        servers[1].refused[route] = status
+        await gym.update(1, save_weights(tmp_path / "7"), status=400)
+        await gym.until(True, True)
+        assert await gym.says() == {(100, 0)}
+
+
+async def test_a_replica_that_missed_an_update_serves_only_once_it_has_it(serve, servers, tmp_path):
+    async with serve(servers) as gym:
+        await servers[0].stop()
+        await gym.update(1, save_weights(tmp_path / "7"))
+        await gym.update(2, save_adapter(tmp_path / "8"))
+        assert await gym.says() == {(8, 2)}
+        await servers[0].start()
+        await gym.until(True, True)
+        assert await gym.says() == {(8, 2)} and servers[0].token == 7
+
+        await gym.update(3, save_adapter(tmp_path / "9"))
+        assert [list(server.adapters.values()) for server in servers] == [[9], [9]]
+        await gym.update(4, save_weights(tmp_path / "10"))
+        assert await gym.says() == {(10, 4)} and not servers[0].adapters
+
+
+async def test_a_resumed_service_and_a_new_replica_load_the_stored_weights(
+    serve, servers, tmp_path
+):
+    async with serve(servers[:1]) as gym:
+        await gym.update(5, save_weights(tmp_path / "7"))
+    async with serve(servers) as gym:
+        assert await gym.says() == {(7, 5)}
+
+    shutil.rmtree(tmp_path / "7")
+    async with serve(servers[:1], ready=False) as gym:
+        await gym.until("has changed or is gone")
+        waiting = asyncio.create_task(gym.say())
+        await gym.update(6, save_weights(tmp_path / "8"))
+        assert (await waiting).token_ids == [8] * 4
+
+
+async def test_transferred_weights_serve_once_named_and_do_not_survive_a_restart(serve, server):
+    async with serve([server]) as gym:
+        server.stall_at = 1
+        call = asyncio.create_task(gym.say(max_tokens=2))
+        await server.stalled.wait()
+        for route in ("start_weight_update", "update_weights", "finish_weight_update", "resume"):
+            (await gym.http.post(f"/{route}", json={"update_info": 7})).raise_for_status()
+        assert gym.model.paused
+        await gym.update(1)
+        assert ((await call).token_ids, (await call).version_changes) == ([100, 7], ((1, 1),))
+
+        await server.stop()
+        await gym.until("did not answer")
+        await server.start()
+        await gym.until("cannot be loaded again")
+        server.token = 7
+        await gym.update(1)
+        assert await gym.says() == {(7, 1)}
+
+
+async def test_sleep_holds_calls_until_all_is_awake_and_has_weights(serve, servers, tmp_path):
+    async with serve(servers) as gym:
+        assert (await gym.http.post("/sleep?level=2")).json() == {"query": "level=2"}
+        call = asyncio.create_task(gym.say())
+        await gym.update(1, save_weights(tmp_path / "7"), status=409)
+        await gym.http.post("/wake_up?tags=weights")
+        await gym.update(1, str(tmp_path / "7"))
+        assert gym.model.paused and not any(server.requests for server in servers)
+        await gym.http.post("/wake_up?tags=kv_cache")
+        assert (await call).token_ids == [7] * 4
+
+        await gym.http.post("/init_weight_transfer_engine?replica=1", json={})
+        assert ["/init_weight_transfer_engine" in s.controls for s in servers] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("route", "status"), [("/start_weight_update", 500), ("/update_weights", 404)]
+)
+async def test_a_refused_transfer_leaves_the_weights_serving(serve, server, route, status):
+    async with serve([server]) as gym:
+        server.refused[route] = status
+        assert (await gym.http.post(route)).status_code == status
+        assert await gym.says() == {(100, 0)}
+
+
+async def test_a_pause_longer_than_every_timeout_costs_a_rollout_nothing(serve, server, tmp_path):
+    async with serve([server]) as gym:
+        server.stall_at = 1
+        run = {"env": "counter", "limit": 1, "group_size": 1, "max_turns": 2, "max_tokens": 2}
+        run |= {"step_timeout": 1.5, "rollout_timeout": 1.5}
+        url = "/v1/runs/" + (await gym.http.post("/v1/runs", json=run)).json()["run_id"]
+        await server.stalled.wait()
+        await gym.http.post("/pause")
+        await asyncio.sleep(1.6)
+        assert (await gym.http.get(url)).json()["status"] == "paused"
+        await gym.update(1, save_weights(tmp_path / "7"))
+        await gym.http.post("/resume")
+        (rollout,) = json.loads((await gym.http.get(f"{url}/stream")).text.split("\n")[0])[
+            "rollouts"
+        ]
+        assert (await gym.http.get(url)).json()["retries"] == 0
+    assert (rollout["stop_reason"], len(rollout["messages"])) == ("max_turns", 5)
+    (sequence,) = rollout["sequences"]
+    spans = [
+        (s["version"], sequence["token_ids"][s["start"] : s["end"]])
+        for s in sequence["policy_versions"]
+    ]
+    assert spans == [(0, [100]), (1, [7]), (1, [7, 7])]
