@@ -9,9 +9,10 @@ from tests.model.reference import forced_logits, forced_logprobs, save_tiny_mode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from forkgym.errors import GymError
+from forkgym.policy.connection import Connection
 from forkgym.policy.engine import ContextOverflow, EngineError, Sampling
 from forkgym.policy.tokenizer import Tokenizer
-from forkgym.policy.vllm import VllmEngine, VllmServer
+from forkgym.policy.vllm import VllmEngine
 from forkgym_servers.model.batched.batcher import Batcher
 from forkgym_servers.model.batched.network import Network
 from forkgym_servers.model.batched.request import Request
@@ -59,7 +60,7 @@ async def served(tiny_model, tmp_path_factory):
     server = Server(str(tiny_model), "tiny", 4000)
     async with running(server.serve(str(socket))):
         await until(socket.exists)
-        client = VllmServer("http://localhost", socket=socket)
+        client = Connection("http://localhost", socket=socket)
         tokenizer = Tokenizer.load(tiny_model)
         yield server, VllmEngine(client, model="tiny", tokenizer=tokenizer, max_model_len=9999)
         await client.close()

@@ -6,12 +6,8 @@ from typing import Any
 
 from forkgym.errors import BadRequest
 from forkgym.policy.backend import CONTROL_TIMEOUT, Backend
-from forkgym.policy.connection import Connection as VllmServer
-from forkgym.policy.connection import ServedModel
 from forkgym.policy.engine import EngineError, Generation, Routes, Sampling
 from forkgym.policy.npy import read_routes
-
-__all__ = ["ServedModel", "VllmEngine", "VllmServer"]
 
 LORA_HINT = (
     "For adapters, vLLM needs enable_lora in vllm_args, or if you start it yourself, --enable-lora "
