@@ -84,6 +84,7 @@ async def test_a_stream_is_valid_and_adds_up_to_the_same_response(api, reply):
         ({"input": [{"type": []}, 5]}, "Must be a message"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text parts"),
         ({"input": []}, "input"),
+        ({"tools": [FLAT_TOOLS[0] | {"parameters": {"maximum": 2**70}}]}, "64-bit"),
     ],
 )
 async def test_what_cannot_be_honoured_is_a_400(api, option, message):

@@ -138,6 +138,9 @@ class MessageReader:
         if self._next_tag is EITHER:
             self._untagged.append(text)
         held = self._held + text
+        if self._held[-1:].isspace() and not text.strip():  # A model can go on like this for ever.
+            self._held = held
+            return
         certain: int | None = len(held)
         if self._call_prefix is not None:
             certain = tool_calls.first_call(held, whole=not self._content)

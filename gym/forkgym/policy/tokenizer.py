@@ -39,6 +39,7 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._template = template
         self._shown_roles: set[str] = set()
+        self._token_bytes: dict[int, bytes] = {}
         turn = template.render(_STAND_IN_TURN, (), {}, generation_prompt=False)
         closing = vocabulary.encode_markup(turn.partition(_REPLY)[2].lstrip())[:1]
         self.end_of_turn_ids = frozenset(eos_ids) | vocabulary.control_ids.intersection(closing)
@@ -85,7 +86,9 @@ class Tokenizer:
         return self._vocabulary.framed(token_ids)
 
     def token_bytes(self, token: int) -> bytes:
-        return self._vocabulary.token_bytes(token)
+        if token not in self._token_bytes:
+            self._token_bytes[token] = self._vocabulary.token_bytes(token)
+        return self._token_bytes[token]
 
     @property
     def vocabulary_size(self) -> int:

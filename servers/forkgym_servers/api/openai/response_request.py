@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
+import orjson
 from pydantic import BaseModel, Discriminator, Field, Tag, field_validator
 
 from forkgym.errors import BadRequest
@@ -73,6 +74,15 @@ class ResponseRequest(Options):
     @classmethod
     def _from_text(cls, value: Any) -> Any:
         return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+    @field_validator("instructions", "tools")
+    @classmethod
+    def _repeatable(cls, value: Any) -> Any:
+        try:
+            orjson.dumps(value)
+        except orjson.JSONEncodeError as error:
+            raise ValueError(f"The reply could not repeat this as JSON ({error})") from None
+        return value
 
     def as_chat(self) -> ChatRequest:
         if self.unknown_options().get("previous_response_id"):
