@@ -41,4 +41,4 @@ def read_routes(encoded: str, start: int, end: int, source: str) -> Routes:
 
 
 def _bad(source: str, what: str) -> EngineError:
-    return EngineError(f"{source} gave routed experts {what}.", code="invalid_routes")
+    return EngineError(f"{source} gave routed experts {what}.", code="bad_routed_experts")
