@@ -8,7 +8,7 @@ import torch
 from tests.model.reference import forced_logits, forced_logprobs, save_tiny_model
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from forkgym.errors import GymError
+from forkgym.errors import BadRequest, GymError
 from forkgym.policy.connection import Connection
 from forkgym.policy.engine import ContextOverflow, EngineError, Sampling
 from forkgym.policy.tokenizer import Tokenizer
@@ -182,7 +182,7 @@ async def test_bad_requests_are_refused_and_the_server_goes_on(served):
     _, engine = served
     with pytest.raises(ContextOverflow, match="is 4000 tokens"):
         await engine.generate([5] * 4000, Sampling(max_tokens=1), session="")
-    with pytest.raises(EngineError, match="out of vocabulary"):
+    with pytest.raises(BadRequest, match="out of vocabulary"):
         await engine.generate([49152], Sampling(max_tokens=1), session="")
     with pytest.raises(EngineError, match="top_p"):
         await engine.generate([5], Sampling(max_tokens=1, top_p=0), session="")
