@@ -27,6 +27,7 @@ class State:
     truncated: bool = False
     stop_reason: str | None = None
     failure: Failure | None = None
+    incidents: dict[str, int] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -35,8 +36,14 @@ class State:
 
     @property
     def text(self) -> str:
-        """The observation's messages as one text."""
-        return "\n\n".join(message["content"] for message in self.observation)
+        """The observation's messages as one text, without any images."""
+        return "\n\n".join(_text_of(message["content"]) for message in self.observation)
+
+
+def _text_of(content: str | list[dict[str, Any]]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
 
 
 class Episode(Protocol):

@@ -8,17 +8,23 @@ import logging
 import resource
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from forkgym.errors import BadRequest, NotFound, suggest
 from forkgym.hosting.discovery import find
+from forkgym.hosting.live import LiveEpisode
 from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import EnvironmentSettings, ServedEnvironment
 from forkgym.policy.engine import Engine
+from forkgym.policy.hosted import HostedModel
 from forkgym.runs.manager import Runs
 from forkgym.runs.settings import RunRequest
 from forkgym.runs.store import Store
+from forkgym.sampling.hosted import check_needs_no_tokens
+from forkgym.sampling.recording import Recording
 from forkgym.validation import validated
 from forkgym_servers.model.service import Model
+from forkgym_servers.model.settings import check_settings
 from forkgym_servers.settings import Settings
 
 log = logging.getLogger("forkgym")
@@ -48,10 +54,21 @@ class Service:
         self.settings = settings
         self.envs = load_environments(specs, settings)
         self.model = None
-        if not settings.no_model:  # Unless told otherwise, share the user's Hugging Face cache.
+        self.hosted = None
+        if settings.engine == "openai" and not settings.no_model:
+            check_settings(settings)
+            key = settings.model_api_key and settings.model_api_key.get_secret_value()
+            self.hosted = HostedModel(settings.model_urls()[0], str(settings.model), key or None)
+        elif not settings.no_model:  # Unless told otherwise, share the user's Hugging Face cache.
             cache_dir = settings.cache_dir if "cache_dir" in settings.model_fields_set else None
-            self.model = Model(settings, settings.state_dir / "logs", cache_dir=cache_dir)
+            self.model = Model(
+                settings,
+                settings.state_dir / "logs",
+                cache_dir=cache_dir,
+                routed_experts=settings.routed_experts,
+            )
         self.pool = EpisodePool(settings)
+        self.recordings: WeakKeyDictionary[LiveEpisode, Recording] = WeakKeyDictionary()
         self._starting: list[asyncio.Task[None]] = []
 
     @contextlib.asynccontextmanager
@@ -67,6 +84,8 @@ class Service:
             if self.model:
                 stack.push_async_callback(self.model.stop)
                 await self.model.start()
+            if self.hosted:
+                stack.push_async_callback(self.hosted.close)
             stack.push_async_callback(self._close_episodes)
             self.runs = Runs(store, self.pool, self._engine)
             stack.push_async_callback(self.runs.stop)
@@ -89,7 +108,9 @@ class Service:
     async def start_run(self, asked: Mapping[str, Any]) -> str:
         request = validated(RunRequest, self.settings.run_defaults() | dict(asked))
         env = self.env(request.env)
-        if request.policy == "model" and self.model is None:
+        if request.policy == "model" and self.hosted:
+            check_needs_no_tokens(request)
+        elif request.policy == "model" and self.model is None:
             raise BadRequest(
                 "This service was started with --no-model. Use the policy 'reference', or start "
                 "it with a model.",
@@ -97,7 +118,9 @@ class Service:
             )
         return await self.runs.start(env, request)
 
-    async def _engine(self) -> Engine:
+    async def _engine(self) -> Engine | HostedModel:
+        if self.hosted:
+            return self.hosted
         assert self.model, "start_run() checks this"
         return await self.model.engine()
 
@@ -110,6 +133,7 @@ class Service:
             while True:
                 await asyncio.sleep(min(TIDY_SECONDS, self.settings.idle_timeout / 2))
                 for episode in self.pool.expire():
+                    self.recordings.pop(episode, None)
                     closing.create_task(episode.discard())
                 for env in self.envs.values():
                     try:

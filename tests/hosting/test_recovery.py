@@ -109,7 +109,7 @@ def test_an_answer_that_hangs_or_kills_the_grader_earns_the_defaults(client, ans
     episode.step(f"self.x = {answer!r}")
     final = episode.close()
     assert (final.scored, final.failure, final.rewards["reward/style"]) == (True, None, -1.0)
-    assert final.info == {"ungraded": True}
+    assert final.incidents == {"ungraded": 1}
 
 
 def test_a_grader_that_raises_is_a_failure(client):

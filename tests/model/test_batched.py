@@ -8,12 +8,14 @@ import torch
 from tests.model.reference import forced_logits, forced_logprobs, save_tiny_model
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from forkgym.errors import GymError
+from forkgym.errors import BadRequest, GymError
+from forkgym.policy.connection import Connection
 from forkgym.policy.engine import ContextOverflow, EngineError, Sampling
 from forkgym.policy.tokenizer import Tokenizer
-from forkgym.policy.vllm import VllmEngine, VllmServer
+from forkgym.policy.vllm import VllmEngine
 from forkgym_servers.model.batched.batcher import Batcher
 from forkgym_servers.model.batched.network import Network
+from forkgym_servers.model.batched.request import Request
 from forkgym_servers.model.batched.sampler import Sampler
 from forkgym_servers.model.batched.server import Server
 
@@ -58,7 +60,7 @@ async def served(tiny_model, tmp_path_factory):
     server = Server(str(tiny_model), "tiny", 4000)
     async with running(server.serve(str(socket))):
         await until(socket.exists)
-        client = VllmServer("http://localhost", socket=socket)
+        client = Connection("http://localhost", socket=socket)
         tokenizer = Tokenizer.load(tiny_model)
         yield server, VllmEngine(client, model="tiny", tokenizer=tokenizer, max_model_len=9999)
         await client.close()
@@ -66,7 +68,7 @@ async def served(tiny_model, tmp_path_factory):
 
 def sample(batcher, prompt, max_tokens=12, seed=0, **options):
     sampling = Sampling(max_tokens=max_tokens, seed=seed, **options)
-    return asyncio.create_task(batcher.generate(prompt, sampling, ()))
+    return asyncio.create_task(batcher.submit(Request(prompt, sampling)).result())
 
 
 async def until(condition):
@@ -109,7 +111,8 @@ async def test_top_k_and_top_p_renormalise_the_logprobs(batcher, tiny_model):
 
 def test_tokens_are_drawn_as_often_as_their_logprobs_say():
     sampler = Sampler(Sampling(max_tokens=1, temperature=0.6, seed=1))
-    draws = Counter(sampler.draw(torch.tensor([0.0, 1.0, -0.5])) for _ in range(5000))
+    logits = torch.tensor([0.0, 1.0, -0.5])
+    draws = Counter(sampler.draw(logits)[1].popitem() for _ in range(5000))
     assert len(draws) == 3
     for (_, logprob), count in draws.items():
         assert count / 5000 == pytest.approx(math.exp(logprob), abs=0.02)
@@ -159,7 +162,9 @@ async def test_a_stop_string_or_token_ends_the_reply_and_is_kept(batcher, tiny_m
     free = (await sample(batcher, [5])).token_ids
     across_two_tokens = Tokenizer.load(tiny_model).decode(free[3:5])[1:]
     by_string = await sample(batcher, [5], stop=(across_two_tokens,))
-    by_token = await batcher.generate([5], Sampling(max_tokens=12, seed=0), {free[4]})
+    by_token = await batcher.submit(
+        Request([5], Sampling(max_tokens=12, seed=0), {free[4]})
+    ).result()
     for reply in (by_string, by_token):
         assert (reply.token_ids, reply.finish_reason) == (free[:5], "stop")
 
@@ -177,7 +182,7 @@ async def test_bad_requests_are_refused_and_the_server_goes_on(served):
     _, engine = served
     with pytest.raises(ContextOverflow, match="is 4000 tokens"):
         await engine.generate([5] * 4000, Sampling(max_tokens=1), session="")
-    with pytest.raises(EngineError, match="out of vocabulary"):
+    with pytest.raises(BadRequest, match="out of vocabulary"):
         await engine.generate([49152], Sampling(max_tokens=1), session="")
     with pytest.raises(EngineError, match="top_p"):
         await engine.generate([5], Sampling(max_tokens=1, top_p=0), session="")

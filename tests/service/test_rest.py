@@ -33,6 +33,7 @@ def test_the_shapes_of_the_contract(http, episode):
         "truncated": False,
         "stop_reason": None,
         "failure": None,
+        "incidents": {},
         "info": {},
     }
     message = {"role": "assistant", "content": "3", "tool_calls": None, "refusal": None}

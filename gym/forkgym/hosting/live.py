@@ -17,7 +17,7 @@ from forkgym.episode import State
 from forkgym.errors import Conflict, GymError
 from forkgym.hosting import checks
 from forkgym.hosting.host import EnvironmentFailure, World
-from forkgym.hosting.sandboxed import SandboxedWorld
+from forkgym.hosting.sandboxed import LOSSES, SandboxedWorld
 from forkgym.hosting.served import ServedEnvironment
 
 log = logging.getLogger("forkgym")
@@ -108,6 +108,8 @@ class LiveEpisode:
             raise
         assert isinstance(step.observation, list)
         self.state = replace(self.state, observation=step.observation, info=dict(step.info))
+        if isinstance(world, SandboxedWorld) and (cause := step.info.get("lost")) in LOSSES:
+            self._count(cause)
         if step.done or step.truncated:
             self.state = replace(
                 self.state,
@@ -127,7 +129,7 @@ class LiveEpisode:
                     raise
                 self._warn("cannot be graded, and gets the default rewards", error)
                 rewards = dict(self.env.reward_defaults)
-                self.state = replace(self.state, info=self.state.info | {"ungraded": True})
+                self._count("ungraded")
             total = self.env.total(rewards)
             self.state = replace(self.state, rewards=rewards, reward=total, scored=True)
 
@@ -154,6 +156,10 @@ class LiveEpisode:
     def _unscored(self) -> dict[str, Any]:
         defaults = self.env.reward_defaults
         return {"rewards": dict(defaults), "reward": self.env.total(defaults), "scored": False}
+
+    def _count(self, incident: str) -> None:
+        so_far = self.state.incidents
+        self.state = replace(self.state, incidents=so_far | {incident: so_far.get(incident, 0) + 1})
 
     def _warn(self, what: str, error: Exception) -> None:
         cause = error.for_log() if isinstance(error, EnvironmentFailure) else error

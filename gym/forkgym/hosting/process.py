@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.hosting.channel import Channel, Lost
-from forkgym.hosting.clock import fair_timeout
+from forkgym.hosting.fair_time import fair_timeout
 from forkgym.hosting.host import EnvironmentFailure
 from forkgym.hosting.lineage import Lineage
 from forkgym.hosting.program import Program

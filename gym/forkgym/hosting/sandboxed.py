@@ -26,6 +26,7 @@ from forkgym.hosting.process import Process, TimedOut
 log = logging.getLogger("forkgym")
 
 MAX_REPLAY_SECONDS = 2.0
+LOSSES = ("timeout", "crash", "memory", "error", "unrestorable")
 UNDONE = "Nothing that it did was kept: the episode goes on from its state before this step."
 
 
@@ -140,7 +141,7 @@ class SandboxedWorld(ForkedWorld):
     async def _play(self, process: Process, action: Action) -> Step:
         started = time.monotonic()
         result = await process.call("step", action, timeout=self._origin.settings.code_timeout)
-        step = checks.step_from(result, action)
+        step = checks.step_from(result, action, confined=True)
         if not isinstance(result["evidence"], str):
             raise Lost("The process sent a malformed reply.")
         replay_seconds = self._replay_seconds + time.monotonic() - started

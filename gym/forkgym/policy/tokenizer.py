@@ -39,6 +39,7 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._template = template
         self._shown_roles: set[str] = set()
+        self._token_bytes: dict[int, bytes] = {}
         turn = template.render(_STAND_IN_TURN, (), {}, generation_prompt=False)
         closing = vocabulary.encode_markup(turn.partition(_REPLY)[2].lstrip())[:1]
         self.end_of_turn_ids = frozenset(eos_ids) | vocabulary.control_ids.intersection(closing)
@@ -80,6 +81,24 @@ class Tokenizer:
         """The text of the tokens, control tokens included."""
         return self._vocabulary.decode(token_ids)
 
+    def framed(self, token_ids: Sequence[int]) -> list[int]:
+        """With the tokens that the tokenizer puts around a plain text, such as a BOS."""
+        return self._vocabulary.framed(token_ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        if token not in self._token_bytes:
+            self._token_bytes[token] = self._vocabulary.token_bytes(token)
+        return self._token_bytes[token]
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._vocabulary.size
+
+    def info(self) -> dict[str, str | None]:
+        """The special tokens and the template, by their names in tokenizer_config.json."""
+        usual = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
+        return usual | self._template.special_tokens | {"chat_template": self._template.source}
+
     def prompt(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -87,6 +106,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
         after: int | None = None,
+        generation_prompt: bool = True,
     ) -> Prompt:
         """The messages and the generation prompt, as the chat template writes them.
 
@@ -94,10 +114,12 @@ class Tokenizer:
         whatever it takes to close the reply, then the messages.
         """
         shield = self._vocabulary.shield
-        messages = shield([_with_text_content(message) for message in messages])
+        messages = shield([with_text_content(message) for message in messages])
         tools, variables = shield(tools), shield(chat_template_kwargs or {})
         if after is None:
-            markup = self._template.render(messages, tools, variables)
+            markup = self._template.render(
+                messages, tools, variables, generation_prompt=generation_prompt
+            )
         else:
             for message in messages:
                 self._check_shown(message["role"], tools, variables)
@@ -146,12 +168,15 @@ class Tokenizer:
             self._shown_roles.add(role)
 
 
-def _with_text_content(message: Mapping[str, Any]) -> dict[str, Any]:
+def with_text_content(message: Mapping[str, Any]) -> dict[str, Any]:
     """Templates differ on parts and on None, and some render either as nothing."""
     content = message.get("content") or ""
     if not isinstance(content, str):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise BadRequest("A message's content must be text or text parts. Remove the others.")
+            raise BadRequest(
+                "A message's content must be text or text parts, as this engine takes tokens. "
+                "Only a hosted model, with --engine openai, can be shown images."
+            )
         content = "\n".join(part["text"] for part in content)
     return {**message, "content": content}
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import secrets
-from collections import Counter
 from typing import Any
 
 from forkgym.environment import Message
-from forkgym.episode import Episode, Failure, action_from
+from forkgym.episode import Episode, Failure, State, action_from
 from forkgym.errors import GymError
+from forkgym.policy.clock import Clock
 from forkgym.policy.engine import Engine, EngineError
-from forkgym.records import Rollout
+from forkgym.records import Rollout, TokenSequence
 from forkgym.sampling.players import ModelPlayer, OutOfMoves, Player
 from forkgym.sampling.settings import RolloutSettings
 from forkgym.validation import validated
@@ -35,20 +34,28 @@ async def rollout(episode: Episode, engine: Engine, **settings: Any) -> Rollout:
 async def play(episode: Episode, player: Player, settings: RolloutSettings) -> Rollout:
     first = episode.state  # Not scored yet, so it holds the default rewards.
     messages: list[Message] = []
-    incidents: Counter[str] = Counter()
     stop_reason, failure = "", None
     try:
-        stop_reason = await _take_turns(episode, player, settings, messages, incidents)
+        stop_reason = await _take_turns(episode, player, settings, messages)
     except Exception as error:
         failure = _failure(error)
     try:
         last = await episode.close()
     except Exception as error:
         last, failure = first, failure or _failure(error)
+    return record(first, last, messages, player.sequences(), stop_reason, failure)
 
-    if last.info.get("ungraded"):
-        incidents["ungraded"] = 1
-    sequences = player.sequences()
+
+def record(
+    first: State,
+    last: State,
+    messages: list[Message],
+    sequences: list[TokenSequence],
+    stop_reason: str,
+    failure: Failure | None,
+) -> Rollout:
+    """An episode's rollout. A failed one has the rewards of `first`, and nothing to train on."""
+    incidents = dict(last.incidents)
     if failure := failure or last.failure:
         stop_reason, last = "failed", first
         for sequence in sequences:
@@ -62,20 +69,18 @@ async def play(episode: Episode, player: Player, settings: RolloutSettings) -> R
         "advantage": 0.0,
         "stop_reason": stop_reason,
         "failure": failure,
-        "incidents": dict(incidents),
+        "incidents": incidents,
+        "has_tokens": bool(sequences),
         "sequences": sequences,
     }
 
 
 async def _take_turns(
-    episode: Episode,
-    player: Player,
-    settings: RolloutSettings,
-    messages: list[Message],
-    incidents: Counter[str],
+    episode: Episode, player: Player, settings: RolloutSettings, messages: list[Message]
 ) -> str:
-    """Play, adding to `messages` and `incidents`, and return the stop reason."""
-    now = asyncio.get_running_loop().time
+    """Play, adding to `messages`, and return the stop reason."""
+    clock = Clock()
+    now = clock.now
     last_call = now() + settings.rollout_timeout
     state = episode.state
     messages += player.see(state.observation)
@@ -86,7 +91,9 @@ async def _take_turns(
             return "timeout"
         began = now()
         try:
-            async with asyncio.timeout(min(settings.step_timeout, settings.rollout_timeout)):
+            async with clock.timeout_at(
+                began + min(settings.step_timeout, settings.rollout_timeout)
+            ):
                 message = await player.act()
         except OutOfMoves as out:
             return str(out)
@@ -95,14 +102,12 @@ async def _take_turns(
         messages.append(message)
         thought_for = now() - began
         try:
-            async with asyncio.timeout(settings.step_timeout - thought_for):
+            async with clock.timeout_at(began + settings.step_timeout):
                 state = await episode.step(action_from(message))
         except TimeoutError:
             if thought_for > settings.step_timeout / 2:  # The action was left too little time.
                 raise _engine_too_slow() from None
             return "timeout"
-        if isinstance(cause := state.info.get("lost"), str):
-            incidents[cause] += 1
         messages += player.see(state.observation)
     return state.stop_reason or "max_turns"
 
