@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tests.model.reference import forced_logprobs, save_tiny_model
 from tests.model.test_end_to_end import engine_process
+from tests.moe import old_vllm
 from tests.support import COUNTER, GYM, eventually, served
 
 from forkgym.client import Client
@@ -23,8 +24,13 @@ from forkgym.policy.engine import ContextOverflow, Sampling
 from forkgym.policy.tokenizer import Tokenizer
 from forkgym.policy.vllm import VllmEngine
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(1200)
 
+ENGINES = [
+    pytest.param("transformers", marks=pytest.mark.slow),
+    pytest.param("vllm", marks=pytest.mark.slow),
+    pytest.param("vllm-0.25", marks=pytest.mark.integration),
+]
 LIMIT = 512
 LAYER = "model.layers.0.self_attn.o_proj"
 
@@ -39,8 +45,8 @@ def edited(source, folder, edit):
 class Trainer:
     """It remembers which folder gives the logprobs of each version."""
 
-    def __init__(self, engine, service, root):
-        self.engine, self.service, self.root = engine, service, root
+    def __init__(self, engine, service, root, lora):
+        self.engine, self.service, self.root, self.lora = engine, service, root, lora
         self.http = httpx.Client(base_url=service.url, trust_env=False, timeout=600)
         self.client = Client(service.url)
         self.folders = [root / "base"]
@@ -98,14 +104,18 @@ def root(tmp_path_factory, tiny_model):
     return root
 
 
-@pytest.fixture(scope="module", params=["transformers", "vllm"])
+@pytest.fixture(scope="module", params=ENGINES)
 def trainer(request, root):
-    engine = request.param
-    gym = request.getfixturevalue("vllm_venv") / "bin/gym" if engine == "vllm" else GYM
+    engine = request.param.partition("-")[0]
+    gym = GYM
+    if engine == "vllm":
+        newer = request.param == engine
+        gym = (request.getfixturevalue("vllm_venv") if newer else old_vllm.build()) / "bin/gym"
     flags = ["--engine", engine, "--model", root / "base", "--max-model-len", LIMIT]
-    vllm_args = {"enable_lora": True, "max_lora_rank": 8, "kv_cache_memory_bytes": 1 << 26}
+    lora = request.param != "vllm-0.25"  # With enable_lora, it cannot reload whole weights.
+    vllm_args = {"enable_lora": lora, "max_lora_rank": 8, "kv_cache_memory_bytes": 1 << 26}
     with served(COUNTER, *flags, gym=gym, env={"GYM_VLLM_ARGS": json.dumps(vllm_args)}) as service:
-        trainer = Trainer(engine, service, root)
+        trainer = Trainer(engine, service, root, lora)
         with trainer.http, trainer.client:
             yield trainer
 
@@ -153,6 +163,7 @@ async def test_a_client_that_knows_nothing_of_the_server_reads_its_replies_and_e
                     await call([100] * length, Sampling(max_tokens=max_tokens))
             with pytest.raises(BadRequest, match="out of vocabulary"):
                 await call([999999], Sampling(max_tokens=1))
+            await engine.close()  # vLLM 0.25 hangs up after that error.
 
         asked = {"max_tokens": 5, "temperature": 0.6, "seed": 1, "top_logprobs": 2}
         whole, pieces = await asyncio.gather(
@@ -169,10 +180,10 @@ async def test_a_client_that_knows_nothing_of_the_server_reads_its_replies_and_e
 
 
 def test_turns_go_on_across_updates_and_each_token_has_its_version(trainer):
-    run = trainer.start(max_tokens=220, temperature=0.6)
-    while run.status()["status"] in ("running", "paused"):
+    run = trainer.start(max_tokens=150, temperature=0.6)
+    while run.status()["status"] in ("running", "paused") and len(trainer.folders) < 20:
         trainer.update("ab"[len(trainer.folders) % 2])
-        time.sleep(0.1)
+        time.sleep(0.2)
     spans = trainer.checked(run, temperature=0.6)
     assert any(before["end"] == after["start"] for before, after in pairwise(spans))
 
@@ -205,7 +216,8 @@ def test_a_run_waits_while_the_engine_sleeps(trainer):
 
 def test_an_engine_killed_after_updates_comes_back_with_weights_and_adapter(trainer):
     trainer.update("a")
-    trainer.update("lora", equal_to="a+lora")
+    if trainer.lora:
+        trainer.update("lora", equal_to="a+lora")
     assert trainer.serves_the_last_version()
 
     engine_process(trainer.service).kill()

@@ -96,14 +96,34 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps({"data": [{"id": sys.argv[2], "max_model_len": 9}]}).encode())
 
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response_only(500 if self.path == "/collective_rpc" else 200)
+        self.end_headers()
+
 socketserver.UnixStreamServer(sys.argv[1], Handler).serve_forever()
 """
 
 
-async def test_replicas_that_keep_dying_are_given_up_one_by_one(started, tiny_model, monkeypatch):
-    def command(*_, socket, name, **__):
-        return [sys.executable, "-c", LISTS_A_MODEL, str(socket), name]
+def command(*_, socket, name, **__):
+    return [sys.executable, "-c", LISTS_A_MODEL, str(socket), name]
 
+
+async def test_an_engine_that_cannot_undo_a_failed_load_is_restarted(
+    started, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(commands, "engine_command", command)
+    async with started(model=str(tiny_model), engine="transformers") as model:
+        weights = await model.weights()
+        with pytest.raises(GymError, match="Version 1 was not taken"):
+            await weights.update(1, str(tiny_model))
+        assert model.status == "paused"
+        while model.status == "paused":
+            await asyncio.sleep(0.01)
+        assert (model.status, weights.current.version) == ("ready", 0)
+
+
+async def test_replicas_that_keep_dying_are_given_up_one_by_one(started, tiny_model, monkeypatch):
     async def kill_once_serving(index):
         while not (await model.describe())["replicas"][index]["serving"]:
             await asyncio.sleep(0.01)

@@ -140,6 +140,9 @@ class Weights:
             for replica in replicas:
                 replica.set_trouble(_lacks(self.current, "An update failed half way."))
             await asyncio.gather(*(self._restore(r, reload=reload, intact=not reload) for r in had))
+            for replica in had:
+                if not (self._remote or self.current.pushed or replica.serving):
+                    replica.lost("The engine is being restarted, after an update that failed.")
             raise
         self.received.clear()
         for replica in self._fleet.replicas:
