@@ -21,7 +21,7 @@ from forkgym.errors import GymError, Ungradable
 
 if TYPE_CHECKING:
     from forkgym.policy.engine import Engine, Generation, Sampling
-    from forkgym.policy.scripted import ScriptedEngine
+    from forkgym.policy.engines.scripted import ScriptedEngine
     from forkgym.policy.tokenizer import Tokenizer
     from forkgym.sampling.linear import rollout
 
@@ -48,7 +48,7 @@ _HOMES = {
     "Engine": "forkgym.policy.engine",
     "Generation": "forkgym.policy.engine",
     "Sampling": "forkgym.policy.engine",
-    "ScriptedEngine": "forkgym.policy.scripted",
+    "ScriptedEngine": "forkgym.policy.engines.scripted",
     "Tokenizer": "forkgym.policy.tokenizer",
     "rollout": "forkgym.sampling.linear",
 }

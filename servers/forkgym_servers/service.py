@@ -16,7 +16,7 @@ from forkgym.hosting.live import LiveEpisode
 from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import EnvironmentSettings, ServedEnvironment
 from forkgym.policy.engine import Engine
-from forkgym.policy.hosted import HostedModel
+from forkgym.policy.engines.hosted import HostedModel
 from forkgym.runs.manager import Runs
 from forkgym.runs.settings import RunRequest
 from forkgym.runs.store import Store

@@ -9,10 +9,10 @@ from tests.model.reference import forced_logits, forced_logprobs, save_tiny_mode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from forkgym.errors import BadRequest, GymError
-from forkgym.policy.connection import Connection
 from forkgym.policy.engine import ContextOverflow, EngineError, Sampling
+from forkgym.policy.engines.connection import Connection
+from forkgym.policy.engines.vllm import VllmEngine
 from forkgym.policy.tokenizer import Tokenizer
-from forkgym.policy.vllm import VllmEngine
 from forkgym_servers.model.batched.batcher import Batcher
 from forkgym_servers.model.batched.network import Network
 from forkgym_servers.model.batched.request import Request

@@ -16,10 +16,10 @@ from tests.support import COUNTER
 from tokenizers.pre_tokenizers import ByteLevel
 
 from forkgym.errors import BadRequest, Unavailable
-from forkgym.policy import replica, retries
 from forkgym.policy.engine import EngineError, Sampling
-from forkgym.policy.pieces import joined
-from forkgym.policy.scripted import CHATML, byte_tokenizer
+from forkgym.policy.engines import replica, retries
+from forkgym.policy.engines.pieces import joined
+from forkgym.policy.engines.scripted import CHATML, byte_tokenizer
 from forkgym_servers.api.app import create_app
 from forkgym_servers.model import keepers
 from forkgym_servers.service import Service

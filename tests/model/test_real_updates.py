@@ -19,10 +19,10 @@ from tests.support import COUNTER, GYM, eventually, served
 
 from forkgym.client import Client
 from forkgym.errors import BadRequest
-from forkgym.policy.connection import Connection
 from forkgym.policy.engine import ContextOverflow, Sampling
+from forkgym.policy.engines.connection import Connection
+from forkgym.policy.engines.vllm import VllmEngine
 from forkgym.policy.tokenizer import Tokenizer
-from forkgym.policy.vllm import VllmEngine
 
 pytestmark = pytest.mark.timeout(1200)
 

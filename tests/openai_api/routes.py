@@ -13,8 +13,9 @@ import pytest
 import uvicorn
 from fastapi import FastAPI
 
-from forkgym.policy.scripted import ScriptedEngine
-from forkgym_servers.api import chat, completions, errors, responses, tokens
+from forkgym.policy.engines.scripted import ScriptedEngine
+from forkgym_servers.api import errors
+from forkgym_servers.api.openai import chat, completions, responses, tokens
 
 MARKS = [
     pytest.mark.timeout(60),

@@ -7,7 +7,7 @@ from tests.policy.formats import sampled, user
 from forkgym import GymError
 from forkgym.client import routed_experts
 from forkgym.policy.engine import Routes
-from forkgym.policy.scripted import byte_tokenizer
+from forkgym.policy.engines.scripted import byte_tokenizer
 from forkgym.policy.transcript import Transcript
 
 

@@ -10,8 +10,8 @@ from tests.policy.formats import TOOLS, sampled, user
 from forkgym.episode import State
 from forkgym.errors import BadRequest
 from forkgym.policy.engine import Sampling
+from forkgym.policy.engines.scripted import byte_tokenizer
 from forkgym.policy.replies import assistant_message, reply_text
-from forkgym.policy.scripted import byte_tokenizer
 from forkgym.policy.transcript import Transcript
 from forkgym.sampling.recording import RecordedCall, Recording
 from forkgym.sampling.settings import RecordingSettings

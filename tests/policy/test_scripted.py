@@ -2,7 +2,7 @@ import pytest
 
 from forkgym import ScriptedEngine
 from forkgym.policy.engine import ContextOverflow, Sampling
-from forkgym.policy.pieces import joined
+from forkgym.policy.engines.pieces import joined
 
 
 async def say(engine, session="a", prompt=(70,), max_tokens=50, **sampling):

@@ -7,8 +7,8 @@ from aiohttp import web
 
 from forkgym.errors import BadRequest
 from forkgym.policy.engine import ContextOverflow, EngineError, Sampling
-from forkgym.policy.scripted import byte_tokenizer
-from forkgym.policy.sglang import SglangEngine
+from forkgym.policy.engines.scripted import byte_tokenizer
+from forkgym.policy.engines.sglang import SglangEngine
 
 SAMPLED = [[-1.0, 5, None], [-0.5, 6, None], [-0.25, 7, None]]
 STOP = {"type": "stop", "matched": 7}

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from forkgym.errors import BadRequest, GymError
-from forkgym.policy.scripted import byte_tokenizer
+from forkgym.policy.engines.scripted import byte_tokenizer
 from forkgym.policy.tokenizer import Tokenizer
 
 CONTROLS = [*SPECIAL, *UNFLAGGED, "<|im_start|>", "<|im_end|>", "<|endoftext|>"]
@@ -170,7 +170,7 @@ def test_clip_keeps_both_ends_and_uses_its_budget(formats):
 
 def test_importing_the_model_side_loads_no_heavy_library():
     code = (
-        "import sys, forkgym.policy.scripted, forkgym.policy.transcript, forkgym_servers.api.chat\n"
+        "import sys, forkgym.policy.engines.scripted, forkgym.policy.transcript, forkgym_servers.api.openai.chat\n"
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

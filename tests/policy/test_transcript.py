@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tests.policy.formats import TOOLS, sampled, user
 
 from forkgym.policy.engine import EngineError, Generation
-from forkgym.policy.scripted import byte_tokenizer
+from forkgym.policy.engines.scripted import byte_tokenizer
 from forkgym.policy.transcript import Transcript
 
 OPENING = [{"role": "system", "content": "Be brief."}, user("Weather?")]

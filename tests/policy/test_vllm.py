@@ -11,8 +11,8 @@ from tests.support import shared
 
 from forkgym.errors import GymError
 from forkgym.policy.engine import ContextOverflow, EngineError, Sampling
-from forkgym.policy.scripted import byte_tokenizer
-from forkgym.policy.vllm import VllmEngine
+from forkgym.policy.engines.scripted import byte_tokenizer
+from forkgym.policy.engines.vllm import VllmEngine
 
 CHOICE = {"finish_reason": "stop", "token_ids": [5, 6], "logprobs": {"token_logprobs": [-1, -0.5]}}
 OVERFLOWS = ["completion_ids_exact_max8", "completion_ids_over_max8", "chat_max_tokens_gt_len"]

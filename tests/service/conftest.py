@@ -4,14 +4,14 @@ import pytest
 from tests.support import COUNTER, served
 
 from forkgym.client import AsyncClient
-from forkgym.policy.scripted import ScriptedEngine
+from forkgym.policy.engines.scripted import ScriptedEngine
 from forkgym_servers.server import serving
 from forkgym_servers.service import Service
 from forkgym_servers.settings import Settings
 
 
 class ScriptedModel:
-    name, status = "scripted", "ready"
+    name, status, paused = "scripted", "ready", False
 
     def __init__(self, engine):
         self._engine = engine

@@ -16,7 +16,7 @@ from tests.support import ROOT
 from forkgym import GymError
 from forkgym.client import routed_experts
 from forkgym.policy.engine import EngineError
-from forkgym.policy.scripted import ScriptedEngine, byte_tokenizer
+from forkgym.policy.engines.scripted import ScriptedEngine, byte_tokenizer
 from forkgym.sampling.recording import Recording
 
 decode = byte_tokenizer().decode

@@ -14,7 +14,7 @@ from tests.support import COUNTER, ENVS, read_groups, run_gym, served
 
 from forkgym.client import AsyncClient
 from forkgym.errors import GymError
-from forkgym.policy import retries
+from forkgym.policy.engines import retries
 from forkgym_servers.server import serving
 from forkgym_servers.service import Service
 from forkgym_servers.settings import Settings

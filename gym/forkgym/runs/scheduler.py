@@ -12,7 +12,7 @@ from forkgym.errors import BadRequest, GymError
 from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import ServedEnvironment
 from forkgym.policy.engine import ContextOverflow, Engine
-from forkgym.policy.hosted import HostedModel
+from forkgym.policy.engines.hosted import HostedModel
 from forkgym.records import Rollout
 from forkgym.runs.journal import Journal
 from forkgym.runs.settings import RunRequest

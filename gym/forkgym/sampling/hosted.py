@@ -9,7 +9,7 @@ from forkgym.environment import Message
 from forkgym.episode import action_from, message_from
 from forkgym.errors import BadRequest
 from forkgym.policy.engine import EngineError
-from forkgym.policy.hosted import HostedModel, HostedOverflow
+from forkgym.policy.engines.hosted import HostedModel, HostedOverflow
 from forkgym.records import TokenSequence
 from forkgym.sampling.players import OutOfMoves
 from forkgym.sampling.seeds import derive

@@ -4,21 +4,10 @@ from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
 
-from forkgym_servers.api import (
-    chat,
-    completions,
-    episodes,
-    errors,
-    health,
-    hosted,
-    recording,
-    responses,
-    runs,
-    tokens,
-    weights,
-)
+from forkgym_servers.api import episodes, errors, health, recording, runs, weights
 from forkgym_servers.api.access import Access
 from forkgym_servers.api.idempotency import Replies
+from forkgym_servers.api.openai import chat, completions, hosted, responses, tokens
 from forkgym_servers.service import Service
 
 

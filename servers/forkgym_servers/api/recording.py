@@ -12,13 +12,13 @@ from forkgym.hosting.live import LiveEpisode
 from forkgym.sampling.recording import RecordedCall, Recording
 from forkgym.sampling.settings import RecordingSettings
 from forkgym.validation import validated
-from forkgym_servers.api import chat
 from forkgym_servers.api.access import AGENTS, agent_key
+from forkgym_servers.api.openai import chat
 from forkgym_servers.api.openai.chat_request import ChatRequest
 from forkgym_servers.api.openai.generating import ready_model
 from forkgym_servers.api.openai.response_request import ResponseRequest
+from forkgym_servers.api.openai.responses import complete_response
 from forkgym_servers.api.replies import JsonReply, service_of
-from forkgym_servers.api.responses import complete_response
 
 router = APIRouter(tags=["agents"])
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from forkgym.errors import GymError
 from forkgym.hosting.program import Program
-from forkgym.policy.connection import Connection, ServedModel
 from forkgym.policy.engine import EngineError
-from forkgym.policy.replica import Replica
+from forkgym.policy.engines.connection import Connection, ServedModel
+from forkgym.policy.engines.replica import Replica
 
 logger = logging.getLogger("forkgym")
 

@@ -6,10 +6,10 @@ import asyncio
 from urllib.parse import urlencode
 
 from forkgym.errors import BadRequest
-from forkgym.policy.backend import CONTROL_TIMEOUT
-from forkgym.policy.connection import Reply
-from forkgym.policy.fleet import Fleet
-from forkgym.policy.replica import Replica
+from forkgym.policy.engines.backend import CONTROL_TIMEOUT
+from forkgym.policy.engines.connection import Reply
+from forkgym.policy.engines.fleet import Fleet
+from forkgym.policy.engines.replica import Replica
 from forkgym_servers.model.weights import Weights
 
 TRANSFER = ("start_weight_update", "update_weights", "finish_weight_update")

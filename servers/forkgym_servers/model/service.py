@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from forkgym.errors import GymError, Unavailable
-from forkgym.policy.connection import Connection, ServedModel
 from forkgym.policy.engine import StreamingEngine
-from forkgym.policy.fleet import Fleet
+from forkgym.policy.engines.connection import Connection, ServedModel
+from forkgym.policy.engines.fleet import Fleet
+from forkgym.policy.engines.replica import Replica
+from forkgym.policy.engines.sglang import SglangEngine
+from forkgym.policy.engines.vllm import VllmEngine
 from forkgym.policy.hub import TOKENIZER_FILES
-from forkgym.policy.replica import Replica
-from forkgym.policy.sglang import SglangEngine
 from forkgym.policy.tokenizer import Tokenizer
-from forkgym.policy.vllm import VllmEngine
 from forkgym_servers.model import commands, keepers, machine
 from forkgym_servers.model.download import MODEL_FILES, download
 from forkgym_servers.model.ledger import Ledger

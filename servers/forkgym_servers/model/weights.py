@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
 from forkgym.errors import BadRequest, Conflict, GymError
-from forkgym.policy.backend import Backend
-from forkgym.policy.connection import Transient
-from forkgym.policy.fleet import Fleet
-from forkgym.policy.replica import Replica
+from forkgym.policy.engines.backend import Backend
+from forkgym.policy.engines.connection import Transient
+from forkgym.policy.engines.fleet import Fleet
+from forkgym.policy.engines.replica import Replica
 from forkgym_servers.model import checkpoints
 from forkgym_servers.model.ledger import Current, Ledger
 

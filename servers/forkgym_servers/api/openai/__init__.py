@@ -1,1 +1,1 @@
-"""What the routes in OpenAI's shapes share: their bodies, and the writing of their replies."""
+"""The model's routes, in OpenAI's and vLLM's shapes."""

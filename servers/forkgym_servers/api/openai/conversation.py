@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from forkgym.policy.engine import Generation, Sampling, StreamingEngine
-from forkgym.policy.pieces import joined, stop_length
+from forkgym.policy.engines.pieces import joined, stop_length
 from forkgym.policy.replies import CLOSE, MessageReader, TextReader
 from forkgym.policy.tokenizer import Prompt, Tokenizer
 from forkgym_servers.api.openai.chat_request import ChatRequest

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 import orjson
 
 from forkgym.errors import BadRequest, GymError
-from forkgym.policy.connection import OVERFLOW, Connection, Reply, Transient
 from forkgym.policy.engine import ContextOverflow, EngineError
-from forkgym.policy.retries import Retries
+from forkgym.policy.engines.connection import OVERFLOW, Connection, Reply, Transient
+from forkgym.policy.engines.retries import Retries
 
 REPLY_TIMEOUT = 3600.0
 

@@ -5,7 +5,7 @@ import base64
 import math
 
 from forkgym.policy.engine import EngineError, Routes
-from forkgym.policy.pieces import rows
+from forkgym.policy.engines.pieces import rows
 
 WIDTHS = {"|u1": 1, "<u2": 2, "<i2": 2, "<i4": 4, "<u4": 4, "<i8": 8}
 

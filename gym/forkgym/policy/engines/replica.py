@@ -7,9 +7,9 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from forkgym.policy.backend import Backend
-from forkgym.policy.connection import Transient
 from forkgym.policy.engine import Generation, Sampling
+from forkgym.policy.engines.backend import Backend
+from forkgym.policy.engines.connection import Transient
 
 # How long calls get to hand over their tokens once the server has aborted them.
 DRAIN_SECONDS = 2.0

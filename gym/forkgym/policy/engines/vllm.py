@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from forkgym.errors import BadRequest
-from forkgym.policy.backend import CONTROL_TIMEOUT, Backend
 from forkgym.policy.engine import EngineError, Generation, Routes, Sampling
-from forkgym.policy.npy import read_routes
+from forkgym.policy.engines.backend import CONTROL_TIMEOUT, Backend
+from forkgym.policy.engines.npy import read_routes
 
 LORA_HINT = (
     "For adapters, vLLM needs enable_lora in vllm_args, or if you start it yourself, --enable-lora "

@@ -4,7 +4,7 @@ import asyncio
 import random
 
 from forkgym.policy.clock import off_the_clock
-from forkgym.policy.connection import Transient
+from forkgym.policy.engines.connection import Transient
 
 RETRY_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0)
 LONGEST_RETRY_AFTER = 120.0

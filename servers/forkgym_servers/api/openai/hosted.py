@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from forkgym.errors import BadRequest, GymError
-from forkgym.policy.hosted import HostedModel
+from forkgym.policy.engines.hosted import HostedModel
 from forkgym_servers.api.errors import error_body
 from forkgym_servers.api.openai.generating import DONE, event, together
 from forkgym_servers.api.replies import JsonReply, service_of

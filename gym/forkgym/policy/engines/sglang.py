@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from forkgym.errors import BadRequest
-from forkgym.policy.backend import CONTROL_TIMEOUT, Backend
-from forkgym.policy.connection import Reply
 from forkgym.policy.engine import Generation, Sampling
+from forkgym.policy.engines.backend import CONTROL_TIMEOUT, Backend
+from forkgym.policy.engines.connection import Reply
 
 
 class SglangEngine(Backend):

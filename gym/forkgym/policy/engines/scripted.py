@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 import orjson
 
 from forkgym.policy.engine import Generation, Routes, Sampling, reply_room
-from forkgym.policy.pieces import stop_length
+from forkgym.policy.engines.pieces import stop_length
 from forkgym.policy.template import ChatTemplate
 from forkgym.policy.tokenizer import Tokenizer
 from forkgym.policy.vocabulary import Vocabulary

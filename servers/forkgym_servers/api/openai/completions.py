@@ -18,7 +18,7 @@ from forkgym.policy.tokenizer import Tokenizer
 from forkgym_servers.api.openai.generating import Choices, Job, Json, answer, fitted, ready_model
 from forkgym_servers.api.openai.logprobs import Logprobs
 from forkgym_servers.api.openai.options import MAX_TOP_LOGPROBS, ChoiceOptions
-from forkgym_servers.api.tokens import check_ids, encode_text
+from forkgym_servers.api.openai.tokens import check_ids, encode_text
 
 router = APIRouter(tags=["model"])
 

@@ -9,9 +9,9 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from forkgym.errors import BadRequest
-from forkgym.policy.connection import LISTING_TIMEOUT, Connection, Reply, Transient
 from forkgym.policy.engine import EngineError, Generation, Sampling, check_generation, reply_room
-from forkgym.policy.pieces import joined
+from forkgym.policy.engines.connection import LISTING_TIMEOUT, Connection, Reply, Transient
+from forkgym.policy.engines.pieces import joined
 
 if TYPE_CHECKING:
     from forkgym.policy.tokenizer import Tokenizer

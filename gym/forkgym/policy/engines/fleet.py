@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 
 from forkgym.errors import Full, Unavailable
 from forkgym.policy.clock import off_the_clock
-from forkgym.policy.connection import Transient
 from forkgym.policy.engine import Generation, Routes, Sampling, reply_room
-from forkgym.policy.pieces import cut, followed_by, joined, stop_length
-from forkgym.policy.replica import Replica
-from forkgym.policy.retries import Retries
+from forkgym.policy.engines.connection import Transient
+from forkgym.policy.engines.pieces import cut, followed_by, joined, stop_length
+from forkgym.policy.engines.replica import Replica
+from forkgym.policy.engines.retries import Retries
 
 if TYPE_CHECKING:
     from forkgym.policy.tokenizer import Tokenizer

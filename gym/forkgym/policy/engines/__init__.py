@@ -1,0 +1,1 @@
+"""The engines: clients of model servers, replicas of them as one, and a scripted one."""
