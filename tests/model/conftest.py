@@ -3,7 +3,7 @@ import platform
 from pathlib import Path
 
 import pytest
-from tests.model import vllm_build
+from tests import venvs
 from tests.model.reference import SMOL, save_tiny_model
 
 from forkgym.policy.hub import TOKENIZER_FILES, model_folder
@@ -14,7 +14,7 @@ def vllm_venv() -> Path:
     """An environment with forkgym and a real vLLM. CI never skips it."""
     if platform.machine() != "x86_64" and not os.environ.get("CI"):
         pytest.skip("the pinned vLLM wheel is for x86-64")
-    return vllm_build.build()
+    return venvs.vllm()
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,9 @@ import httpx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tests import venvs
 from tests.model.reference import forced_logprobs, save_tiny_model
 from tests.model.test_end_to_end import engine_process
-from tests.moe import old_vllm
 from tests.support import COUNTER, GYM, eventually, served
 
 from forkgym.client import Client
@@ -110,7 +110,7 @@ def trainer(request, root):
     gym = GYM
     if engine == "vllm":
         newer = request.param == engine
-        gym = (request.getfixturevalue("vllm_venv") if newer else old_vllm.build()) / "bin/gym"
+        gym = (request.getfixturevalue("vllm_venv") if newer else venvs.oldest_vllm()) / "bin/gym"
     flags = ["--engine", engine, "--model", root / "base", "--max-model-len", LIMIT]
     lora = request.param != "vllm-0.25"  # With enable_lora, it cannot reload whole weights.
     vllm_args = {"enable_lora": lora, "max_lora_rank": 8, "kv_cache_memory_bytes": 1 << 26}

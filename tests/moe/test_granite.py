@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
+from tests import venvs
 from tests.model.reference import (
     assert_routed_as_in_transformers,
     forced_logprobs,
     save_tiny_model,
     stock_model,
 )
-from tests.moe import old_vllm
 from tests.support import COUNTER, read_groups, run_gym, served
 
 from forkgym.client import routed_experts
@@ -25,7 +25,7 @@ PATCH = {"worker_extension_cls": "cpu_routes.Extension"}
 
 @pytest.fixture(scope="module")
 def old_gym():
-    return old_vllm.build() / "bin/gym"
+    return venvs.oldest_vllm() / "bin/gym"
 
 
 def three_turns(folder, model, engine, vllm_args=None, **serving):

@@ -170,7 +170,8 @@ def test_clip_keeps_both_ends_and_uses_its_budget(formats):
 
 def test_importing_the_model_side_loads_no_heavy_library():
     code = (
-        "import sys, forkgym.policy.engines.scripted, forkgym.policy.transcript, forkgym_servers.api.openai.chat\n"
+        "import sys, forkgym.policy.engines.scripted, forkgym.policy.transcript\n"
+        "import forkgym_servers.api.openai.chat\n"
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

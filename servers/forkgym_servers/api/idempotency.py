@@ -6,7 +6,6 @@ import asyncio
 import hashlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import orjson
@@ -20,43 +19,37 @@ MAX_REPLIES = 8192
 MAX_BYTES = 32 << 20
 
 
-@dataclass
-class _Entry:
-    request: bytes
-    reply: asyncio.Future[bytes]
-    size: int = 0
-
-
 class Replies:
     """The most recent successful replies. A request that was refused may be tried afresh."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._pending: dict[str, tuple[bytes, asyncio.Task[bytes]]] = {}
+        self._given: OrderedDict[str, tuple[bytes, bytes]] = OrderedDict()
         self._bytes = 0
 
     async def get(self, key: str, request: bytes, work: Callable[[], Awaitable[Any]]) -> bytes:
         digest = hashlib.sha256(request).digest()
-        if (entry := self._entries.get(key)) is None:
-            entry = self._entries[key] = _Entry(digest, asyncio.ensure_future(self._do(key, work)))
-        if entry.request != digest:
+        if key not in self._given and key not in self._pending:
+            self._pending[key] = digest, asyncio.create_task(self._do(key, digest, work))
+        first_request, reply = self._given.get(key) or self._pending[key]
+        if first_request != digest:
             raise Conflict(
                 f"The Idempotency-Key {key!r} was used for a different request. Use a new key.",
                 code="idempotency_conflict",
             )
-        return await entry.reply
+        return reply if isinstance(reply, bytes) else await reply
 
-    async def _do(self, key: str, work: Callable[[], Awaitable[Any]]) -> bytes:
+    async def _do(self, key: str, digest: bytes, work: Callable[[], Awaitable[Any]]) -> bytes:
         try:
-            reply = orjson.dumps(await work())
-        except BaseException:
-            self._entries.pop(key, None)
-            raise
-        if entry := self._entries.get(key):
-            entry.size = len(reply)
-            self._bytes += entry.size
-            self._entries.move_to_end(key)
-        while len(self._entries) > MAX_REPLIES or self._bytes > MAX_BYTES:
-            self._bytes -= self._entries.popitem(last=False)[1].size
+            # A copy, since orjson's result keeps a buffer up to ten times its length.
+            reply = bytes(memoryview(orjson.dumps(await work())))
+        finally:
+            del self._pending[key]
+        self._given[key] = digest, reply
+        self._bytes += len(reply)
+        while len(self._given) > MAX_REPLIES or self._bytes > MAX_BYTES:
+            _, (_, oldest) = self._given.popitem(last=False)
+            self._bytes -= len(oldest)
         return reply
 
 
