@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import resource
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -132,6 +133,9 @@ class Service:
         async with asyncio.TaskGroup() as closing:  # A slow close() must not hold up the rest.
             while True:
                 await asyncio.sleep(min(TIDY_SECONDS, self.settings.idle_timeout / 2))
+                if self.model and self.model.paused:  # Their agents are waiting for us.
+                    for episode in self.recordings:
+                        episode.last_used = time.monotonic()
                 for episode in self.pool.expire():
                     self.recordings.pop(episode, None)
                     closing.create_task(episode.discard())

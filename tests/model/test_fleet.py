@@ -371,3 +371,56 @@ async def test_a_pause_longer_than_every_timeout_costs_a_rollout_nothing(serve, 
         for s in sequence["policy_versions"]
     ]
     assert spans == [(0, [100]), (1, [7]), (1, [7, 7])]
+
+
+async def transfer(gym, token):
+    for route in ("start_weight_update", "update_weights", "finish_weight_update", "resume"):
+        (await gym.http.post(f"/{route}", json={"update_info": token})).raise_for_status()
+
+
+async def test_a_replica_that_lost_a_transfer_does_not_serve_under_its_version(serve, servers):
+    async with serve(servers) as gym:
+        await transfer(gym, 7)
+        await servers[1].stop()
+        await gym.until("", "did not answer")
+        await servers[1].start()
+        await gym.until("", "cannot be loaded again")
+        await gym.update(1)
+        assert await gym.says() == {(7, 1)}
+
+
+async def test_a_second_transfer_needs_a_new_version(serve, server):
+    async with serve([server]) as gym:
+        await transfer(gym, 7)
+        await gym.update(1)
+        await transfer(gym, 8)
+        await gym.update(1, status=409)
+        await gym.update(2)
+        assert await gym.says() == {(8, 2)}
+
+
+@pytest.mark.parametrize("overwritten", ["base", "7"])
+async def test_a_folder_that_was_overwritten_never_serves_under_its_old_version(
+    serve, server, tmp_path, overwritten
+):
+    async with serve([server]) as gym:
+        if overwritten == "7":
+            await gym.update(1, save_weights(tmp_path / "7"))
+        save_weights(tmp_path / overwritten, shape=(2, 3))
+        if overwritten == "7":
+            await gym.update(2, save_adapter(tmp_path / "9"))
+        await server.stop()
+        await gym.until("did not answer")
+        await server.start()
+        await gym.until(f"{overwritten} has changed")
+        assert gym.model.paused
+
+
+async def test_a_recorded_episode_does_not_expire_during_a_pause(serve, server):
+    async with serve([server], idle_timeout=0.4) as gym:
+        await gym.http.post("/pause")
+        state = (await gym.http.post("/v1/envs/counter/reset", json={"task_id": "3"})).json()
+        episode = f"/v1/episodes/{state['episode_id']}"
+        (await gym.http.post(f"{episode}/record")).raise_for_status()
+        await asyncio.sleep(1)
+        assert (await gym.http.get(f"{episode}/reward")).status_code == 200

@@ -213,9 +213,7 @@ async def test_overflow_is_a_scored_ending_that_keeps_earlier_calls(scripted):
 
 
 @pytest.mark.parametrize("answered", [0, 1])
-async def test_giving_up_on_the_engine_is_a_timeout_and_before_any_reply_a_failure(
-    scripted, answered
-):
+async def test_giving_up_on_the_engine_is_a_failure_and_not_a_zero(scripted, answered):
     stalled = asyncio.Event()
 
     async def reply(prompt, _):
@@ -234,7 +232,28 @@ async def test_giving_up_on_the_engine_is_a_timeout_and_before_any_reply_a_failu
         await asyncio.wait([waiting])
         rollout = await episode.rollout()
     ending = rollout["stop_reason"], rollout["failure"] and rollout["failure"]["kind"]
-    assert ending == (("timeout", None) if answered else ("failed", "engine_timeout"))
+    assert ending == ("failed", "engine_timeout")
+
+
+async def test_a_first_prompt_that_is_refused_is_a_failure_unless_another_is_answered(scripted):
+    async with scripted(["4"], max_model_len=64) as client:
+        for recovers, expected in [(False, "context_length_exceeded"), (True, None)]:
+            episode, endpoint = await recorded(client)
+            with pytest.raises(openai.BadRequestError):
+                await ask(endpoint, user("x" * 64))
+            if recovers:
+                await ask(endpoint, user("Go."))
+            assert ((await episode.rollout())["failure"] or {}).get("kind") == expected
+
+
+async def test_arguments_nested_without_end_do_not_break_the_next_turn(scripted):
+    deep = CALL.replace("4", "[" * 600 + "]" * 600)
+    async with scripted([deep, "4"], max_model_len=8192) as client:
+        episode, endpoint = await recorded(client, history="template")
+        reply = await ask(endpoint, user("Go."), tools=TOOLS)
+        assert not reply.tool_calls
+        await ask(endpoint, user("Go."), assistant(reply.content), user("No."), tools=TOOLS)
+        assert (await episode.rollout())["failure"] is None
 
 
 async def test_a_fork_goes_on_from_the_sampled_tokens_and_trains_only_its_own(scripted):

@@ -23,6 +23,8 @@ FUNCTION_END = re.compile(r"\s*</function>")
 PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
+MAX_DEPTH = 64
+
 
 def first_call(text: str, *, whole: bool) -> int | None:
     """Where a call may begin. `whole` says that the reply has no content before `text`."""
@@ -118,7 +120,7 @@ def _json_object(text: str, start: int) -> tuple[dict[str, Any], int]:
 
 
 def _function(name: Any, arguments: Any) -> Function | None:
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
+    if not (isinstance(name, str) and isinstance(arguments, dict)) or _too_deep(arguments):
         return None
     try:
         written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
@@ -126,3 +128,14 @@ def _function(name: Any, arguments: Any) -> Function | None:
     except (ValueError, RecursionError):
         return None
     return {"name": name, "arguments": written}
+
+
+def _too_deep(arguments: dict[str, Any]) -> bool:
+    """Rendering the history walks the arguments, and a policy must not be able to break that."""
+    level: list[Any] = [arguments]
+    for _ in range(MAX_DEPTH):
+        nested = [value for value in level if isinstance(value, dict | list)]
+        level = [
+            x for value in nested for x in (value.values() if isinstance(value, dict) else value)
+        ]
+    return bool(level)

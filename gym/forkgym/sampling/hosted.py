@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from forkgym.episode import action_from, message_from
 from forkgym.errors import BadRequest
 from forkgym.policy.engine import EngineError
 from forkgym.policy.engines.hosted import HostedModel, HostedOverflow
+from forkgym.policy.history import arguments_of
 from forkgym.records import TokenSequence
 from forkgym.sampling.players import OutOfMoves
 from forkgym.sampling.seeds import derive
@@ -50,7 +52,7 @@ class HostedPlayer:
                 raise
             raise OutOfMoves("context_length") from None
         message, thinking = self._read(reply["choices"][0])
-        self._messages.append(message)
+        self._messages.append(_acceptable(message))
         self._has_acted = True
         return message | ({"reasoning_content": thinking} if thinking else {})
 
@@ -97,3 +99,14 @@ class HostedPlayer:
                 f"{self._model.name}'s reply cannot be played ({error!r}): {choice!r:.200}"
             ) from error
         return message_from(action), said.get("reasoning_content") or said.get("reasoning")
+
+
+def _acceptable(message: Message) -> Message:
+    """A provider may refuse a history with arguments that are no JSON object, so wrap those."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        if not isinstance(arguments := arguments_of(call), dict):
+            wrapped = json.dumps({"malformed_arguments": arguments})
+            call = call | {"function": call["function"] | {"arguments": wrapped}}
+        calls.append(call)
+    return message | {"tool_calls": calls} if calls else message

@@ -20,8 +20,8 @@ from forkgym.sampling.settings import RecordingSettings
 MAX_TOKENS = 1 << 23
 NEVER_ANSWERED: Failure = {
     "kind": "engine_timeout",
-    "message": "The agent stopped waiting before any of its calls was answered. Check that the "
-    "engine is running, lower the concurrency, or raise the agent's timeout.",
+    "message": "The agent stopped waiting for a reply. Check that the engine is running, lower the "
+    "concurrency, or raise the agent's timeout.",
 }
 
 
@@ -37,6 +37,7 @@ class Recording:
         self._tokens = 0
         self._unanswered: dict[Hashable, Failure] = {}
         self._ending = "closed"  # What the latest request makes of an episode that is not done.
+        self._refusal: Failure | None = None
         self._finished = False
 
     def fork(self, episode_id: str) -> Recording:
@@ -45,13 +46,13 @@ class Recording:
         twin.session = f"{self.session.partition('/')[0]}/{episode_id}"
         twin.threads = Threads(self.threads.exchanges)
         twin._inherited = len(twin.threads.exchanges)
-        twin._unanswered = dict(self._unanswered)
+        twin._unanswered = {k: v for k, v in self._unanswered.items() if v is not NEVER_ANSWERED}
         return twin
 
-    def begin(self) -> None:
-        """A request has arrived."""
+    def begin(self, request: Hashable) -> None:
+        """The rollout fails unless `request`, or a retry of it, is answered or rightly refused."""
         self._check_open()
-        self._ending = "timeout"
+        self._unanswered[request] = NEVER_ANSWERED
 
     def add(self, request: Hashable, exchange: Exchange) -> None:
         self._check_open()
@@ -66,14 +67,17 @@ class Recording:
         self._ending = "closed"
 
     def refused(self, request: Hashable, error: Exception) -> None:
-        """If the service is to blame, the rollout fails unless `request` is answered later."""
-        if self._finished:
+        if self._finished or (isinstance(error, GymError) and error.code == "client_left"):
             return
         if not isinstance(error, GymError):
             self._unanswered[request] = {"kind": "internal_error", "message": repr(error)}
-        elif error.status >= 500 or error.status == 429:
-            self._unanswered[request] = {"kind": error.code, "message": str(error)}
-        elif error.code != "client_left":
+            return
+        failure = {"kind": error.code, "message": str(error)}
+        if error.status >= 500 or error.status == 429:
+            self._unanswered[request] = failure
+        else:
+            self._unanswered.pop(request, None)
+            self._refusal = failure
             self._ending = "context_length" if error.code == ContextOverflow.code else "closed"
 
     def finish(self, last: State) -> Rollout:
@@ -84,8 +88,8 @@ class Recording:
         if stop_reason == "closed":
             stop_reason = self._ending
         failure = next(iter(self._unanswered.values()), None)
-        if stop_reason == "timeout" and not own:
-            failure = failure or NEVER_ANSWERED
+        if not self.threads.exchanges:  # The model never spoke, so it caused no refusal.
+            failure = failure or self._refusal
         return record(
             self._first,
             last,

@@ -93,8 +93,8 @@ async def _answer(
     request: Request, episode_id: str, handler: Callable[[RecordedCall], Awaitable[Response]]
 ) -> Response:
     _, recording = _recorded(request, episode_id)
-    recording.begin()
     digest = hashlib.sha256(await request.body()).digest()
+    recording.begin(digest)
     try:
         _, engine = await ready_model(request)
         return await handler(RecordedCall(recording, engine.tokenizer, digest))

@@ -62,9 +62,9 @@ def check(folder: Path, model: Path) -> None:
             )
 
 
-def fingerprint(*folders: str | None) -> str:
-    """Changes when the weights in these folders are written again or removed."""
-    files = [file for folder in folders if folder for file in Path(folder).glob("*.safetensors")]
+def fingerprint(folder: str) -> str:
+    """Changes when the weights in the folder are written again or removed."""
+    files = Path(folder).glob("*.safetensors")
     marks = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
 

@@ -18,6 +18,8 @@ class Current(BaseModel, frozen=True):
     pushed: bool = False
     """The trainer put them into the engines, and no folder holds them."""
     fingerprint: str | None = None
+    """Of the folder of the whole weights, when the engines loaded it."""
+    adapter_fingerprint: str | None = None
 
 
 ENTRIES = TypeAdapter(dict[str, Current])

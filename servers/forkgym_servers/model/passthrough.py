@@ -46,6 +46,9 @@ class Passthrough:
                 raise BadRequest(f"Replica {only} is down.", status=503, code="unavailable")
             held = [replica for replica in replicas if replica.serving]
             before = self._weights.current
+            flags = self._weights.transfer_began, self._weights.overwritten
+            self._weights.transfer_began |= route in TRANSFER
+            self._weights.overwritten |= route in TRANSFER and bool(held)
             await self._prepare(route, replicas)
         if route == "pause":
             return Reply(200, {"status": "paused"})
@@ -65,6 +68,7 @@ class Passthrough:
         if route in TRANSFER and held and refused:
             async with self._weights.lock:  # It was refused, so nothing has changed.
                 await self._weights.store(before)
+                self._weights.transfer_began, self._weights.overwritten = flags
                 for replica in held:
                     await replica.backend.resume()
                     replica.set_trouble(None)

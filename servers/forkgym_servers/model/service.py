@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from forkgym.errors import GymError, Unavailable
 from forkgym.policy.engine import StreamingEngine
-from forkgym.policy.engines.connection import Connection, ServedModel
+from forkgym.policy.engines.connection import Connection, ServedModel, without_password
 from forkgym.policy.engines.fleet import Fleet
 from forkgym.policy.engines.replica import Replica
 from forkgym.policy.engines.sglang import SglangEngine
@@ -60,7 +60,8 @@ class Model:
         self._kind = settings.engine if self._urls else machine.choose_engine(settings.engine)
         self._gpu = not self._urls and machine.runs_on_gpu(self._kind)
         self._devices = machine.share_gpus(settings.replicas if self._gpu else 1)
-        self.name = settings.model or settings.model_url or (GPU_MODEL if self._gpu else CPU_MODEL)
+        where = without_password(settings.model_url or "")
+        self.name = settings.model or where or (GPU_MODEL if self._gpu else CPU_MODEL)
         self.error: str | None = None
         self._log = log_dir / f"model-{os.getpid()}.log"
         self._ledger = Ledger(log_dir.parent / "weights.json")
@@ -174,9 +175,7 @@ class Model:
         try:
             folder = await self._download(source, TOKENIZER_FILES, scratch=scratch)
         except GymError as error:
-            raise GymError(
-                f"Name the tokenizer of {served.name} at {self._urls[0]} with --model. {error}"
-            ) from error
+            raise GymError(f"Name the tokenizer of {served.name} with --model. {error}") from error
         # A model named for its tokenizer may be of another size than the served one.
         files = folder if source == served.root else Path(served.root)
         await self._prepare(folder, files, origin=served.root)

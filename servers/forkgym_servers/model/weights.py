@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forkgym.errors import BadRequest, Conflict, GymError
 from forkgym.policy.engines.backend import Backend
-from forkgym.policy.engines.connection import Transient
+from forkgym.policy.engines.connection import LISTING_TIMEOUT, Transient
 from forkgym.policy.engines.fleet import Fleet
 from forkgym.policy.engines.replica import Replica
 from forkgym_servers.model import checkpoints
@@ -31,9 +31,13 @@ class Weights:
         self.lock = asyncio.Lock()
         self.received: set[Replica] = set()
         """The replicas that a trainer has sent weights to, which have no version yet."""
+        self.transfer_began = False
+        self.overwritten = False
+        """Whether that transfer began on a replica that held the current version."""
         self.asleep: dict[Replica, set[str]] = {}
         self._fleet, self._ledger = fleet, ledger
         self._name, self._folder, self._origin, self._remote = name, folder, origin, remote
+        self._origin_fingerprint = checkpoints.fingerprint(origin)
         self.current = ledger.read(name)
         fleet.version = self.current.version
         if self.current.version:
@@ -51,7 +55,12 @@ class Weights:
             current = self.current
             if current.pushed or current.path or current.adapter:
                 await self._restore(replica, reload=current.path is not None)
+            elif changed := await asyncio.to_thread(self._changed_folder, base=True):
+                replica.set_trouble(_lacks(current, f"{changed} has changed or is gone."))
+                logger.warning("%s", replica.trouble)
             else:
+                if self._remote:
+                    await _undo_pause(backend)
                 replica.set_trouble(None)
 
     async def update(self, version: int, path: str | None) -> None:
@@ -66,6 +75,7 @@ class Weights:
             if version == old.version and new == old and all(r.serving for r in replicas):
                 return
             renewed = new == old or not any(replica.serving for replica in replicas)
+            renewed &= bool(path) or not self.overwritten
             if version < old.version or (version == old.version and not renewed):
                 raise Conflict(
                     f"The weights are at version {old.version}. Give a higher one than that.",
@@ -101,19 +111,36 @@ class Weights:
             changed = self._remote or self.received
             new = Current(pushed=True) if changed else old
             return new.model_copy(update={"version": version})
-        new = old.model_copy(update={"adapter": path}) if adapter else Current(path=path)
-        mark = await asyncio.to_thread(checkpoints.fingerprint, new.path, new.adapter)
-        return new.model_copy(update={"version": version, "fingerprint": mark})
+        mark = await asyncio.to_thread(checkpoints.fingerprint, path)
+        if not adapter:
+            return Current(version=version, path=path, fingerprint=mark)
+        marks = {
+            "fingerprint": old.fingerprint or self._origin_fingerprint,
+            "adapter_fingerprint": mark,
+        }
+        return old.model_copy(update={"version": version, "adapter": path, **marks})
+
+    def _changed_folder(self, *, base: bool) -> str | None:
+        """A folder of the current weights that no longer holds what was loaded from it."""
+        current = self.current
+        marks = {current.adapter: current.adapter_fingerprint} if current.adapter else {}
+        if base:
+            marks[current.path or self._origin] = current.fingerprint or self._origin_fingerprint
+        return next((f for f, mark in marks.items() if checkpoints.fingerprint(f) != mark), None)
 
     def _able(self, replicas: list[Replica], *, whole: bool, noted: bool) -> list[Replica]:
         if any("weights" in self.asleep.get(replica, ()) for replica in replicas):
             raise Conflict("The engine is asleep. Call /wake_up first.", code="engine_asleep")
-        if whole or (noted and self._remote):
-            return replicas
-        sent = [replica for replica in replicas if noted and replica in self.received]
-        if able := sent or [replica for replica in replicas if replica.serving]:
-            return able
-        raise Conflict(f"{replicas[0].trouble}", code="weights_missing")
+        if whole or (noted and self._remote and not self.transfer_began):
+            return replicas  # A trainer that reaches the servers directly has served them all.
+        if noted and self.transfer_began:
+            able = [replica for replica in replicas if replica in self.received]
+        else:
+            able = [replica for replica in replicas if replica.serving]
+        if not able:
+            cause = "No engine has finished the transfer." if self.transfer_began else None
+            raise Conflict(f"{cause or replicas[0].trouble}", code="weights_missing")
+        return able
 
     async def _switch(
         self, replicas: list[Replica], new: Current, *, reload: bool, adapt: bool
@@ -145,6 +172,7 @@ class Weights:
                     replica.lost("The engine is being restarted, after an update that failed.")
             raise
         self.received.clear()
+        self.transfer_began = self.overwritten = False
         for replica in self._fleet.replicas:
             replica.set_trouble(None if replica in replicas else _lacks(new, "It was left out."))
 
@@ -171,9 +199,8 @@ class Weights:
         try:
             if current.pushed and not intact:
                 raise BadRequest("The trainer sent them directly, so they cannot be loaded again.")
-            mark = await asyncio.to_thread(checkpoints.fingerprint, current.path, current.adapter)
-            if current.fingerprint not in (None, mark) and (reload or current.adapter):
-                raise BadRequest(f"{current.adapter or current.path} has changed or is gone.")
+            if changed := await asyncio.to_thread(self._changed_folder, base=not intact):
+                raise BadRequest(f"{changed} has changed or is gone.")
             await replica.halt()
             await self._load(replica, current, reload=reload, adapt=True)
         except Transient as error:
@@ -200,6 +227,13 @@ async def each(
         return None
 
     return await asyncio.gather(*map(attempt, replicas))
+
+
+async def _undo_pause(backend: Backend) -> None:
+    """A running server stays paused if the service that paused it was killed."""
+    reply = await backend.server.send("GET", "/is_paused", timeout=LISTING_TIMEOUT)
+    if isinstance(reply.body, dict) and reply.body.get("is_paused"):
+        await backend.resume()
 
 
 def _refusal(errors: list[GymError | None]) -> GymError | None:

@@ -76,12 +76,12 @@ class Connection:
 
     def __init__(self, url: str, *, socket: Path | None = None, api_key: str | None = None) -> None:
         self._base = url.rstrip("/").removesuffix("/v1")
-        self._socket = socket
+        self._socket, self._api_key = socket, api_key
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._session: aiohttp.ClientSession | None = None
-        self.label = f"The engine at {socket or re.sub('//[^/]*@', '//', self._base)}"
+        self.label = f"The engine at {socket or without_password(self._base)}"
 
     async def models(self) -> list[ServedModel]:
         reply = await self.send("GET", "/v1/models", timeout=LISTING_TIMEOUT)
@@ -107,20 +107,20 @@ class Connection:
         self, method: str, path: str, body: object = None, *, timeout: float | None = None
     ) -> Reply:
         async with self._open(method, path, body, timeout) as response:
-            return await _reply(response)
+            return self._without_key(await _reply(response))
 
     async def events(self, path: str, body: object) -> AsyncGenerator[Reply, None]:
         """Each server-sent event of the reply to a POST, or the reply itself if it is no stream."""
         async with self._open("POST", path, body, None) as response:
             if response.status != 200 or response.content_type != "text/event-stream":
-                yield await _reply(response)
+                yield self._without_key(await _reply(response))
                 return
             unfinished = b""
             async for data in response.content.iter_any():  # A line can outgrow aiohttp's limit.
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:") and (text := line[5:].strip()) != b"[DONE]":
-                        yield _event(_parse(text))
+                        yield self._without_key(_event(_parse(text)))
 
     def error(self, reply: Reply, prompt_tokens: int) -> GymError:
         """What a failed generation is to our own caller. Only a bad request is a 400."""
@@ -145,6 +145,14 @@ class Connection:
         if self._session is not None:
             await self._session.close()
             self._session = None
+
+    def _without_key(self, reply: Reply) -> Reply:
+        """Some servers quote the key that they refuse, and our errors quote theirs."""
+        failed = reply.status != 200 or (isinstance(reply.body, dict) and reply.body.get("error"))
+        if not (self._api_key and failed):
+            return reply
+        hidden = json.dumps(reply.body).replace(json.dumps(self._api_key)[1:-1], "***")
+        return reply._replace(body=_parse(hidden.encode()))
 
     @contextlib.asynccontextmanager
     async def _open(
@@ -173,6 +181,10 @@ class Connection:
             raise Transient(
                 f"{self.label} did not answer ({cause}). Check that it is running."
             ) from error
+
+
+def without_password(urls: str) -> str:
+    return re.sub("//[^/]*@", "//", urls)
 
 
 async def _reply(response: aiohttp.ClientResponse) -> Reply:

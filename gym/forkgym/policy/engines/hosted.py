@@ -45,7 +45,6 @@ class HostedModel:
     def __init__(self, url: str, name: str, api_key: str | None = None) -> None:
         self.name = name
         self._server = Connection(url, api_key=api_key)
-        self._api_key = api_key
         path = urlsplit(url).path.rstrip("/")
         self._route = ("/v1" if not path or path.endswith("/v1") else "") + "/chat/completions"
 
@@ -108,10 +107,6 @@ class HostedModel:
 
     def _error(self, reply: Reply) -> GymError:
         text = str(reply.body)
-        if self._api_key:  # Some providers quote the key that they refuse.
-            hidden = orjson.dumps(reply.body).replace(orjson.dumps(self._api_key)[1:-1], b"***")
-            with contextlib.suppress(ValueError):
-                reply = reply._replace(body=orjson.loads(hidden))
         status = reply.status
         if status == 200 and isinstance(reply.body, dict):  # Gateways pass on an error this way.
             error = reply.body.get("error")

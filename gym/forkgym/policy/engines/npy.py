@@ -4,8 +4,9 @@ import ast
 import base64
 import math
 
-from forkgym.policy.engine import EngineError, Routes
+from forkgym.policy.engine import Routes
 from forkgym.policy.engines.pieces import rows
+from forkgym.policy.experts import RoutesError
 
 WIDTHS = {"|u1": 1, "<u2": 2, "<i2": 2, "<i4": 4, "<u4": 4, "<i8": 8}
 
@@ -40,5 +41,5 @@ def read_routes(encoded: str, start: int, end: int, source: str) -> Routes:
     return routes
 
 
-def _bad(source: str, what: str) -> EngineError:
-    return EngineError(f"{source} gave routed experts {what}.", code="bad_routed_experts")
+def _bad(source: str, what: str) -> RoutesError:
+    return RoutesError(f"{source} gave routed experts {what}.")

@@ -81,4 +81,14 @@ def rows(routes: Routes, start: int, end: int) -> Routes:
 def followed_by(first: Routes, second: Routes) -> Routes:
     _, layers, top_k = first.shape
     shape = (first.shape[0] + second.shape[0], layers, top_k)
+    if first.dtype != second.dtype:  # Each piece came in the smallest type that holds it.
+        first, second = _wide(first), _wide(second)
     return dataclasses.replace(first, shape=shape, data=first.data + second.data)
+
+
+def _wide(routes: Routes) -> Routes:
+    if routes.dtype == "uint16":
+        return routes
+    data = bytearray(2 * len(routes.data))
+    data[::2] = routes.data
+    return dataclasses.replace(routes, dtype="uint16", data=bytes(data))

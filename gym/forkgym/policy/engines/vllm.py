@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from forkgym.errors import BadRequest
 from forkgym.policy.engine import EngineError, Generation, Routes, Sampling
 from forkgym.policy.engines.backend import CONTROL_TIMEOUT, Backend
 from forkgym.policy.engines.npy import read_routes
+from forkgym.policy.experts import RoutesError
 
 LORA_HINT = (
     "For adapters, vLLM needs enable_lora in vllm_args, or if you start it yourself, --enable-lora "
@@ -115,7 +115,7 @@ class VllmEngine(Backend):
         if start is None:
             return None
         if not choice.get("routed_experts"):
-            raise BadRequest(
+            raise RoutesError(
                 f"{self.server.label} gave no routed experts. Serve a mixture of experts with "
                 "--routed-experts, or start a vLLM of your own with --enable-return-routed-experts."
             )

@@ -26,6 +26,7 @@ async def hosted_models(request: Request) -> Response:
 
 
 @router.post("/v1/chat/completions")
+@router.post("/chat/completions", include_in_schema=False)
 async def hosted_chat_completions(body: dict[str, Any], request: Request) -> Response:
     """Pass a conversation to the provider, images and unknown options included."""
     if not body.get("stream"):
