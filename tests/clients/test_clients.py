@@ -9,7 +9,7 @@ import httpx
 import openai
 import pytest
 import yaml
-from tests.clients.conftest import VENV
+from tests import venvs
 from tests.model.reference import SMOL, forced_logits, forced_logprobs, stock_model
 from tests.openai_api.routes import CALL, Puppet, serving_routes
 from tests.support import COUNTER, GYM, served, shared
@@ -53,7 +53,9 @@ def evaluation(url, side_python, tmp_path_factory):
     quiz |= {"doc_to_text": "context", "doc_to_choice": "choices", "doc_to_target": "label"}
     tasks = {"quiz": (quiz, folder / "quiz.jsonl")}
     with contextlib.suppress(pytest.skip.Exception):
-        stock_task = next(VENV.glob("lib/*/site-packages/lm_eval/tasks/gsm8k/gsm8k.yaml"))
+        stock_task = next(
+            venvs.clients().glob("lib/*/site-packages/lm_eval/tasks/gsm8k/gsm8k.yaml")
+        )
         gsm8k = {"include": str(stock_task), "training_split": None, "fewshot_split": "test"}
         # Left to itself, SmolLM2 ends its turn right after "Answer:".
         gsm8k |= {"num_fewshot": 1, "doc_to_text": "Question: {{question}}\nAnswer: First,"}
