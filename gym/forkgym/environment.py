@@ -117,6 +117,15 @@ class Environment:
 
     # Data and reports.
 
+    @classmethod
+    def task_from(cls, task_id: str, row: Mapping[str, Any]) -> Task:
+        """The task for a row of `--data`. Its `prompt` and `answer`, if any, have those names.
+
+        Raise `GymError` for a row that this environment cannot use.
+        """
+        data = {name: value for name, value in row.items() if name != "answer"}
+        return Task(task_id, data, {"answer": row["answer"]} if "answer" in row else {})
+
     def install(self) -> Awaitable[None] | None:
         """Make what episodes need, if it is missing. Runs at each start, on its own instance."""
         return None

@@ -49,6 +49,10 @@ class Rollout(TypedDict):
     failure: Failure | None
     incidents: dict[str, int]
     """Steps that the sandbox lost, by cause, and `ungraded` for each scoring made impossible."""
+    info: dict[str, Any]
+    """That of the last step. Its `answer`, if any, is what majority@k counts."""
+    timings: dict[str, float]
+    """Seconds spent waiting for the `model` and for the `environment`, scoring included."""
     has_tokens: bool
     """False if there is nothing to train on, as when a hosted model or the reference played."""
     sequences: list[TokenSequence]

@@ -70,6 +70,8 @@ def record(
         "stop_reason": stop_reason,
         "failure": failure,
         "incidents": incidents,
+        "info": dict(last.info),
+        "timings": {},
         "has_tokens": bool(sequences),
         "sequences": sequences,
     }
