@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from forkgym_servers.cli import environments, report, rollout, serve
+from forkgym_servers.cli import check, environments, export, new, report, rescore, rollout, serve
 
 app = typer.Typer(
     help="Turn agent environments into RL training data.",
@@ -17,6 +17,10 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(rollout.rollout)
 app.command()(report.report)
+app.command()(export.export)
+app.command()(rescore.rescore)
+app.command()(new.new)
+app.command()(check.check)
 app.command("list")(environments.list_environments)
 app.command()(environments.prepare)
 

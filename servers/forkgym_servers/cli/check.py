@@ -1,0 +1,5 @@
+"""`gym check`."""
+
+
+def check() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`gym export`."""
+
+
+def export() -> None:
+    raise NotImplementedError

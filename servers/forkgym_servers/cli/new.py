@@ -1,0 +1,5 @@
+"""`gym new`."""
+
+
+def new() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`gym rescore`."""
+
+
+def rescore() -> None:
+    raise NotImplementedError
