@@ -1,0 +1,1 @@
+"""A cheap multi-turn game: open a combination lock."""
