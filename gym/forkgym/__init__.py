@@ -18,6 +18,7 @@ from forkgym.environment import (
     ToolCall,
 )
 from forkgym.errors import GymError, Ungradable
+from forkgym.tools.shapes import ToolError
 
 if TYPE_CHECKING:
     from forkgym.policy.engine import Engine, Generation, Sampling
@@ -40,6 +41,7 @@ __all__ = [
     "Task",
     "Tokenizer",
     "ToolCall",
+    "ToolError",
     "Ungradable",
     "rollout",
 ]

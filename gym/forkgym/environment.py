@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from forkgym.errors import BadRequest, GymError
+from forkgym.tools.shapes import ToolError
+from forkgym.tools.toolbox import as_text, prepared, tools_of
 
 Message = dict[str, Any]
 Observation = str | list[Message]
@@ -63,8 +68,8 @@ class Environment:
     splits: Sequence[str] = ("train",)
     """The first one is the default."""
 
-    tools: Sequence[Mapping[str, Any]] = ()
-    """Tools offered to the model, as OpenAI's function schemas."""
+    tools: Sequence[Any] = ()
+    """Offered to the model: typed functions or methods, or else OpenAI's function schemas."""
 
     notice: str = ""
     """A line for the user when the service starts."""
@@ -101,6 +106,35 @@ class Environment:
     def solution(self, task: Task) -> Sequence[Action | str] | None:
         """The actions that solve `task`, for `--policy reference`."""
         return None
+
+    # Tools. Call these from step().
+
+    def call_tools(self, action: Action) -> Step:
+        """Run the action's calls in order, and answer each with its result or its mistake.
+
+        A tool ends the episode by returning a `Step` that does; later calls are then not run.
+        """
+        answers = _Answers(self, action)
+        for call in action.tool_calls:
+            try:
+                result = answers.prepare(call)()
+                answers.add(call, _awaited(result) if inspect.iscoroutine(result) else result)
+            except ToolError as error:
+                answers.add(call, f"Error: {error}")
+        return answers.step
+
+    async def call_tools_async(self, action: Action) -> Step:
+        """`call_tools` for an async `step`. In the service, a blocking tool gets a thread."""
+        answers = _Answers(self, action)
+        for call in action.tool_calls:
+            try:
+                run = answers.prepare(call)
+                on_thread = self.isolation == "none" and not inspect.iscoroutinefunction(run)
+                result = await asyncio.to_thread(run) if on_thread else run()
+                answers.add(call, await result if inspect.isawaitable(result) else result)
+            except ToolError as error:
+                answers.add(call, f"Error: {error}")
+        return answers.step
 
     # Grading apart. Define both, in place of reward().
 
@@ -162,6 +196,37 @@ class Environment:
         saves that fork, since the step can be replayed. Defining this promises the same of `reset`.
         """
         return False
+
+
+class _Answers:
+    """The step that answers an action's calls, as far as they have run."""
+
+    def __init__(self, environment: Environment, action: Action) -> None:
+        self._environment = environment
+        self._messages: list[Message] = []
+        self.step = Step(self._messages)
+        if not action.tool_calls:
+            self.step = Step(f"Call a tool: {', '.join(tools_of(environment))}.")
+
+    def prepare(self, call: ToolCall) -> Callable[[], Any]:
+        if self.step.done or self.step.truncated:
+            raise ToolError("The episode has ended, so this call was not run.")
+        return prepared(self._environment, call.name, call.arguments)
+
+    def add(self, call: ToolCall, result: Any) -> None:
+        if isinstance(result, Step):
+            info = {**self.step.info, **result.info}
+            self.step = replace(result, observation=self._messages, info=info)
+            result = result.observation
+        self._messages.append({"role": "tool", "content": as_text(result), "tool_call_id": call.id})
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        coroutine.close()
+        raise GymError("An async step() runs async tools with `await self.call_tools_async(...)`.")
+    return asyncio.run(coroutine)
 
 
 def overrides(environment: type[Environment], method: str) -> bool:

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 
 from forkgym.environment import Environment
+from forkgym.errors import GymError
+from forkgym.tools.toolbox import tools_of
 
 
 def import_file(path: Path, module_name: str) -> ModuleType:
@@ -52,4 +54,8 @@ class Blueprint:
         environment.options = pickle.loads(self.options)
         environment.cache_dir = self.cache_dir
         environment.__init__()  # type: ignore[misc]
+        if callable(environment.tools) or any(map(callable, environment.tools)):
+            if isinstance(cls.tools, property):
+                raise GymError("Tools that are functions are set in __init__: self.tools = [...].")
+            environment.tools = list(tools_of(environment).values())  # These read as schemas.
         return environment

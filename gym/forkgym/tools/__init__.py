@@ -1,0 +1,1 @@
+"""Typed functions as tools. Standard library only: side environments import it."""

@@ -1,0 +1,74 @@
+"""An environment's `tools`, and running what the model asks of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from forkgym.errors import GymError, suggest
+from forkgym.tools.function import Tool
+from forkgym.tools.shapes import ToolError
+
+
+def tools_of(environment: Any) -> dict[str, Mapping[str, Any]]:
+    """Each tool's schema by its name. That of a function is a `Tool`."""
+    if not isinstance(environment.tools, list | tuple):
+        raise GymError("tools must be a list, such as `tools = [add]`.")
+    tools: dict[str, Mapping[str, Any]] = {}
+    for entry in environment.tools:
+        tool = Tool(_bound(entry, environment)) if callable(entry) else entry
+        match tool:
+            case {"function": {"name": str(name)}}:
+                if name in tools:
+                    raise GymError(f"Two tools are called {name}. Rename one.")
+                tools[name] = tool
+            case _:
+                raise GymError(
+                    "A tool must be a function, or a schema such as {'type': 'function', "
+                    f"'function': {{'name': ..., 'parameters': ...}}}}, unlike {entry!r:.80}."
+                )
+    return tools
+
+
+def prepared(environment: Any, name: str, arguments: str) -> Callable[[], Any]:
+    """The call, ready to run. Raises `ToolError` if the model got it wrong."""
+    tools = tools_of(environment)
+    if name not in tools:
+        raise ToolError(f"There is no tool {name!r:.60}. {suggest(name, tools)}")
+    if not isinstance(tool := tools[name], Tool):
+        raise GymError(f"The tool {name} is only a schema, so step() has to run it itself.")
+    return partial(tool.function, **tool.arguments(arguments))
+
+
+def as_text(result: Any) -> str:
+    """A tool's result, for the model.
+
+    >>> as_text("é"), as_text({"sum": [1, "é"]})
+    ('é', '{"sum": [1, "é"]}')
+    """
+    if isinstance(result, str):
+        return result
+    return json.dumps(result, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)  # A set's own order differs between two services.
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _bound(function: Any, environment: Any) -> Any:
+    """A method that its class lists by name acts on this instance, as a subclass defines it."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if inspect.ismethod(function) or not code or code.co_varnames[:1] != ("self",):
+        return function
+    return getattr(environment, function.__name__, None) or function.__get__(environment)
