@@ -12,8 +12,10 @@ from typing import Any
 from pydantic import Field, SecretStr, field_validator
 from pydantic.fields import FieldInfo
 
+from forkgym.data.settings import DataSettings
 from forkgym.errors import BadRequest
 from forkgym.hosting.host import HostingSettings
+from forkgym.hosting.options import parted
 from forkgym.hosting.served import EnvironmentSettings
 from forkgym.runs.settings import RunSettings
 from forkgym.validation import validated
@@ -62,8 +64,31 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         ("The flags", flags),
     ):
         validated(Settings, layer, where=where)
-        values |= layer
-    return Settings.model_validate(values)
+        values = _overlaid(values, layer)
+    settings = Settings.model_validate(values)
+    for env, _, _ in map(parted, settings.option):
+        if env:  # So that one that is not served is reported.
+            settings.envs.setdefault(env, EnvironmentSettings())
+    sources: list[DataSettings] = [settings, *settings.envs.values()]
+    for name in ("prompt_column", "answer_column"):
+        if any(getattr(each, name) for each in sources) and not any(each.data for each in sources):
+            raise BadRequest(f"{name} is set, but there is no data to find it in. Give --data.")
+    return settings
+
+
+def _overlaid(below: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Options add up, and `--data` beats even the data that a file gives one environment."""
+    beaten = layer.keys() & DataSettings.model_fields.keys()
+    values = dict(below)
+    if "envs" in below:
+        values["envs"] = {
+            env: {key: value for key, value in own.items() if key not in beaten}
+            for env, own in below["envs"].items()
+        }
+    values |= layer
+    if "option" in below and "option" in layer:
+        values["option"] = [*below["option"], *layer["option"]]
+    return values
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -74,10 +99,13 @@ def parse_json(text: str, where: str) -> Any:
 
 
 def _variables() -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, field in Settings.model_fields.items():
         variable = f"GYM_{name.upper()}"
-        if text := os.environ.get(variable):
+        text = os.environ.get(variable)
+        if text and name in ("data", "option") and not text.startswith(("[", "{")):
+            values[name] = [text]
+        elif text:
             values[name] = parse_json(text, variable) if is_structured(field) else text
     return values
 

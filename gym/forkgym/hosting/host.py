@@ -7,15 +7,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
+from forkgym.data.settings import DataSettings
 from forkgym.environment import Action, Message, Step, Task
 from forkgym.errors import GymError
+from forkgym.hosting.options import parted
 
 
-class HostingSettings(BaseModel):
+class HostingSettings(DataSettings):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    option: list[str] = Field(
+        default=[],
+        description="An environment's option, as NAME=VALUE or ENV.NAME=VALUE. Repeat for several.",
+    )
     cache_dir: Path = Field(
         default=Path("~/.cache/forkgym"), description="Downloads and side environments."
     )
@@ -48,6 +54,13 @@ class HostingSettings(BaseModel):
     side_python: str | None = Field(
         default=None, description="The Python for side environments, if not the service's own."
     )
+
+    @field_validator("option")
+    @classmethod
+    def _assignments(cls, assignments: list[str]) -> list[str]:
+        for assignment in assignments:
+            parted(assignment)
+        return assignments
 
 
 class EnvironmentFailure(GymError):

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
+from forkgym.data.files import File
+from forkgym.data.settings import DataSettings
+from forkgym.data.sources import files_by_split
+from forkgym.data.tasks import read_tasks
 from forkgym.environment import Rewards, Task
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
 from forkgym.hosting.child.results import plain_error, plain_rewards
@@ -18,13 +23,15 @@ from forkgym.hosting.discovery import Found
 from forkgym.hosting.forkserver import ForkServer
 from forkgym.hosting.host import EnvironmentFailure, Host, HostingSettings
 from forkgym.hosting.inprocess import InProcessHost
+from forkgym.hosting.lane import Lane
+from forkgym.hosting.options import assigned
 
 log = logging.getLogger("forkgym")
 
 ISOLATIONS = ("none", "process", "sandbox")
 
 
-class EnvironmentSettings(BaseModel):
+class EnvironmentSettings(DataSettings):
     """One entry under `envs` in a config file."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -36,7 +43,8 @@ class EnvironmentSettings(BaseModel):
 class ServedEnvironment:
     def __init__(self, found: Found, own: EnvironmentSettings, settings: HostingSettings) -> None:
         self.name = found.name
-        blueprint = found.blueprint(own.options, settings.cache_dir)
+        options = own.options | assigned(settings.option, found.name, found.cls)
+        blueprint = found.blueprint(options, settings.cache_dir)
         try:
             self._sample = blueprint.build()
             self.reward_defaults = plain_rewards(self._sample.reward_defaults)
@@ -54,6 +62,13 @@ class ServedEnvironment:
             if self.needs_processes
             else InProcessHost(blueprint, settings)
         )
+        self._data = own.data or settings.data
+        self._columns = (
+            own.prompt_column or settings.prompt_column,
+            own.answer_column or settings.answer_column,
+        )
+        self._files: dict[str, list[File]] = {}
+        self._timeout = settings.env_timeout
         self.splits: list[str] = []
         self._starting: asyncio.Task[None] | None = None
         self._tasks: dict[str, dict[str, Task]] = {}
@@ -61,7 +76,8 @@ class ServedEnvironment:
 
     def start(self, split: str | None = None) -> asyncio.Task[None]:
         """Begin to get ready, above all for `split`. Requests wait until the returned task ends."""
-        splits = self._sample.splits
+        self._files = files_by_split(self._data)
+        splits = list(self._files) or self._sample.splits
         if isinstance(splits, str) or not splits:
             raise BadRequest(f'{self.name}: splits must be a list of names, such as ["train"].')
         self.splits = list(splits)
@@ -74,7 +90,8 @@ class ServedEnvironment:
     @property
     def ready(self) -> bool:
         starting = self._starting
-        return bool(starting and starting.done() and self._tasks)
+        ended = starting and starting.done() and not starting.cancelled()
+        return bool(starting and ended and not starting.exception())
 
     async def stop(self) -> None:
         if self._starting:
@@ -128,6 +145,9 @@ class ServedEnvironment:
 
     async def _start(self, split: str) -> None:
         try:
+            for name, files in self._files.items():  # A bad row shows now, not hours into a run.
+                if not any(file.fetch for file in files):
+                    await self._list(name)
             await self.host.start(split)
             await self._list(split)
         except EnvironmentFailure as error:
@@ -136,7 +156,12 @@ class ServedEnvironment:
 
     async def _list(self, split: str) -> None:
         async with self._listing:
-            if split not in self._tasks:
+            if split not in self._tasks and self._files:
+                with contextlib.closing(Lane(self._timeout)) as lane:
+                    self._tasks[split] = await lane.call(
+                        read_tasks, self._files[split], type(self._sample), *self._columns
+                    )
+            elif split not in self._tasks:
                 tasks = await self.host.tasks(split)
                 by_id = {task.id: task for task in tasks}
                 if len(by_id) < len(tasks):

@@ -24,7 +24,7 @@ def list_environments() -> None:
     results.print(table)
 
 
-@with_settings(Options=("cache_dir", "side_python"))
+@with_settings(Options=("option", "cache_dir", "side_python"))
 def prepare(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A built-in name, or a .py file.")],
     source: Annotated[

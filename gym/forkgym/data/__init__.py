@@ -1,0 +1,1 @@
+"""Tasks from a user's dataset: sources -> files -> rows -> columns -> tasks."""

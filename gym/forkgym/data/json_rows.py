@@ -1,0 +1,110 @@
+"""JSON: an object on each line, a list of objects, or such a list under a key like `data`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from forkgym.data.files import File, Row
+
+WRAPPERS = ("data", "rows", "records", "examples", "items", "tasks", "questions", "problems")
+SPACE = re.compile("[ \t\n\ufeff]*")  # Files that were joined have a BOM in the middle.
+SPELLING = json.JSONDecoder(parse_float=str)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        ((twice, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it has the key {twice!r} twice")
+    return values
+
+
+class _Cursor:
+    """Reads one value at a time, so that each has its line and none is kept."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._text = file, file.text()
+        self._decoder = json.JSONDecoder(object_pairs_hook=_object)
+        self._at, self._counted, self._line = 0, 0, 1
+
+    def peek(self) -> str:
+        space = SPACE.match(self._text, self._at)
+        assert space
+        self._at = space.end()
+        return self._text[self._at : self._at + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._at += found
+        return found
+
+    def place(self) -> str:
+        self._line += self._text.count("\n", self._counted, self._at)
+        self._counted = self._at
+        return f"line {self._line}"
+
+    def row(self) -> Row:
+        self.peek()
+        place, start = self.place(), self._at
+        try:
+            values, self._at = self._decoder.raw_decode(self._text, start)
+        except (ValueError, RecursionError) as error:
+            cause = re.sub(r" \(char \d+\)$", "", str(error))
+            raise self._file.error(
+                place, f"The row that begins here is not valid JSON ({cause}). Fix or remove it."
+            ) from None
+        if not isinstance(values, dict):
+            raise self._file.error(
+                place, f'A row must be an object such as {{"prompt": ...}}, not {values!r:.60}.'
+            )
+        return Row(place, values, functools.partial(self._spelled, start))
+
+    def _spelled(self, start: int) -> Any:
+        return SPELLING.raw_decode(self._text, start)[0]
+
+
+def read_json(file: File) -> Iterator[Row]:
+    cursor = _Cursor(file)
+    first = True
+    while cursor.peek():
+        if cursor.take("["):
+            yield from _listed(file, cursor)
+        else:
+            row = cursor.row()
+            whole = first and not cursor.peek() and file.suffix == ".json"
+            yield from _unwrapped(row) if whole else [row]
+        first = False
+
+
+def _listed(file: File, cursor: _Cursor) -> Iterator[Row]:
+    while not cursor.take("]"):
+        yield cursor.row()
+        if not cursor.take(",") and cursor.peek() != "]":
+            raise file.error(
+                cursor.place(), "The list needs a comma or its closing ] here. Is the file cut off?"
+            )
+
+
+def _unwrapped(whole: Row) -> list[Row]:
+    keys = [
+        key
+        for key, rows in whole.values.items()
+        if key.lower() in WRAPPERS
+        and isinstance(rows, list)
+        and all(isinstance(row, dict) for row in rows)
+    ]
+    if len(keys) != 1:
+        return [whole]
+    assert whole.spelled
+    (key,), spelled = keys, whole.spelled()
+    return [
+        Row(f"row {number} of {key!r}", values, exact.copy)
+        for number, (values, exact) in enumerate(
+            zip(whole.values[key], spelled[key], strict=True), 1
+        )
+    ]
