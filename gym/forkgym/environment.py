@@ -77,6 +77,9 @@ class Environment:
     isolation: ClassVar[Literal["none", "process", "sandbox"]] = "none"
     """Where an episode lives: in the service, in a forked process, or in a confined one."""
 
+    branching: ClassVar[Literal["copy", "replay"]] = "copy"
+    """How an episode is forked. Replay one whose state is partly in files or on a server."""
+
     requirements: ClassVar[Sequence[str]] = ()
     """Packages for a Python environment of its own. Import them inside methods."""
 

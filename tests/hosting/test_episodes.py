@@ -143,14 +143,6 @@ def test_a_trusted_process_that_dies_is_a_failure(client):
     assert client.reset("forked", "a").step("os._exit(1)").stop_reason == "failed"
 
 
-def test_what_cannot_be_copied_is_refused_with_the_fix_and_goes_on(client):
-    episode = client.reset("plain", "a")
-    episode.step("import threading; self.x = threading.Lock()")
-    with pytest.raises(GymError, match='isolation = "process"'):
-        episode.fork()
-    assert episode.step("1 + 1").text == "2"
-
-
 def test_an_object_bound_to_its_thread_works_across_steps(client):
     episode = client.reset("plain", "a")
     episode.step("import sqlite3; self.db = sqlite3.connect(':memory:')")

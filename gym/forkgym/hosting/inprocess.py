@@ -1,15 +1,16 @@
-"""Episodes that live in the service's own process, and are forked by copying."""
+"""Episodes that live in the service's own process, and are forked by copying or replaying."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import json
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from forkgym.environment import Action, Environment, Message, Step, Task, overrides
-from forkgym.errors import BadRequest
 from forkgym.hosting import checks
 from forkgym.hosting.child.blueprint import Blueprint
 from forkgym.hosting.child.results import (
@@ -20,6 +21,9 @@ from forkgym.hosting.child.results import (
 )
 from forkgym.hosting.host import EnvironmentFailure, HostingSettings, World
 from forkgym.hosting.lane import Lane
+from forkgym.hosting.replay import ReplayableWorld, Uncopyable
+
+log = logging.getLogger("forkgym")
 
 
 class InProcessWorld:
@@ -43,13 +47,12 @@ class InProcessWorld:
         lane = Lane(self._lane.timeout)
         try:
             twin = await lane.call(copy.deepcopy, self._environment)
-        except EnvironmentFailure as error:
+        except BaseException as error:
             lane.close()
-            raise BadRequest(
-                f"This episode cannot be copied ({error}). Give its environment a __deepcopy__, "
-                'or set isolation = "process" so that its process is forked.',
-                code="not_forkable",
-            ) from None
+            if not isinstance(error, EnvironmentFailure):
+                raise
+            self._host.note_uncopyable(error)
+            raise Uncopyable from None
         return InProcessWorld(self._host, lane, twin, self._task)
 
     async def close(self) -> None:
@@ -64,6 +67,8 @@ class InProcessHost:
     def __init__(self, blueprint: Blueprint, settings: HostingSettings) -> None:
         self.blueprint = blueprint
         self._timeout = settings.env_timeout
+        self._always_replays = blueprint.load_class().branching == "replay"
+        self._noted = False
 
     async def start(self, split: str) -> None:
         await self._errand("install")
@@ -83,6 +88,16 @@ class InProcessHost:
             ]
 
     async def open(self, split: str, task: Task, seed: int) -> tuple[World, list[Message]]:
+        start = functools.partial(self._open, task, seed)
+        return await ReplayableWorld.open(start, always=self._always_replays)
+
+    def note_uncopyable(self, cause: EnvironmentFailure) -> None:
+        if not self._noted:
+            self._noted = True
+            name = self.blueprint.name
+            log.info("An episode of %s cannot be copied (%s), so it is replayed.", name, cause)
+
+    async def _open(self, task: Task, seed: int) -> tuple[World, list[Message]]:
         lane = Lane(self._timeout)
         async with contextlib.AsyncExitStack() as on_error:
             on_error.callback(lane.close)
