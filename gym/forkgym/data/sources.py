@@ -71,6 +71,8 @@ def _dataset(name: str, config: str | None) -> dict[str, list[File]]:
         else:
             where = str(folder.resolve()) if folder.is_dir() else name
             found = datasets.load_dataset_builder(where, config).config.data_files
+            if not found:  # It has fallen back on what it converted earlier.
+                raise ConnectionError("the hub cannot be reached")
 
     def file(url: str) -> File:
         return File(url, functools.partial(_download, datasets, url) if "://" in url else None)

@@ -1,0 +1,1 @@
+"""Any dataset, scored against a rubric by a second model."""

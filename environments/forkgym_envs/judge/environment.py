@@ -1,0 +1,81 @@
+"""One reply to a prompt, scored against a rubric by a second model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkgym import Action, Environment, GymError, Observation, Step, Task, Ungradable
+from forkgym_envs.judge.client import Client
+from forkgym_envs.judge.prompt import Case
+from forkgym_envs.judge.starter import ROWS
+from forkgym_envs.judge.verdicts import Verdict, verdict_on
+
+RUBRIC = (
+    "The response is correct, does all that the task asks, and is clear. If there is a reference, "
+    "the response agrees with it in substance. Length earns nothing."
+)
+
+
+class Judge(Environment):
+    """Answer any prompt, and be scored against a rubric by a second model."""
+
+    @dataclass
+    class Options:
+        url: str = ""
+        model: str | None = None
+        rubric: str = RUBRIC
+        scale: int = 10
+        max_answer_chars: int = 20_000
+        timeout: float = 180
+        request: dict[str, Any] = field(default_factory=dict)
+
+    def __init__(self) -> None:
+        options = self.options
+        for name in ("scale", "max_answer_chars", "timeout"):
+            if not getattr(options, name) > 0:
+                raise GymError(f"Set the option {name} to a number above 0.")
+        if not options.rubric.strip():
+            raise GymError("The option rubric is empty. Say what a good answer does.")
+        body = {"model": options.model, "temperature": 0} | options.request
+        given = {name: value for name, value in body.items() if value is not None}
+        self._client = Client(options.url, given, options.timeout)
+
+    async def tasks(self, split: str) -> list[Task]:
+        return [self.task_from(task_id, row) for task_id, row in ROWS.items()]
+
+    @classmethod
+    def task_from(cls, task_id: str, row: Mapping[str, Any]) -> Task:
+        if "prompt" not in row:
+            raise GymError("judge needs a prompt in each row.")
+        rubric = next((value for name, value in row.items() if name.lower() == "rubric"), None)
+        if isinstance(rubric, list) and all(isinstance(point, str) for point in rubric):
+            rubric = "\n".join(f"- {point}" for point in rubric)
+        if not isinstance(rubric, str | None):
+            raise GymError(f"A rubric must be text or a list of texts, not {rubric!r:.60}.")
+        private = {"answer": row.get("answer"), "rubric": (rubric or "").strip()}
+        return Task(task_id, {"prompt": row["prompt"]}, private)
+
+    async def reset(self, task: Task, seed: int) -> Observation:
+        rubric = task.private["rubric"] or self.options.rubric
+        self._case = Case(task.data["prompt"], rubric, task.private["answer"], self.options.scale)
+        self._verdict = Verdict(0, "There is no answer.")
+        return self._case.prompt
+
+    async def step(self, action: Action) -> Step:
+        limit = self.options.max_answer_chars
+        if len(action.text) > limit:  # Were it cut to fit, its end could say anything.
+            self._verdict = Verdict(0, f"The answer is longer than max_answer_chars ({limit}).")
+        elif action.text.strip():
+            self._verdict = await verdict_on(action.text, self._case, self._client)
+        info = {"score": self._verdict.score, "review": self._verdict.review}
+        return Step("Your answer is recorded.", done=True, info=info)
+
+    async def reward(self) -> dict[str, float]:
+        if self._verdict.score is None:
+            raise Ungradable(self._verdict.review)
+        return {"reward/success": self._verdict.score / self._case.scale}
+
+    def solution(self, task: Task) -> list[str] | None:
+        return [task.private["answer"]] if task.private["answer"] else None

@@ -1,0 +1,60 @@
+"""Getting a score, and deciding whose fault it is when there is none.
+
+A failed rollout stays out of its group's baseline, so a policy would gain by breaking the judge
+whenever it expects a zero. A judge that is simply broken must not hand out zeros either. So each
+miss is followed by a control: the same task with a harmless answer.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from forkgym import GymError
+from forkgym_envs.judge.client import Client, NoVerdict
+from forkgym_envs.judge.prompt import Case, mark_for
+
+ATTEMPTS = 3
+HARMLESS = "I do not know the answer. "
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`score` is None if the answer itself keeps the judge from giving one."""
+
+    score: float | None
+    review: str
+
+
+async def verdict_on(answer: str, case: Case, client: Client) -> Verdict:
+    try:
+        for attempt in range(ATTEMPTS):
+            try:
+                return await _ask(answer, attempt, case, client)
+            except NoVerdict as miss:
+                if miss.fault == "unreachable":
+                    raise
+                problem = str(miss)
+                await _ask(_control(answer, case, miss), attempt, case, client)
+    except NoVerdict as error:
+        raise GymError(
+            f"The judge at {client.address} {error}. Check it, and the options url, model, "
+            "request and timeout."
+        ) from None
+    return Verdict(
+        None, f"The judge grades other answers to this task, but for this one {problem}."
+    )
+
+
+def _control(answer: str, case: Case, miss: NoVerdict) -> str:
+    """An overloaded judge still manages short requests, so its control is as long as `answer`."""
+    text = case.reference or HARMLESS
+    return text + HARMLESS * (len(answer) // len(HARMLESS)) if miss.fault == "broken" else text
+
+
+async def _ask(answer: str, attempt: int, case: Case, client: Client) -> Verdict:
+    mark = mark_for(answer, attempt)
+    review = await client.ask(case.messages(answer, mark))
+    score = case.score(review, mark)
+    if score is None:
+        raise NoVerdict("refused", f"gave no score from 0 to {case.scale} ({review[-200:]!r})")
+    return Verdict(score, review)
