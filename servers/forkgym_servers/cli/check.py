@@ -1,5 +1,108 @@
 """`gym check`."""
 
+from __future__ import annotations
 
-def check() -> None:
-    raise NotImplementedError
+import contextlib
+import os
+import tempfile
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from forkgym.errors import BadRequest, suggest
+from forkgym_servers.cli.flags import with_settings
+from forkgym_servers.cli.terminal import results, run_until_signal
+from forkgym_servers.model.settings import ModelSettings
+from forkgym_servers.settings import ServiceSettings, Settings
+
+if TYPE_CHECKING:
+    from forkgym.checking.catalog import Result
+
+PATIENCE = 60.0
+STYLES = {"ok": "green", "FAIL": "bold red", "warn": "yellow", "skip": "dim"}
+OF_NO_USE = {
+    *ModelSettings.model_fields,
+    *("host", "port", "api_key", "allow_no_key", "no_model"),
+    *("state_dir", "max_episodes", "min_free_memory", "idle_timeout"),
+}
+
+
+@with_settings(
+    Environment=["split", *(name for name in ServiceSettings.model_fields if name not in OF_NO_USE)]
+)
+def check(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="An installed name, or a .py file.")],
+    tasks: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many tasks to try, spread over the split.")
+    ] = 5,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="CHECK", help="Leave a check out. Can be repeated.")
+    ] = None,
+    *,
+    settings: Settings,
+) -> None:
+    """Test an environment for the faults that spoil training, and say how to fix each."""
+    verdicts: Counter[str] = Counter()
+    with _swept():
+        if signal := run_until_signal(_check(env, tasks, skip or [], settings, verdicts)):
+            raise typer.Exit(128 + signal)
+    words = {"ok": "passed", "FAIL": "failed", "warn": "warned", "skip": "skipped"}
+    results.print(", ".join(f"{verdicts[v]} {words[v]}" for v in words if verdicts[v]) + ".")
+    if verdicts["FAIL"]:
+        raise typer.Exit(1)
+
+
+async def _check(
+    spec: str, count: int, skip: list[str], settings: Settings, verdicts: Counter[str]
+) -> None:
+    from forkgym.checking.catalog import CHECKS, run_checks, subject_of
+    from forkgym_servers.service import load_environments
+
+    names = [each.name for each in CHECKS]
+    for name in skip:
+        if name not in names:
+            raise BadRequest(f"There is no check {name!r}. {suggest(name, names)}")
+    patience = settings.env_timeout if "env_timeout" in settings.model_fields_set else PATIENCE
+    (env,) = load_environments([spec], settings).values()
+    reasons = dict.fromkeys(skip, "Left out with --skip.")
+    if settings.data or (env.name in settings.envs and settings.envs[env.name].data):
+        reasons["same-tasks"] = "The tasks come from --data."
+    try:
+        await env.start(settings.split)
+        split = env.split(settings.split)
+        subject = await subject_of(env, split, count, patience)
+        total = len(await env.tasks(split))
+        results.print(f"Checking {env.name} on {len(subject.tasks)} of {total:,} tasks of {split}.")
+        async for result in run_checks(subject, reasons):
+            verdicts[result.verdict] += 1
+            _show(result)
+    finally:
+        await env.stop()
+
+
+def _show(result: Result) -> None:
+    check, verdict = result.check, result.verdict
+    line = f"  {check.name:<18} {result.detail if verdict == 'skip' else check.claim}"
+    results.print(Text.assemble((f"{verdict:<4}", STYLES[verdict]), line), soft_wrap=True)
+    if verdict in ("FAIL", "warn"):
+        advice = f"{result.detail}\nFix: {check.fix}".encode(errors="replace").decode()
+        results.print(textwrap.indent(advice, " " * 6), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def _swept() -> Iterator[None]:
+    """Give the environment a temporary folder to itself, and clear away whatever it leaks."""
+    import psutil
+
+    with tempfile.TemporaryDirectory(prefix="gym-check-", ignore_cleanup_errors=True) as folder:
+        tempfile.tempdir = os.environ["TMPDIR"] = folder
+        try:
+            yield
+        finally:
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()

@@ -1,0 +1,189 @@
+"""The checks by name, with what each asks and how to meet it, and running them in order."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from forkgym.checking import actions, conduct, leaks, sameness
+from forkgym.checking.subject import Broken, NotApplicable, Subject
+from forkgym.hosting.host import EnvironmentFailure
+from forkgym.hosting.served import ServedEnvironment
+
+Verdict = Literal["ok", "FAIL", "warn", "skip"]
+
+ANSWER_IT = (
+    "Answer it with an observation, or let it score nothing. An exception is a failure, which is "
+    "left out of training, so the model would go unpunished."
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    """If one that it `needs` has failed or was left out, it would find that fault again."""
+
+    name: str
+    run: Callable[[Subject], Awaitable[None]]
+    claim: str
+    fix: str
+    needs: tuple[str, ...] = ("reset", "step")
+    if_broken: Verdict = "FAIL"
+
+
+CHECKS = (
+    Check(
+        "reset",
+        conduct.resets,
+        "There are tasks, and they reset.",
+        "Return Tasks from tasks(), and text or a list of chat messages from reset().",
+        needs=(),
+    ),
+    Check(
+        "step",
+        conduct.steps,
+        "step() takes an action.",
+        "Read action.text or action.tool_calls, and return a forkgym.Step.",
+        needs=("reset",),
+    ),
+    Check(
+        "rewards",
+        conduct.rewards,
+        "Rewards are declared and finite at every turn.",
+        "List every key in reward_defaults, and return finite numbers from the reset on, also "
+        "for an answer that makes no sense.",
+    ),
+    Check(
+        "solution",
+        conduct.solution,
+        "The reference solution scores 1.",
+        "Correct solution(), or the reward that rejects it. It has to work with every seed.",
+        needs=("reset", "step", "rewards"),
+    ),
+    Check(
+        "doing-nothing",
+        conduct.doing_nothing,
+        "Doing nothing does not score 1.",
+        "Reward only what the episode has done, and drop tasks that start out solved.",
+    ),
+    Check(
+        "same-tasks",
+        sameness.same_tasks,
+        "tasks() gives the same tasks each time.",
+        "Generate them with a random.Random of a fixed seed, and list them in a fixed order.",
+        needs=("reset",),
+    ),
+    Check(
+        "same-seed",
+        sameness.same_seed,
+        "The same seed and actions give the same episode.",
+        "Draw from a random.Random(seed) that reset() makes. Show no clock, address or temporary "
+        "path, and keep nothing from earlier episodes in a global or on the class.",
+    ),
+    Check(
+        "pure-reward",
+        sameness.pure_reward,
+        "Asking for the reward changes nothing.",
+        "Change state only in reset() and step(). Have reward() return the total so far.",
+        needs=("reset", "step", "same-seed"),
+    ),
+    Check(
+        "episodes",
+        sameness.episodes,
+        "Episodes do not affect each other.",
+        "Keep state on self, made in reset(): not in a global, on the class, in the `random` "
+        'module or at a fixed path. For a library with globals, set isolation = "process".',
+        needs=("reset", "step", "same-seed"),
+    ),
+    Check(
+        "forks",
+        sameness.forks,
+        "A fork goes on as its parent would, and apart from it.",
+        "A copy shares files, servers and closures with its parent. Keep such state on self, "
+        'copy it in a __deepcopy__, or set branching = "replay".',
+        needs=("reset", "step", "same-seed", "episodes"),
+    ),
+    Check(
+        "empty-actions",
+        partial(conduct.survives, actions.empty_actions),
+        "It survives empty actions.",
+        ANSWER_IT,
+        needs=("reset", "step", "rewards"),
+    ),
+    Check(
+        "huge-actions",
+        partial(conduct.survives, actions.huge_actions),
+        "It survives huge actions.",
+        f"Look at an action's length before you parse it. {ANSWER_IT}",
+        needs=("reset", "step", "rewards"),
+    ),
+    Check(
+        "malformed-actions",
+        partial(conduct.survives, actions.malformed_actions),
+        "It survives malformed text and tool calls.",
+        f"{ANSWER_IT} In a tool, raise forkgym.ToolError.",
+        needs=("reset", "step", "rewards"),
+    ),
+    Check(
+        "long-numbers",
+        partial(conduct.survives, actions.long_numbers),
+        "It survives numbers of hundreds of digits.",
+        "A model that is stuck on a digit writes these. Limit the length before int() or float().",
+        needs=("reset", "step", "rewards"),
+        if_broken="warn",
+    ),
+    Check(
+        "answer-leaks",
+        leaks.answers,
+        "Observations do not give away Task.private.",
+        "Leave it out of observations until the episode ends, or move what is public to Task.data.",
+    ),
+    Check(
+        "resource-leaks",
+        leaks.resources,
+        "A closed episode leaves nothing behind.",
+        "In close(), release what the episode has started or opened, and drop it from any global.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    check: Check
+    verdict: Verdict
+    detail: str = ""
+
+
+async def subject_of(env: ServedEnvironment, split: str, count: int, patience: float) -> Subject:
+    """With `count` tasks, spread over the split from its first to its last."""
+    listed = await env.tasks(split)
+    ids = list(listed)
+    count = min(count, len(ids))
+    tasks = [listed[ids[n * (len(ids) - 1) // max(count - 1, 1)]] for n in range(count)]
+    subject = Subject(env, split, tasks, patience)
+    with contextlib.suppress(EnvironmentFailure):  # The check of solutions reports it.
+        solutions = await env.host.solutions(tasks)
+        subject.solutions = {task.id: each for task, each in zip(tasks, solutions, strict=True)}
+    return subject
+
+
+async def run_checks(subject: Subject, skip: Mapping[str, str]) -> AsyncIterator[Result]:
+    """`skip` names the checks to leave out, each with the reason."""
+    failed = set(skip)
+    for check in CHECKS:
+        try:
+            if check.name in skip:
+                raise NotApplicable(skip[check.name])
+            if unmet := [name for name in check.needs if name in failed]:
+                raise NotApplicable(f"It needs {unmet[0]} to pass.")
+            await check.run(subject)
+        except NotApplicable as reason:
+            yield Result(check, "skip", str(reason))
+        except Broken as fault:
+            failed.add(check.name)
+            yield Result(check, check.if_broken, str(fault))
+        else:
+            yield Result(check, "ok")
+        await subject.env.host.tidy()

@@ -1,0 +1,120 @@
+"""Checks that an episode depends on nothing but its task, its seed and its actions."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+
+from forkgym.checking.subject import Broken, Play, Subject, located
+from forkgym.environment import Action, Task
+from forkgym.errors import Conflict
+from forkgym.hosting.host import EnvironmentFailure
+from forkgym.hosting.replay import difference
+
+COMPARED_TASKS = 3
+
+
+async def same_tasks(subject: Subject) -> None:
+    try:
+        first, second = [await subject.env.host.tasks(subject.split) for _ in range(2)]
+    except EnvironmentFailure as error:
+        raise Broken(f"Asked again, tasks() failed: {located(error)}") from None
+    if len(first) != len(second):
+        raise Broken(f"tasks() gave {len(first)} tasks, and then {len(second)}.")
+    for one, other in zip(first, second, strict=True):
+        if not _equal(one, other):
+            now = f"{other.id!r}" if one.id != other.id else "other data or another answer"
+            raise Broken(f"Asked again, tasks() gave {now} in place of task {one.id!r}.")
+
+
+async def same_seed(subject: Subject) -> None:
+    for task, script in _cases(subject):
+        for seed in (0, 1):
+            first, *others = [await subject.played(task, script, seed) for _ in range(3)]
+            for other in others:
+                _compare(first, other, f"Task {task.id!r}, played again with seed {seed},")
+
+
+async def episodes(subject: Subject) -> None:
+    for task, script in _cases(subject):
+        alone = await subject.played(task, script)
+        other_task = subject.tasks[[each.id for each in subject.tasks].index(task.id) - 1]
+        noise = subject.scripts(other_task)[0]
+        async with (
+            subject.episode(task) as play,
+            subject.episode(task) as same,
+            subject.episode(other_task, seed=1) as other,
+        ):
+            for turn, action in enumerate(script):
+                await same.step(action)
+                await other.step(noise[turn % len(noise)])
+                await play.step(action)
+            await other.aclose()
+            for each in (same, play):
+                await each.score()
+                await each.aclose()
+                _compare(alone, each, f"Task {task.id!r}, played beside other episodes,")
+
+
+async def forks(subject: Subject) -> None:
+    for task, script in _cases(subject):
+        alone = await subject.played(task, script)
+        turns = len(alone.seen) - 1
+        for turn in sorted({0, turns // 2, max(turns - 1, 0)}):
+            try:
+                await _fork_at(subject, task, script, turn, alone)
+            except (Conflict, EnvironmentFailure) as error:
+                raise Broken(f"Task {task.id!r} cannot be forked at turn {turn}: {error}") from None
+
+
+async def pure_reward(subject: Subject) -> None:
+    for task, script in _cases(subject):
+        unasked = await subject.played(task, script)
+        async with subject.episode(task) as play:
+            for action in script:
+                await play.score()
+                await play.step(action)
+            await play.score()
+        _compare(unasked, play, f"Task {task.id!r}, scored at every turn,")
+
+
+async def _fork_at(
+    subject: Subject, task: Task, script: list[Action], turn: int, alone: Play
+) -> None:
+    async with subject.episode(task) as parent:
+        await parent.step(*script[:turn])
+        async with parent.fork() as early, parent.fork() as stray, parent.fork() as late:
+            await stray.step(*reversed(subject.scripts(task)[-1]))
+            for play, who in (
+                (early, "a fork whose sibling has played"),
+                (parent, "the parent, after its forks have played,"),
+                (late, "a fork whose parent has closed"),
+            ):
+                await play.finish(script[turn:])
+                await play.aclose()
+                _compare(alone, play, f"In task {task.id!r}, forked at turn {turn}, {who}")
+
+
+def _cases(subject: Subject) -> Iterator[tuple[Task, list[Action]]]:
+    return ((task, s) for task in subject.tasks[:COMPARED_TASKS] for s in subject.scripts(task))
+
+
+def _compare(expected: Play, found: Play, who: str) -> None:
+    story = found.story()
+    if found.step_error and not expected.step_error:
+        raise Broken(f"{who} failed: {found.step_error}")
+    for part, value in expected.story().items():
+        if part in story and story[part] != value:
+            raise Broken(f"{who} differs in {part}: {difference(value, story[part])}.")
+
+
+def _equal(one: Task, other: Task) -> bool:
+    """Arrays have no truth value, and many objects no equality: those compare as pickles."""
+    with contextlib.suppress(Exception):
+        if one == other:
+            return True
+    try:
+        return pickle.dumps(one) == pickle.dumps(other)
+    except Exception:
+        return one.id == other.id

@@ -1,0 +1,131 @@
+"""`gym check`: each check finds its own fault, and no other check blames it."""
+
+import multiprocessing
+import os
+import re
+import sys
+
+import pytest
+from tests.support import ENVS, clean_environment, refusal, run_gym
+
+from forkgym.checking.catalog import CHECKS
+from forkgym_servers.cli.main import main
+
+slow = pytest.mark.slow
+FAULTS = {
+    "NoTasks": ("reset", "has no tasks"),
+    "ResetReturnsNothing": ("reset", "must be text or a list"),
+    "StepReturnsTuple": ("step", "must return a forkgym.Step"),
+    "Undeclared": ("rewards", "'reward/length' is not declared"),
+    "NotFinite": ("rewards", "before its first action: The reward 'reward/mean' is nan"),
+    "WrongSolution": ("solution", "task 't3', with seed 0, scores 0"),
+    "SolutionRaises": ("solution", r"KeyError: 'solution' \(.*broken.py, line \d+\)"),
+    "SolvedByNothing": ("doing-nothing", "scores 1 for no action"),
+    "Shuffled": ("same-tasks", "other data"),
+    "Unseeded": ("same-seed", "differs in turn 2"),
+    "RewardDraws": ("pure-reward", "scored at every turn, differs"),
+    "GlobalRandom": ("episodes", "beside other episodes, differs in turn"),
+    "GlobalTask": ("episodes", "differs in its rewards"),
+    "Closure": ("forks", "whose sibling has played"),
+    "InFile": ("forks", "forked at turn 0"),
+    "FirstWord": ("empty-actions", "'': IndexError"),
+    "Recursive": ("huge-actions", r"100,000 characters\): RecursionError"),
+    "Formats": ("malformed-actions", "'{': ValueError"),
+    "DividesByZero": ("malformed-actions", "the call share with .*: ZeroDivisionError"),
+    "ReadsNumbers": ("long-numbers", "5,000 characters"),
+    "TellsAtOnce": ("answer-leaks", r"private\['password'\]: 'sesame1'"),
+    "TellsShortAnswer": ("answer-leaks", "'z3'"),
+    "Leaky": ("resource-leaks", "3.0 MB of memory"),
+    "LeaksThread": ("resource-leaks", "10 threads"),
+    "LeaksSocket": ("resource-leaks", "10 open files, such as socket"),
+    "LeaksFolder": ("resource-leaks", "10 temporary files"),
+    "CloseRaises": ("resource-leaks", r"close\(\) failed: AttributeError"),
+}
+SLOW_FAULTS = {
+    "LeaksProcess": ("resource-leaks", "10 processes, such as sleep"),
+    "SandboxedUnseeded": FAULTS["Unseeded"],
+    "SandboxedDividesByZero": FAULTS["DividesByZero"],
+    "ForkedInFile": FAULTS["InFile"],
+    "ForkedTellsAtOnce": FAULTS["TellsAtOnce"],
+    "ForkedLeaksFolder": FAULTS["LeaksFolder"],
+}
+
+
+def run_command(arguments, folder):
+    variables = clean_environment({"TMPDIR": folder / "tmp"})
+    os.environ.clear()
+    os.environ.update(variables)
+    os.dup2(os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
+    sys.argv = ["gym", "check", *arguments]
+    main()
+
+
+@pytest.fixture
+def check(tmp_path):
+    """Runs `gym check` in a fork that has its imports done, which are most of its cost."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "forkgym_servers.cli.app", "forkgym_servers.service"])
+    (tmp_path / "tmp").mkdir()
+
+    def run(name, *flags):
+        arguments = [f"{ENVS / 'broken.py'}:{name}", *map(str, flags)]
+        process = context.Process(target=run_command, args=(arguments, tmp_path))
+        process.start()
+        process.join(120)
+        code = process.exitcode
+        process.kill()
+        assert not list((tmp_path / "tmp").iterdir())
+        return code, (tmp_path / "output").read_text()
+
+    return run
+
+
+def having(verdict, output):
+    return re.findall(rf"^(?:{verdict}) +(\S+)", output, re.M)
+
+
+def test_every_check_has_an_environment_that_it_must_catch():
+    assert {name for name, _ in FAULTS.values()} == {each.name for each in CHECKS}
+
+
+@pytest.mark.parametrize("env", [*FAULTS, *(pytest.param(e, marks=slow) for e in SLOW_FAULTS)])
+def test_a_fault_is_found_by_its_own_check_and_by_no_other(check, env):
+    name, finding = (FAULTS | SLOW_FAULTS)[env]
+    code, output = check(env)
+    assert having("FAIL|warn", output) == [name], output
+    assert re.search(finding, output) and output.count("Fix: ") == 1, output
+    assert code == (0 if name == "long-numbers" else 1)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        *("Sound", "Replayed", "ListsChoices", "TellsAtTheEnd", "KeepsTheLast", "Sandboxed"),
+        pytest.param("ForkedGlobalRandom", marks=slow),
+    ],
+)
+def test_a_sound_environment_passes_every_check(check, env):
+    code, output = check(env)
+    assert (code, having("ok", output)) == (0, [each.name for each in CHECKS]), output
+
+
+@slow
+def test_a_step_that_hangs_is_reported_and_does_not_hold_up_the_exit(check):
+    code, output = check("Stalls", "--env-timeout", 3)
+    assert (code, having("FAIL", output)) == (1, ["huge-actions"])
+    assert "did not return within 3 s" in output
+
+
+def test_checks_and_tasks_can_be_left_out(check):
+    code, output = check("Unseeded", "--tasks", 2, "--skip", "same-seed")
+    assert "on 2 of 3 tasks of train" in output
+    assert code == 0, output
+    assert having("skip", output) == ["same-seed", "pure-reward", "episodes", "forks"]
+    assert "Did you mean 'forks'?" in refusal("check", "game", "--skip", "fork")
+
+
+@pytest.mark.parametrize("env", ["game", pytest.param("appworld", marks=slow)])
+def test_the_built_in_environments_pass(env):
+    done = run_gym("check", env, "--tasks", 2)
+    assert done.returncode == 0 and not having("warn", done.stdout), done.stdout + done.stderr
+    assert "solution" in having("ok", done.stdout)
