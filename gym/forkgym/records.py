@@ -72,13 +72,44 @@ class Group(TypedDict):
     rollouts: list[Rollout]
 
 
+class Attempt(TypedDict):
+    """One try at one rollout. Times are in seconds since 1970."""
+
+    number: int
+    group_id: str
+    env: str
+    task_id: str
+    member: int
+    began: float
+    ended: float | None
+    outcome: str
+    failure: Failure | None
+
+
 class RunStatus(TypedDict):
     run_id: str
+    created: float
     status: str
     error: str | None
-    groups_total: int
+    pause_reason: str | None
+    model: str | None
+    policy_version: int
+    groups_total: int | None
+    """Before any are dropped. None for a run with no end."""
     groups_done: int
+    """The last `seq` of the stream."""
+    groups_running: int
+    groups_held: int
+    """Stored, and waiting for their place in a batch."""
+    dropped: dict[str, int]
     rollouts_done: int
     rollouts_failed: int
     retries: int
+    interrupted: int
+    failures: list[Attempt]
+    """The latest few."""
+    slowest: list[Attempt]
+    """The few that have been running longest."""
+    consumers: dict[str, int]
+    pruned: int
     settings: dict[str, Any]

@@ -8,6 +8,7 @@ import logging
 import resource
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +17,6 @@ from forkgym.hosting.discovery import find
 from forkgym.hosting.live import LiveEpisode
 from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import EnvironmentSettings, ServedEnvironment
-from forkgym.policy.engine import Engine
 from forkgym.policy.engines.hosted import HostedModel
 from forkgym.runs.manager import Runs
 from forkgym.runs.settings import RunRequest
@@ -48,11 +48,29 @@ def load_environments(specs: Sequence[str], settings: Settings) -> dict[str, Ser
     return envs
 
 
+@dataclass(frozen=True)
+class _Hosted:
+    """A hosted model as the policy of runs: always there, and never updated."""
+
+    model: HostedModel
+    version = 0
+    paused = False
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    async def engine(self) -> HostedModel:
+        return self.model
+
+
 class Service:
     runs: Runs
 
-    def __init__(self, specs: Sequence[str], settings: Settings) -> None:
-        self.settings = settings
+    def __init__(
+        self, specs: Sequence[str], settings: Settings, *, resumes_runs: bool = True
+    ) -> None:
+        self.settings, self._resumes_runs = settings, resumes_runs
         self.envs = load_environments(specs, settings)
         self.model = None
         self.hosted = None
@@ -88,9 +106,12 @@ class Service:
             if self.hosted:
                 stack.push_async_callback(self.hosted.close)
             stack.push_async_callback(self._close_episodes)
-            self.runs = Runs(store, self.pool, self._engine)
+            policy = _Hosted(self.hosted) if self.hosted else self.model
+            self.runs = Runs(store, self.pool, self.env, policy)
+            if self.model:
+                self.model.on_version = self.runs.note_version
             stack.push_async_callback(self.runs.stop)
-            await self.runs.load()
+            await self.runs.load(go_on=self._resumes_runs)
             stack.callback(asyncio.create_task(self._keep_tidy()).cancel)
             yield
 
@@ -106,24 +127,21 @@ class Service:
             )
         return self.envs[name]
 
-    async def start_run(self, asked: Mapping[str, Any]) -> str:
+    async def start_run(self, asked: Mapping[str, Any], idempotency_key: str | None) -> str:
         request = validated(RunRequest, self.settings.run_defaults() | dict(asked))
-        env = self.env(request.env)
+        for part in request.parts():
+            self.env(part.env)
         if request.policy == "model" and self.hosted:
             check_needs_no_tokens(request)
+            if request.max_staleness is not None:
+                raise BadRequest("A hosted model has no versions, which max_staleness needs.")
         elif request.policy == "model" and self.model is None:
             raise BadRequest(
                 "This service was started with --no-model. Use the policy 'reference', or start "
                 "it with a model.",
                 code="no_model",
             )
-        return await self.runs.start(env, request)
-
-    async def _engine(self) -> Engine | HostedModel:
-        if self.hosted:
-            return self.hosted
-        assert self.model, "start_run() checks this"
-        return await self.model.engine()
+        return await self.runs.start(request, idempotency_key)
 
     async def _close_episodes(self) -> None:
         with contextlib.suppress(TimeoutError):

@@ -11,7 +11,7 @@ from forkgym_servers.settings import Settings
 
 
 class ScriptedModel:
-    name, status, paused = "scripted", "ready", False
+    name, status, paused, version = "scripted", "ready", False, 0
 
     def __init__(self, engine):
         self._engine = engine

@@ -7,7 +7,6 @@ import socket
 
 import httpx
 import pytest
-from tests.support import COUNTER, served
 
 from forkgym import GymError
 from forkgym.client import AsyncClient, Client
@@ -104,18 +103,3 @@ async def test_a_service_that_is_not_there_is_named(kind):
             with pytest.raises(GymError, match=f"No answer from {url}"):
                 await asking
         await call(client.close)
-
-
-def test_stored_groups_survive_kill_9_and_the_run_is_not_passed_off_as_done(tmp_path):
-    flags = (COUNTER, "--no-model", "--state-dir", tmp_path)
-    with served(*flags) as service:
-        settings = {"task_ids": ["3"] * 50_000, "policy": "reference", "concurrency": 1}
-        run = Client(service.url).start_run("counter", **settings)
-        seen = [group for _, group in zip(range(20), run.groups(), strict=False)]
-        service.process.kill()
-    with served(*flags) as service:
-        again = []
-        with pytest.raises(GymError, match="service stopped during this run"):
-            again.extend(Client(service.url).run(run.id).groups())
-    assert again[:20] == seen
-    assert [group["seq"] for group in again] == list(range(1, len(again) + 1))

@@ -113,7 +113,7 @@ async def test_a_failure_that_passes_leaves_no_trace_in_the_rollout(scripted):
 async def test_a_run_in_which_everything_fails_stops_with_the_cause(scripted):
     async with scripted(["1"], env=PROBES["plain"]) as client:
         run = await client.start_run("plain", task_ids=["broken"] * 500)
-        with pytest.raises(GymError, match=r"Every rollout is failing.*no such world"):
+        with pytest.raises(GymError, match=r"Rollouts keep failing.*no such world"):
             [group async for group in run.groups()]
         status = await run.status()
     assert status["status"] == "failed"

@@ -4,10 +4,13 @@ Every call that changes something carries a turn or an idempotency key, so a los
 and nothing happens twice. Errors are `forkgym.GymError`, with the service's `status` and `code`.
 """
 
-from forkgym.client.asynchronous import AsyncClient, AsyncEpisode, AsyncRun
+from forkgym.client.asynchronous import AsyncClient, AsyncEpisode
+from forkgym.client.batches import Batch
 from forkgym.client.calls import EnvInfo
 from forkgym.client.experts import routed_experts
-from forkgym.client.synchronous import Client, Episode, Run
+from forkgym.client.logprobs import mask_logprob_errors
+from forkgym.client.runs import AsyncRun, Run
+from forkgym.client.synchronous import Client, Episode
 from forkgym.episode import State
 from forkgym.records import Group, Rollout, RunStatus
 
@@ -15,6 +18,7 @@ __all__ = [
     "AsyncClient",
     "AsyncEpisode",
     "AsyncRun",
+    "Batch",
     "Client",
     "EnvInfo",
     "Episode",
@@ -23,5 +27,6 @@ __all__ = [
     "Run",
     "RunStatus",
     "State",
+    "mask_logprob_errors",
     "routed_experts",
 ]

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import orjson
 
 from forkgym.client import calls
+from forkgym.client.patience import Patience
+from forkgym.client.reader import Reader
+from forkgym.client.runs import AsyncRun
 from forkgym.environment import Action
 from forkgym.episode import State
-from forkgym.records import Group, Rollout, RunStatus
+from forkgym.records import Rollout, RunStatus
 
 if TYPE_CHECKING:
     import aiohttp
@@ -27,7 +31,9 @@ class AsyncClient:
         api_key: str | None = None,
         timeout: float = 7200,
         retries: int = 5,
+        restart_timeout: float = 600,
     ) -> None:
+        self._restart_timeout, self._answered = restart_timeout, False
         self._url, self._timeout, self._retries = calls.checked_url(url), timeout, retries
         self._headers = calls.credentials(api_key)
         self._session: aiohttp.ClientSession | None = None
@@ -51,12 +57,20 @@ class AsyncClient:
         state = calls.state_from(await self._send(calls.reset(env, task_id, split, seed)))
         return AsyncEpisode(self, state, self._tools[env])
 
-    async def start_run(self, env: str, **settings: Any) -> AsyncRun:
+    async def start_run(self, env: str | None = None, **settings: Any) -> AsyncRun:
         return AsyncRun(self, (await self._send(calls.start_run(env, settings)))["run_id"])
 
     def run(self, run_id: str) -> AsyncRun:
         """A run that was started earlier."""
         return AsyncRun(self, run_id)
+
+    async def runs(self) -> list[RunStatus]:
+        """Every stored run, oldest first."""
+        return list((await self._send(calls.runs()))["runs"])
+
+    async def update_weights(self, version: int, path: str | PathLike[str] | None = None) -> None:
+        """Serve the weights in `path` as `version`. Returns once they sample."""
+        await self._send(calls.update_weights(version, path))
 
     async def close(self) -> None:
         if self._session:
@@ -84,10 +98,15 @@ class AsyncClient:
             timeout=aiohttp.ClientTimeout(sock_connect=calls.CONNECT_TIMEOUT, sock_read=silence),
         )
 
+    def _patience(self, call: calls.Call) -> Patience:
+        """A service that has never answered is more likely a wrong URL than a restart."""
+        waits = call.outlives_restart and self._answered
+        return Patience(self._url, self._retries, self._restart_timeout if waits else 0)
+
     async def _send(self, call: calls.Call) -> Any:
         from aiohttp import ClientError
 
-        patience = calls.Patience(self._url, self._retries)
+        patience = self._patience(call)
         while True:
             try:
                 async with await self._request(call, self._timeout) as reply:
@@ -96,30 +115,32 @@ class AsyncClient:
                 await asyncio.sleep(patience.after_silence(error))
                 continue
             if reply.ok:
+                self._answered = True
                 return orjson.loads(body)
             await asyncio.sleep(patience.after_error(reply.status, reply.headers, body))
 
-    async def _follow(self, reader: calls.Reader) -> AsyncIterator[Group]:
+    async def _follow(self, reader: Reader) -> AsyncIterator[Any]:
         from aiohttp import ClientError
 
-        patience = calls.Patience(self._url, self._retries)
-        while True:
+        patience = self._patience(reader.connect())
+        while not reader.finished():
+            call = reader.connect()
             cause: object = "the stream broke off"
             try:
-                async with await self._request(reader.connect(), calls.SILENCE_TIMEOUT) as reply:
+                async with await self._request(call, calls.SILENCE_TIMEOUT) as reply:
                     if not reply.ok:
                         body = await reply.read()
                         await asyncio.sleep(patience.after_error(reply.status, reply.headers, body))
                         continue
                     async for chunk in reply.content.iter_any():
-                        patience = calls.Patience(self._url, self._retries)
+                        self._answered = True
+                        patience = self._patience(call)
                         for group in reader.feed(chunk):
                             yield group
             except (ClientError, TimeoutError) as error:
                 cause = error
-            if reader.finished():
-                return
-            await asyncio.sleep(patience.after_silence(cause))
+            if not reader.finished():
+                await asyncio.sleep(patience.after_silence(cause))
 
 
 class AsyncEpisode:
@@ -169,24 +190,3 @@ class AsyncEpisode:
     async def _update(self, call: calls.Call) -> State:
         self.state = calls.state_from(await self._client._send(call))
         return self.state
-
-
-class AsyncRun:
-    def __init__(self, client: AsyncClient, run_id: str) -> None:
-        self.id = run_id
-        self._client = client
-
-    async def status(self) -> RunStatus:
-        return cast(RunStatus, await self._client._send(calls.run_status(self.id)))
-
-    def groups(
-        self, *, consumer: str | None = None, after: int | None = None
-    ) -> AsyncIterator[Group]:
-        """Groups from `after` or the consumer's last ack, as they come. Raises on an early end."""
-        return self._client._follow(calls.Reader(self.id, consumer, after))
-
-    async def ack(self, consumer: str, seq: int) -> None:
-        await self._client._send(calls.ack(self.id, consumer, seq))
-
-    async def cancel(self) -> RunStatus:
-        return cast(RunStatus, await self._client._send(calls.cancel(self.id)))

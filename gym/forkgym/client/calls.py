@@ -13,8 +13,7 @@ import orjson
 
 from forkgym.environment import Action
 from forkgym.episode import State, action_from, message_from
-from forkgym.errors import GymError, Unavailable
-from forkgym.records import Group
+from forkgym.errors import GymError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 CONNECT_TIMEOUT = 10
@@ -43,6 +42,7 @@ class Call:
     path: str
     body: bytes | None = None
     headers: dict[str, str] = dataclasses.field(default_factory=dict)
+    outlives_restart: bool = False
 
 
 def _path(*parts: str, **query: Any) -> str:
@@ -52,7 +52,11 @@ def _path(*parts: str, **query: Any) -> str:
 
 def _change(method: str, path: str, body: Mapping[str, Any] | None = None) -> Call:
     headers = {"Content-Type": "application/json", "Idempotency-Key": secrets.token_hex(16)}
-    return Call(method, path, None if body is None else orjson.dumps(body), headers)
+    return Call(method, path, None if body is None else _json(body), headers)
+
+
+def _json(body: Mapping[str, Any]) -> bytes:
+    return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def envs() -> Call:
@@ -93,20 +97,29 @@ def delete(state: State) -> Call:
     return _change("DELETE", _path("episodes", state.episode_id))
 
 
-def start_run(env: str, settings: Mapping[str, Any]) -> Call:
-    return _change("POST", _path("runs"), {"env": env, **settings})
+def start_run(env: str | None, settings: Mapping[str, Any]) -> Call:
+    return _lasting(_change("POST", _path("runs"), {"env": env, **settings}))
 
 
-def run_status(run_id: str) -> Call:
-    return Call("GET", _path("runs", run_id))
+def runs() -> Call:
+    return _lasting(Call("GET", _path("runs")))
 
 
-def cancel(run_id: str) -> Call:
-    return _change("POST", _path("runs", run_id, "cancel"))
+def on_run(method: str, *parts: str, **body: Any) -> Call:
+    return _lasting(_change(method, _path("runs", *parts), body or None))
 
 
-def ack(run_id: str, consumer: str, seq: int) -> Call:
-    return _change("POST", _path("runs", run_id, "ack"), {"consumer": consumer, "seq": seq})
+def stream(run_id: str, **query: Any) -> Call:
+    return _lasting(Call("GET", _path("runs", run_id, "stream", format="binary", **query)))
+
+
+def update_weights(version: int, path: str | os.PathLike[str] | None) -> Call:
+    body = {"version": version, "path": path and os.path.abspath(path)}
+    return _lasting(_change("POST", _path("weights"), body))
+
+
+def _lasting(call: Call) -> Call:
+    return dataclasses.replace(call, outlives_restart=True)
 
 
 def credentials(api_key: str | None) -> dict[str, str]:
@@ -134,64 +147,3 @@ def error_from(status: int, body: bytes) -> GymError:
         return GymError(error["message"], code=error["code"], status=status)
     except (ValueError, KeyError, TypeError):
         return GymError(f"HTTP {status}, and not from forkgym: {body[:200]!r}", status=status)
-
-
-class Patience:
-    """Decides, for one call, whether and when to try again."""
-
-    def __init__(self, url: str, retries: int) -> None:
-        self._url, self._retries = url, retries
-        self._tries = 0
-
-    def after_silence(self, cause: object) -> float:
-        message = f"No answer from {self._url} ({cause!r}). Is `gym serve` running there?"
-        return self._pause(Unavailable(message, code="unreachable"))
-
-    def after_error(self, status: int, headers: Mapping[str, str], body: bytes) -> float:
-        error = error_from(status, body)
-        if status not in (429, 502, 503, 504):
-            raise error
-        return self._pause(error, headers.get("Retry-After", ""))
-
-    def _pause(self, error: GymError, retry_after: str = "") -> float:
-        self._tries += 1
-        if self._tries > self._retries:
-            raise error from None
-        backoff = min(0.1 * 2.0**self._tries, 10)
-        return max(backoff, min(int(retry_after), 60) if retry_after.isdecimal() else 0)
-
-
-class Reader:
-    """A place in a run's stream. It outlives a connection, so that the next one can go on."""
-
-    def __init__(self, run_id: str, consumer: str | None, after: int | None) -> None:
-        self._run_id, self._consumer, self._after = run_id, consumer, after
-        self._pending: list[bytes] = []
-        self._end: dict[str, Any] | None = None
-
-    def connect(self) -> Call:
-        self._pending = []
-        query = {"consumer": self._consumer, "after": self._after}
-        return Call("GET", _path("runs", self._run_id, "stream", **query))
-
-    def feed(self, chunk: bytes) -> list[Group]:
-        """The groups that `chunk` completes."""
-        *ends, rest = chunk.split(b"\n")
-        groups = []
-        for end in ends:
-            line = orjson.loads(b"".join([*self._pending, end]))
-            self._pending = []
-            if line["type"] == "group":
-                self._after = line["seq"]
-                groups.append(line)
-            elif line["type"] == "end":
-                self._end = line
-        self._pending.append(rest)
-        return groups
-
-    def finished(self) -> bool:
-        """Whether the run is done. Raises if it ended early, lest it pass for complete."""
-        if self._end and (status := self._end["status"]) != "done":
-            cause = self._end["error"] or "Its finished groups were delivered."
-            raise GymError(f"Run {self._run_id} ended as {status}. {cause}", code=f"run_{status}")
-        return self._end is not None

@@ -22,6 +22,8 @@ def routed_experts(sequence: TokenSequence) -> NDArray[Any]:
         )
     import numpy
 
+    if isinstance(routes["data"], numpy.ndarray):  # As in the groups of a batch.
+        return routes["data"].copy()
     dtype = numpy.dtype(routes["dtype"]).newbyteorder("<")
     data = bytearray(base64.b64decode(routes["data"]))  # torch wants a writable buffer.
     return numpy.frombuffer(data, dtype).reshape(routes["shape"])

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping
+from os import PathLike
 from typing import Any, Self, cast
 
 import httpx
 import orjson
 
 from forkgym.client import calls
+from forkgym.client.patience import Patience
+from forkgym.client.reader import Reader
+from forkgym.client.runs import Run
 from forkgym.environment import Action
 from forkgym.episode import State
-from forkgym.records import Group, Rollout, RunStatus
+from forkgym.records import Rollout, RunStatus
 
 
 class Client:
-    """`api_key` defaults to GYM_API_KEY. `timeout` bounds the wait for one reply, in seconds."""
+    """`api_key` defaults to GYM_API_KEY. `timeout` bounds the wait for one reply, in seconds.
+
+    Calls about runs and weights wait up to `restart_timeout` for a service that has gone away.
+    """
 
     def __init__(
         self,
@@ -25,7 +32,9 @@ class Client:
         api_key: str | None = None,
         timeout: float = 7200,
         retries: int = 5,
+        restart_timeout: float = 600,
     ) -> None:
+        self._restart_timeout, self._answered = restart_timeout, False
         self._url, self._retries = calls.checked_url(url), retries
         self._http = httpx.Client(
             base_url=self._url,
@@ -48,12 +57,20 @@ class Client:
     def reset(self, env: str, task_id: str, *, split: str | None = None, seed: int = 0) -> Episode:
         return Episode(self, calls.state_from(self._send(calls.reset(env, task_id, split, seed))))
 
-    def start_run(self, env: str, **settings: Any) -> Run:
+    def start_run(self, env: str | None = None, **settings: Any) -> Run:
         return Run(self, self._send(calls.start_run(env, settings))["run_id"])
 
     def run(self, run_id: str) -> Run:
         """A run that was started earlier."""
         return Run(self, run_id)
+
+    def runs(self) -> list[RunStatus]:
+        """Every stored run, oldest first."""
+        return list((self._send(calls.runs()))["runs"])
+
+    def update_weights(self, version: int, path: str | PathLike[str] | None = None) -> None:
+        """Serve the weights in `path` as `version`. Returns once they sample."""
+        self._send(calls.update_weights(version, path))
 
     def close(self) -> None:
         self._http.close()
@@ -64,8 +81,13 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _patience(self, call: calls.Call) -> Patience:
+        """A service that has never answered is more likely a wrong URL than a restart."""
+        waits = call.outlives_restart and self._answered
+        return Patience(self._url, self._retries, self._restart_timeout if waits else 0)
+
     def _send(self, call: calls.Call) -> Any:
-        patience = calls.Patience(self._url, self._retries)
+        patience = self._patience(call)
         while True:
             try:
                 reply = self._http.request(
@@ -75,28 +97,30 @@ class Client:
                 time.sleep(patience.after_silence(error))
                 continue
             if reply.is_success:
+                self._answered = True
                 return orjson.loads(reply.content)
             time.sleep(patience.after_error(reply.status_code, reply.headers, reply.content))
 
-    def _follow(self, reader: calls.Reader) -> Iterator[Group]:
-        patience = calls.Patience(self._url, self._retries)
+    def _follow(self, reader: Reader) -> Iterator[Any]:
+        patience = self._patience(reader.connect())
         timeout = httpx.Timeout(calls.SILENCE_TIMEOUT, connect=calls.CONNECT_TIMEOUT)
-        while True:
+        while not reader.finished():
+            call = reader.connect()
             cause: object = "the stream broke off"
             try:
-                with self._http.stream("GET", reader.connect().path, timeout=timeout) as reply:
+                with self._http.stream("GET", call.path, timeout=timeout) as reply:
                     if not reply.is_success:
                         body = reply.read()
                         time.sleep(patience.after_error(reply.status_code, reply.headers, body))
                         continue
                     for chunk in reply.iter_bytes():
-                        patience = calls.Patience(self._url, self._retries)
+                        self._answered = True
+                        patience = self._patience(call)
                         yield from reader.feed(chunk)
             except httpx.TransportError as error:
                 cause = error
-            if reader.finished():
-                return
-            time.sleep(patience.after_silence(cause))
+            if not reader.finished():
+                time.sleep(patience.after_silence(cause))
 
 
 class Episode:
@@ -146,22 +170,3 @@ class Episode:
     def _update(self, call: calls.Call) -> State:
         self.state = calls.state_from(self._client._send(call))
         return self.state
-
-
-class Run:
-    def __init__(self, client: Client, run_id: str) -> None:
-        self.id = run_id
-        self._client = client
-
-    def status(self) -> RunStatus:
-        return cast(RunStatus, self._client._send(calls.run_status(self.id)))
-
-    def groups(self, *, consumer: str | None = None, after: int | None = None) -> Iterator[Group]:
-        """Groups from `after` or the consumer's last ack, as they come. Raises on an early end."""
-        return self._client._follow(calls.Reader(self.id, consumer, after))
-
-    def ack(self, consumer: str, seq: int) -> None:
-        self._client._send(calls.ack(self.id, consumer, seq))
-
-    def cancel(self) -> RunStatus:
-        return cast(RunStatus, self._client._send(calls.cancel(self.id)))

@@ -7,23 +7,51 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-import orjson
-
+from forkgym import packing
 from forkgym.errors import NotFound, suggest
 from forkgym.records import Group, RunStatus
+from forkgym.runs import store
+from forkgym.runs.heading import Heading
+from forkgym.runs.progress import Progress
 
 
 def stored_runs(state_dir: Path) -> list[RunStatus]:
     """Oldest first."""
-    if not (file := state_dir / "runs.sqlite").is_file():
-        return []
-    with contextlib.closing(sqlite3.connect(file)) as db:
-        return [orjson.loads(r[0]) for r in db.execute("SELECT status FROM runs ORDER BY rowid")]
+    with _opened(state_dir) as db:
+        return [status for _, status in _runs(db)]
 
 
 def stored_groups(state_dir: Path, run_id: str) -> Iterator[Group]:
-    if run_id not in (known := [status["run_id"] for status in stored_runs(state_dir)]):
-        raise NotFound(f"There is no run {run_id!r:.60} in {state_dir}. {suggest(run_id, known)}")
-    with contextlib.closing(sqlite3.connect(state_dir / "runs.sqlite")) as db:
-        query = "SELECT line FROM groups WHERE run_id = ? ORDER BY seq"
-        yield from (orjson.loads(line) for (line,) in db.execute(query, (run_id,)))
+    """What the run's stream holds now, stale groups included."""
+    with _opened(state_dir) as db:
+        known = {status["run_id"]: (run, status) for run, status in _runs(db)}
+        if db is None or run_id not in known:
+            raise NotFound(
+                f"There is no run {run_id!r:.60} in {state_dir}. {suggest(run_id, known)}"
+            )
+        (run, status), seq = known[run_id], 0
+        while entries := store.page(db, run, seq, status["groups_done"]):
+            for seq, _, packed in entries:
+                yield packing.unpack(packed, seq)
+
+
+def _runs(db: sqlite3.Connection | None) -> list[tuple[int, RunStatus]]:
+    return [
+        (run, Heading.model_validate_json(heading).status(Progress.load(progress)))
+        for run, heading, progress in (store.all_runs(db) if db else ())
+    ]
+
+
+@contextlib.contextmanager
+def _opened(state_dir: Path) -> Iterator[sqlite3.Connection | None]:
+    """One snapshot, so that pruning meanwhile leaves no hole."""
+    if not (path := state_dir / store.FILE).is_file():
+        yield None
+        return
+    try:
+        uri = f"{path.absolute().as_uri()}?mode=ro"
+        with contextlib.closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as db:
+            db.execute("BEGIN")
+            yield db if store.check_format(db, path) else None
+    except sqlite3.Error as error:
+        raise store.StoreError(f"Cannot read {path}: {error}. Check --state-dir.") from None

@@ -1,94 +1,178 @@
-"""The record of one run: its status, and the stream of the groups that it has stored."""
+"""The record of one run. Whatever happens to a run is written through here."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import islice
 
-import orjson
+from forkgym.episode import Failure
+from forkgym.records import Attempt, RunStatus
+from forkgym.runs import gate
+from forkgym.runs.heading import Heading
+from forkgym.runs.progress import Progress
+from forkgym.runs.store import Store
+from forkgym.runs.writer import Writer
 
-from forkgym.errors import BadRequest
-from forkgym.records import Rollout, RunStatus
-from forkgym.runs.store import Store, StoreError
-
-HEARTBEAT_SECONDS = 10
-
-
-def _line(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+SHOWN = 5
 
 
 class Journal:
-    def __init__(self, store: Store, status: RunStatus) -> None:
-        self.status = status
-        self._store = store
-        self._writing = asyncio.Lock()
+    def __init__(self, store: Store, run: int, heading: Heading, progress: Progress) -> None:
+        self.store, self.run, self.heading, self.progress = store, run, heading, progress
+        self.id, self.request = heading.run_id, heading.request
+        self.writer = Writer(store, run, progress, self.wake)
+        self.stale: list[int] = []
+        """The seqs that were withheld from a reader, in order."""
+        self.waiting_for: str | None = None
+        self.closed = False
+        self._attempts: dict[int, Attempt] = {}  # Those of groups that are not stored yet.
         self._changed = asyncio.Event()
 
+    async def recover(self) -> None:
+        """Take up a run that an earlier service left."""
+        self.stale = await self.store.stale(self.run)
+        if left := await self.store.running_attempts(self.run):
+            self._attempts = {attempt["number"]: attempt for attempt in left}
+            self._interrupt()
+            await self.saved()
+
+    def status(self, pause_reason: str | None) -> RunStatus:
+        status = self.heading.status(self.writer.stored)
+        status["slowest"] = list(
+            islice((a for a in self._attempts.values() if not a["ended"]), SHOWN)
+        )
+        idle = not self._attempts and self.writer.written == self.writer.asked
+        reason = self.writer.trouble or pause_reason or (self.waiting_for if idle else None)
+        if status["status"] == "running" and reason:
+            status["status"], status["pause_reason"] = "paused", reason
+        return status
+
     @property
-    def running(self) -> bool:
-        return self.status["status"] == "running"
+    def unacked(self) -> int:
+        """Stale groups do not count, as no reader would ever acknowledge them."""
+        floor = self.progress.acknowledged
+        return self.progress.released - floor - (len(self.stale) - bisect_right(self.stale, floor))
 
-    async def add(self, heading: dict[str, Any], rollouts: list[Rollout], retries: int) -> None:
-        """Store a finished group. Only then can a reader get it."""
-        await asyncio.shield(self._add(heading, rollouts, retries))  # Counts must match the rows.
+    def begin_group(self, index: int) -> None:
+        self.progress.started = max(self.progress.started, index + 1)
+        self.progress.running[index] = self.progress.version
 
-    async def finish(self, status: str, error: str | None = None) -> None:
-        async with self._writing:
-            if self.running:
-                final = self.status.copy()
-                final["status"], final["error"] = status, error
-                with contextlib.suppress(StoreError):  # Readers must hear of a full disk too.
-                    await self._store.save(final)
-                self._publish(final)
+    async def begin_attempt(self, index: int, env: str, task_id: str, member: int) -> Attempt:
+        """An attempt is on the disk before it starts, so that no crash can hide it."""
+        self.progress.attempts += 1
+        attempt: Attempt = {
+            "number": self.progress.attempts,
+            "group_id": f"{self.id}-{index}",
+            "env": env,
+            "task_id": task_id,
+            "member": member,
+            "began": time.time(),
+            "ended": None,
+            "outcome": "running",
+            "failure": None,
+        }
+        self._attempts[attempt["number"]] = self.writer.changes.attempts[attempt["number"]] = (
+            attempt
+        )
+        await self.writer.save().wait()
+        return attempt
 
-    async def acknowledge(self, consumer: str, seq: int) -> None:
-        self._check_reached(seq)
-        await self._store.acknowledge(self.status["run_id"], consumer, seq)
+    def retry(self, attempt: Attempt) -> None:
+        self.progress.retries += 1
+        self._conclude(attempt, "retried")
+        self.writer.save()
 
-    async def stream(self, consumer: str | None, after: int | None) -> AsyncIterator[bytes]:
-        """NDJSON from `after`, or else from what `consumer` has acknowledged, to the run's end."""
-        if after is None:
-            after = (
-                await self._store.acknowledged(self.status["run_id"], consumer) if consumer else 0
-            )
-        self._check_reached(after)
-        return self._lines(after)
+    def keep(self, index: int, attempts: Sequence[Attempt], packed: bytes, oldest: int) -> None:
+        del self.progress.running[index]
+        self.progress.held[index] = oldest
+        self.progress.rollouts_done += len(attempts)
+        for attempt in attempts:
+            self.progress.rollouts_failed += bool(attempt["failure"])
+            self._conclude(attempt, "failed" if attempt["failure"] else "scored")
+        self.writer.changes.groups.append((index, packed))
+        self._release()
 
-    async def _lines(self, seq: int) -> AsyncIterator[bytes]:
-        while self.running or seq < self.status["groups_done"]:
-            if seq < self.status["groups_done"]:
-                page = await self._store.lines(self.status["run_id"], seq)
-                seq += len(page)
-                yield b"".join(page)
-                continue
-            try:
-                await asyncio.wait_for(self._changed.wait(), HEARTBEAT_SECONDS)
-            except TimeoutError:
-                yield _line({"type": "heartbeat"})
-        yield _line({"type": "end", "status": self.status["status"], "error": self.status["error"]})
+    def drop(self, index: int, attempts: Sequence[Attempt], reason: str) -> None:
+        del self.progress.running[index]
+        self.progress.drop(reason)
+        for attempt in attempts:
+            self._conclude(attempt, "dropped")
+        self._release()
 
-    async def _add(self, heading: dict[str, Any], rollouts: list[Rollout], retries: int) -> None:
-        async with self._writing:
-            status = self.status.copy()
-            status["groups_done"] += 1
-            status["rollouts_done"] += len(rollouts)
-            status["rollouts_failed"] += sum(bool(rollout["failure"]) for rollout in rollouts)
-            status["retries"] += retries
-            ids = {"type": "group", "seq": status["groups_done"], "run_id": status["run_id"]}
-            await self._store.save(status, _line(ids | heading | {"rollouts": rollouts}))
-            self._publish(status)
+    def withhold(self, seq: int) -> None:
+        """Count a stale group, once however many readers it is kept from."""
+        at = bisect_right(self.stale, seq)
+        if self.stale[at - 1 : at] != [seq]:
+            self.stale.insert(at, seq)
+            self.progress.drop("stale")
+            self.writer.changes.stale.append((seq,))
+            self.writer.save()
 
-    def _publish(self, status: RunStatus) -> None:
-        self.status = status
+    def advance(self, version: int) -> None:
+        if version > self.progress.version:
+            self.progress.version, self.progress.released_in_version = version, 0
+            self._release()
+
+    async def set_status(self, status: str, error: str | None = None) -> None:
+        """Nothing may be running. A run that ends releases all that it holds."""
+        self.progress.status, self.progress.error, self.waiting_for = status, error, None
+        self._interrupt()
+        self._release()
+        await self.saved()
+
+    async def saved(self) -> None:
+        """Wait for the disk, unless it is full: then the changes are written once it has room."""
+        saved = self.writer.save()
+        await self.until(lambda: saved.is_set() or bool(self.writer.trouble) or self.closed)
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self.changed()
+
+    async def changed(self) -> None:
+        """Returns after the next write."""
+        await self._changed.wait()
+
+    def wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _check_reached(self, seq: int) -> None:
-        if seq > self.status["groups_done"]:
-            raise BadRequest(
-                f"Run {self.status['run_id']} has only {self.status['groups_done']} groups so far, "
-                f"not {seq}. Use the seq of a group that you have read."
-            )
+    async def close(self) -> None:
+        """Write what can be written, and let go of the readers."""
+        if self.writer.written < self.writer.asked:
+            await self.saved()
+        self.closed = True
+        await self.writer.close()
+        self.wake()
+
+    def _release(self) -> None:
+        progress = self.progress
+        while (index := gate.next_release(progress, self.request)) is not None:
+            oldest = progress.held.pop(index)
+            progress.released += 1
+            self.writer.changes.stream.append((progress.released, index, oldest))
+            if gate.is_stale(oldest, progress, self.request):
+                self.withhold(progress.released)
+            else:
+                progress.released_in_version += 1
+        self.writer.save()
+
+    def _interrupt(self) -> None:
+        self.progress.interrupted += len(self._attempts)
+        for attempt in list(self._attempts.values()):
+            self._conclude(attempt, "interrupted")
+
+    def _conclude(self, attempt: Attempt, outcome: str) -> None:
+        attempt = self._attempts.pop(attempt["number"]).copy()
+        attempt["outcome"] = outcome
+        self.writer.changes.attempts[attempt["number"]] = attempt
+        if attempt["failure"]:
+            self.progress.failures = [*self.progress.failures[1 - SHOWN :], attempt]
+
+
+def end_attempt(attempt: Attempt, failure: Failure | None) -> None:
+    """Its outcome is open until its whole group is stored."""
+    attempt["ended"], attempt["failure"] = time.time(), failure

@@ -1,108 +1,232 @@
-"""A service's runs: start one, find one, stop one."""
+"""A service's runs: start one, find one, stop one, and go on with those that it finds stored."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import secrets
+import time
+from typing import Protocol
 
-from forkgym.errors import BadRequest, GymError, NotFound
+from forkgym.errors import Conflict, GymError, NotFound, Unavailable
 from forkgym.hosting.pool import EpisodePool
-from forkgym.hosting.served import ServedEnvironment
+from forkgym.policy.engine import Engine
+from forkgym.policy.engines.hosted import HostedModel
 from forkgym.records import RunStatus
+from forkgym.runs.heading import Heading
 from forkgym.runs.journal import Journal
-from forkgym.runs.scheduler import Assignment, EngineSource, Scheduler
+from forkgym.runs.plan import Environments, Plan
+from forkgym.runs.progress import Progress
+from forkgym.runs.scheduler import Scheduler
 from forkgym.runs.settings import RunRequest
 from forkgym.runs.store import Store
 
 log = logging.getLogger("forkgym")
 
-INTERRUPTED = "The service stopped during this run. Its finished groups are kept."
+MODEL_PAUSED = "The model is being updated or restarted. GET /v1/weights says more."
+
+
+class Policy(Protocol):
+    """The service's model. `name` and `version` hold once `engine()` has returned."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def paused(self) -> bool: ...
+
+    async def engine(self) -> Engine | HostedModel: ...
 
 
 class Runs:
-    def __init__(self, store: Store, pool: EpisodePool, engine: EngineSource) -> None:
-        self._store, self._pool, self._engine = store, pool, engine
-        self._journals: dict[str, Journal] = {}
+    def __init__(
+        self, store: Store, pool: EpisodePool, envs: Environments, policy: Policy | None
+    ) -> None:
+        self._store, self._pool, self._envs, self._policy = store, pool, envs, policy
+        self.journals: dict[str, Journal] = {}
+        self.version_known = asyncio.Event()
         self._active: dict[str, asyncio.Task[None]] = {}
+        self._learning: asyncio.Task[None] | None = None
+        self._changing = asyncio.Lock()
+        self._stopped = False
 
-    async def load(self) -> None:
-        for status in await self._store.runs():
-            journal = self._journals[status["run_id"]] = Journal(self._store, status)
-            await journal.finish("failed", INTERRUPTED)
+    async def load(self, *, go_on: bool) -> None:
+        for run, heading, progress in await self._store.runs():
+            journal = Journal(
+                self._store, run, Heading.model_validate_json(heading), Progress.load(progress)
+            )
+            self.journals[journal.id] = journal
+            await journal.recover()
+            if journal.progress.status == "running":
+                journal.waiting_for = "It was interrupted. Resume it."
+                if go_on:
+                    self._conduct(journal, None)
+        self._learning = asyncio.create_task(self._learn_version())
 
-    async def start(self, env: ServedEnvironment, request: RunRequest) -> str:
-        assignments = await _assign(env, request)
-        status: RunStatus = {
-            "run_id": secrets.token_hex(6),
-            "status": "running",
-            "error": None,
-            "groups_total": len(assignments),
-            "groups_done": 0,
-            "rollouts_done": 0,
-            "rollouts_failed": 0,
-            "retries": 0,
-            "settings": request.model_dump(mode="json"),
-        }
-        await self._store.save(status)
-        run_id = status["run_id"]
-        journal = self._journals[run_id] = Journal(self._store, status)
-        scheduler = Scheduler(request, env, self._pool, self._engine, journal)
-        self._active[run_id] = asyncio.create_task(_conduct(scheduler, assignments, journal))
-        self._active[run_id].add_done_callback(lambda _: self._active.pop(run_id))
-        return run_id
+    async def start(self, request: RunRequest, idempotency_key: str | None) -> str:
+        for journal in self.journals.values():  # A reply can be lost to a restart too.
+            if idempotency_key and journal.heading.idempotency_key == idempotency_key:
+                if journal.request.model_dump() != request.model_dump():
+                    raise Conflict(
+                        f"That Idempotency-Key started run {journal.id}, with other settings. "
+                        "Use a new key.",
+                        code="idempotency_conflict",
+                    )
+                return journal.id
+        plan, progress = await Plan.of(request, self._envs), Progress()
+        heading = Heading(
+            run_id=secrets.token_hex(6),
+            created=time.time(),
+            request=request,
+            groups_total=plan.total,
+            fingerprint=await plan.fingerprint(),
+            idempotency_key=idempotency_key,
+        )
+        run = await self._store.create(heading.model_dump_json().encode(), progress.dump())
+        journal = self.journals[heading.run_id] = Journal(self._store, run, heading, progress)
+        self._conduct(journal, plan)
+        return journal.id
 
     def get(self, run_id: str) -> Journal:
-        if run_id not in self._journals:
+        if self._stopped:
+            raise Unavailable("The service is stopping.")
+        if run_id not in self.journals:
             raise NotFound(
                 f"There is no run {run_id!r:.60} in {self._store.path}. Check the id and the "
                 "--state-dir.",
                 code="unknown_run",
             )
-        return self._journals[run_id]
+        return self.journals[run_id]
 
-    async def cancel(
-        self, run_id: str, status: str = "cancelled", error: str | None = None
-    ) -> None:
+    def status(self, run_id: str) -> RunStatus:
         journal = self.get(run_id)
-        if task := self._active.get(run_id):
-            task.cancel()
-            await asyncio.wait([task])
-        await journal.finish(status, error)
+        held_up = self._policy and self._policy.paused and journal.request.policy == "model"
+        return journal.status(MODEL_PAUSED if held_up else None)
+
+    def note_version(self) -> None:
+        """Call this whenever the model's version changes."""
+        if self._policy and self.version_known.is_set() and not self._stopped:
+            for journal in self.journals.values():
+                read_on = journal.id in self._active or journal.request.max_staleness is not None
+                if read_on and journal.progress.model == self._policy.name:
+                    journal.advance(self._policy.version)
+
+    async def resume(self, run_id: str) -> None:
+        """Go on with a run that was cancelled, failed or was left paused."""
+        async with self._changing:
+            journal = self.get(run_id)
+            if run_id not in self._active and journal.progress.status != "done":
+                plan = await self._same_plan(journal)
+                await self._same_engine(journal)
+                await journal.set_status("running")
+                self._conduct(journal, plan)
+
+    async def cancel(self, run_id: str) -> None:
+        async with self._changing:
+            await self._halt(journal := self.get(run_id))
+            if journal.progress.status == "running":
+                await journal.set_status("cancelled")
+
+    async def delete(self, run_id: str) -> None:
+        async with self._changing:
+            journal = self.get(run_id)
+            if journal.progress.status == "running":
+                raise Conflict(f"Run {run_id} is not over. Cancel it first.", code="run_active")
+            await self._halt(journal)
+            await self._store.delete(journal.run)
+            del self.journals[run_id]
+            await journal.writer.close()
+            await journal.close()
+            await self._store.shrink()
 
     async def stop(self) -> None:
-        await asyncio.gather(*(self.cancel(run, "failed", INTERRUPTED) for run in [*self._active]))
+        """Running runs stay so in the store, for the next service to go on with."""
+        self._stopped = True
+        if self._learning:
+            self._learning.cancel()
+        await asyncio.gather(*map(self._halt, self.journals.values()))
+        await asyncio.gather(*(journal.close() for journal in self.journals.values()))
+
+    async def _halt(self, journal: Journal) -> None:
+        if task := self._active.get(journal.id):
+            task.cancel()
+            await asyncio.wait([task])
+
+    def _conduct(self, journal: Journal, plan: Plan | None) -> None:
+        if not self._stopped:
+            journal.waiting_for = None
+            task = self._active[journal.id] = asyncio.create_task(self._see_through(journal, plan))
+            task.add_done_callback(lambda _: self._active.pop(journal.id))
+
+    async def _see_through(self, journal: Journal, plan: Plan | None) -> None:
+        try:
+            resumed, plan = plan is None, plan or await self._same_plan(journal)
+            engine = await self._same_engine(journal)
+            if resumed:
+                log.info("Going on with run %s.", journal.id)
+            await Scheduler(journal, plan, self._pool, engine).run()
+        except _NotServed as error:  # Another start of the service may have it.
+            log.warning("%s", error)
+            journal.waiting_for = str(error)
+        except Exception as error:
+            expected = isinstance(error, GymError)
+            log.error("Run %s failed: %s", journal.id, error, exc_info=not expected)
+            await journal.set_status("failed", str(error) if expected else repr(error))
+        else:
+            await journal.set_status("done")
+
+    async def _same_plan(self, journal: Journal) -> Plan:
+        for part in journal.request.parts():
+            try:
+                self._envs(part.env)
+            except NotFound:
+                raise _NotServed(f"Run {journal.id} needs {part.env}. Serve it to go on.") from None
+        try:
+            plan = await Plan.of(journal.request, self._envs)
+        except NotFound as error:
+            raise _changed(journal, f"its tasks have changed. {error}") from None
+        if await plan.fingerprint() != journal.heading.fingerprint:
+            raise _changed(journal, "its tasks, reward keys or reward weights have changed.")
+        return plan
+
+    async def _same_engine(self, journal: Journal) -> Engine | HostedModel | None:
+        if journal.request.policy != "model":
+            return None
+        if (policy := self._policy) is None:
+            raise _NotServed(f"Run {journal.id} needs a model. Serve one to go on.")
+        await self.version_known.wait()
+        engine, progress = await policy.engine(), journal.progress
+        if progress.model not in (None, policy.name) or progress.version > policy.version:
+            raise _changed(
+                journal,
+                f"it was at version {progress.version} of {progress.model}, and this service has "
+                f"version {policy.version} of {policy.name}.",
+            )
+        progress.model = policy.name
+        journal.advance(policy.version)
+        return engine
+
+    async def _learn_version(self) -> None:
+        """Until the model has loaded, nobody can say which stored groups are stale."""
+        if self._policy:
+            with contextlib.suppress(GymError):
+                await self._policy.engine()
+        self.version_known.set()
+        self.note_version()
+        for journal in self.journals.values():
+            journal.wake()
 
 
-async def _conduct(scheduler: Scheduler, assignments: list[Assignment], journal: Journal) -> None:
-    try:
-        await scheduler.run(assignments)
-    except Exception as error:
-        expected = isinstance(error, GymError)
-        log.error("Run %s failed: %s", journal.status["run_id"], error, exc_info=not expected)
-        await journal.finish("failed", str(error) if expected else repr(error))
-    else:
-        await journal.finish("done")
+class _NotServed(Conflict):
+    code = "not_served"
 
 
-async def _assign(env: ServedEnvironment, request: RunRequest) -> list[Assignment]:
-    if request.task_ids:
-        chosen = [await env.task(task_id, request.split) for task_id in request.task_ids]
-    else:
-        split = env.split(request.split)
-        chosen = [(split, task) for task in (await env.tasks(split)).values()]
-        if not chosen:
-            raise BadRequest(f"The split {split} of {env.name} has no tasks. Choose another.")
-    chosen = chosen[: request.limit]
-    if request.policy == "model":
-        return [Assignment(split, task) for split, task in chosen]
-    solutions = await env.host.solutions([task for _, task in chosen])
-    assignments = [Assignment(*pair, found) for pair, found in zip(chosen, solutions, strict=True)]
-    if unsolved := [assignment for assignment in assignments if not assignment.solution]:
-        raise BadRequest(
-            f"{len(unsolved)} of these {len(chosen)} tasks have no reference solution, such as "
-            f"{unsolved[0].task.id} in {unsolved[0].split}. Choose other tasks, or let the model "
-            "play.",
-            code="no_solution",
-        )
-    return assignments
+def _changed(journal: Journal, what: str) -> GymError:
+    return Conflict(
+        f"Run {journal.id} cannot go on: {what} Restore that and resume it, or start a new run.",
+        code="run_changed",
+    )

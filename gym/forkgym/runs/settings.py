@@ -1,9 +1,10 @@
 """What a run is asked to do."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from forkgym.sampling.advantages import Kind
 from forkgym.sampling.settings import RolloutSettings
 
 
@@ -11,13 +12,87 @@ class RunSettings(RolloutSettings):
     split: str | None = Field(default=None, description="Default: the environment's first.")
     task_ids: list[str] = Field(default=[], description="Only this task. Repeat for several.")
     limit: int | None = Field(default=None, ge=1, description="Only the first so many tasks.")
+    shard: str = Field(default="0/1", description="i/n takes every nth task, from number i on.")
+    epochs: int = Field(default=1, ge=0, description="Passes over the tasks. 0 is no end.")
+    shuffle: bool = Field(default=False, description="A new order in each epoch, from the seed.")
+    max_groups: int | None = Field(
+        default=None, ge=1, description="End after so many groups, not counting dropped ones."
+    )
     group_size: int = Field(default=1, ge=1, le=1024, description="Rollouts of each task.")
     concurrency: int = Field(default=64, ge=1, description="Rollouts in flight.")
+    request_rate: float | None = Field(
+        default=None, gt=0, description="The most calls to the model in a second."
+    )
     sampler: Literal["linear"] = Field(default="linear", description="How a group is sampled.")
     policy: Literal["model", "reference"] = Field(
         default="model", description="Who plays: the model, or each task's own solution."
     )
+    advantage: Kind = Field(default="centered", description="How rewards become advantages.")
+    drop_zero_variance: bool = Field(
+        default=False, description="Drop a group whose rewards are all the same."
+    )
+    max_failure_rate: float = Field(
+        default=0.5, ge=0, le=1, description="Stop when a greater share of rollouts fails."
+    )
+
+    @field_validator("shard")
+    @classmethod
+    def _one_of_several(cls, shard: str) -> str:
+        index, _, count = shard.partition("/")
+        if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+            raise ValueError("Must be i/n with i from 0 to n - 1, such as 0/4")
+        return shard
+
+
+class Part(BaseModel):
+    """One environment of a mix. What it leaves out comes from the run."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    env: str
+    weight: float | None = Field(default=None, gt=0, description="Default: its number of tasks.")
+    split: str | None = None
+    task_ids: list[str] = []
+    limit: int | None = Field(default=None, ge=1)
 
 
 class RunRequest(RunSettings):
-    env: str
+    """Besides the settings that a command has too, those that concern a run's readers."""
+
+    env: str | None = None
+    mix: list[Part] = Field(default=[], description="Several environments, in place of env.")
+    max_unacked: int | None = Field(
+        default=None, ge=1, description="The most groups ahead of the slowest consumer's ack."
+    )
+    max_staleness: int | None = Field(
+        default=None, ge=0, description="The most versions that a delivered token may be behind."
+    )
+    groups_per_version: int | None = Field(
+        default=None, ge=1, description="The groups that the trainer takes for one update."
+    )
+    keep_acked: int | None = Field(
+        default=None, ge=0, description="Prune acknowledged groups but the last so many."
+    )
+
+    def parts(self) -> list[Part]:
+        shared = self.model_dump(include={"split", "task_ids", "limit"})
+        own = [part.model_dump(exclude_defaults=True) for part in self.mix]
+        return [Part(**shared | part) for part in own or [{"env": self.env}]]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.env is None) == (not self.mix):
+            raise ValueError("Give either env, or mix for several environments")
+        if len({part.weight is None for part in self.mix}) > 1:
+            raise ValueError("Give every part of the mix a weight, or none")
+        if self.drop_zero_variance and self.group_size < 2:
+            raise ValueError("drop_zero_variance would drop every group of 1. Raise group_size")
+        if self.groups_per_version and self.max_staleness is None:
+            raise ValueError("groups_per_version needs max_staleness. 0 is synchronous training")
+        if self.max_unacked and self.max_unacked < (self.groups_per_version or 0):
+            raise ValueError(
+                "A batch could never be complete. Raise max_unacked to groups_per_version or more"
+            )
+        if self.max_staleness is not None and self.policy != "model":
+            raise ValueError("The reference has no versions, which max_staleness needs")
+        return self

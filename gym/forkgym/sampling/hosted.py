@@ -17,7 +17,12 @@ from forkgym.sampling.players import OutOfMoves
 from forkgym.sampling.seeds import derive
 from forkgym.sampling.settings import RolloutSettings
 
-NEED_TOKENS = ("max_response_tokens", "max_observation_tokens", "routed_experts")
+NEED_TOKENS = (
+    "max_prompt_tokens",
+    "max_response_tokens",
+    "max_observation_tokens",
+    "routed_experts",
+)
 
 
 def check_needs_no_tokens(settings: RolloutSettings) -> None:

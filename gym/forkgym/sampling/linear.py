@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import secrets
+import time
 from typing import Any
 
 from forkgym.environment import Message
@@ -12,6 +13,7 @@ from forkgym.errors import GymError
 from forkgym.policy.clock import Clock
 from forkgym.policy.engine import Engine, EngineError
 from forkgym.records import Rollout, TokenSequence
+from forkgym.sampling.pace import Pace
 from forkgym.sampling.players import ModelPlayer, OutOfMoves, Player
 from forkgym.sampling.settings import RolloutSettings
 from forkgym.validation import validated
@@ -31,19 +33,26 @@ async def rollout(episode: Episode, engine: Engine, **settings: Any) -> Rollout:
     return await play(episode, player, checked)
 
 
-async def play(episode: Episode, player: Player, settings: RolloutSettings) -> Rollout:
+async def play(
+    episode: Episode, player: Player, settings: RolloutSettings, pace: Pace | None = None
+) -> Rollout:
     first = episode.state  # Not scored yet, so it holds the default rewards.
     messages: list[Message] = []
+    timings = {"model": 0.0, "environment": 0.0}
     stop_reason, failure = "", None
     try:
-        stop_reason = await _take_turns(episode, player, settings, messages)
+        stop_reason = await _take_turns(episode, player, settings, pace, messages, timings)
     except Exception as error:
         failure = _failure(error)
+    began = time.monotonic()
     try:
         last = await episode.close()
     except Exception as error:
         last, failure = first, failure or _failure(error)
-    return record(first, last, messages, player.sequences(), stop_reason, failure)
+    timings["environment"] += time.monotonic() - began
+    finished = record(first, last, messages, player.sequences(), stop_reason, failure)
+    finished["timings"] = {part: round(seconds, 4) for part, seconds in timings.items()}
+    return finished
 
 
 def record(
@@ -78,9 +87,14 @@ def record(
 
 
 async def _take_turns(
-    episode: Episode, player: Player, settings: RolloutSettings, messages: list[Message]
+    episode: Episode,
+    player: Player,
+    settings: RolloutSettings,
+    pace: Pace | None,
+    messages: list[Message],
+    timings: dict[str, float],
 ) -> str:
-    """Play, adding to `messages`, and return the stop reason."""
+    """Play, adding to `messages` and `timings`, and return the stop reason."""
     clock = Clock()
     now = clock.now
     last_call = now() + settings.rollout_timeout
@@ -91,6 +105,8 @@ async def _take_turns(
             break
         if turn and now() >= last_call:
             return "timeout"
+        if pace:
+            clock.waited += await pace.wait()
         began = now()
         try:
             async with clock.timeout_at(
@@ -101,8 +117,9 @@ async def _take_turns(
             return str(out)
         except TimeoutError:
             raise _engine_too_slow() from None
+        finally:
+            timings["model"] += (thought_for := now() - began)
         messages.append(message)
-        thought_for = now() - began
         try:
             async with clock.timeout_at(began + settings.step_timeout):
                 state = await episode.step(action_from(message))
@@ -110,6 +127,8 @@ async def _take_turns(
             if thought_for > settings.step_timeout / 2:  # The action was left too little time.
                 raise _engine_too_slow() from None
             return "timeout"
+        finally:
+            timings["environment"] += now() - began - thought_for
         messages += player.see(state.observation)
     return state.stop_reason or "max_turns"
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from forkgym.environment import Action, Message
 from forkgym.episode import message_from
+from forkgym.errors import BadRequest
 from forkgym.policy.engine import ContextOverflow, Engine, Sampling
 from forkgym.policy.tokenizer import with_text_content
 from forkgym.policy.transcript import Transcript
@@ -17,6 +18,10 @@ from forkgym.sampling.settings import RolloutSettings
 
 class OutOfMoves(Exception):
     """The player cannot take another turn. The argument is the episode's stop reason."""
+
+
+class PromptTooLong(BadRequest):
+    code = "prompt_too_long"
 
 
 class Player(Protocol):
@@ -60,6 +65,11 @@ class ModelPlayer:
         settings = self._settings
         self._transcript.observe(self._unread)
         prompt = self._transcript.token_ids
+        if not self._turn and len(prompt) > (settings.max_prompt_tokens or len(prompt)):
+            raise PromptTooLong(
+                f"The first prompt has {len(prompt)} tokens, and max_prompt_tokens is "
+                f"{settings.max_prompt_tokens}. Raise that, or shorten the task."
+            )
         room = self._engine.max_model_len - len(prompt)
         if room <= 0:
             raise self._overflow(ContextOverflow(len(prompt), self._engine.max_model_len))

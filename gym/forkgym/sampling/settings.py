@@ -27,6 +27,9 @@ class RecordingSettings(BaseModel):
 class RolloutSettings(RecordingSettings):
     max_turns: int = Field(default=50, ge=1, description="Turns in an episode.")
     max_tokens: int = Field(default=4096, ge=1, description="Tokens sampled in one turn.")
+    max_prompt_tokens: int | None = Field(
+        default=None, ge=1, description="Tokens of the first prompt. A run drops longer ones."
+    )
     max_response_tokens: int | None = Field(
         default=None, ge=1, description="Tokens after the first prompt, observations included."
     )

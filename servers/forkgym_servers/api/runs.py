@@ -1,10 +1,13 @@
-"""Runs: start, watch, stream, acknowledge, cancel."""
+"""Runs: start, watch, stream, acknowledge, prune, stop and resume."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import Field
 
+from forkgym.runs import consumers, stream
+from forkgym.runs.journal import Journal
 from forkgym.runs.settings import RunRequest
 from forkgym_servers.api import bodies
 from forkgym_servers.api.idempotency import Key, once
@@ -12,49 +15,135 @@ from forkgym_servers.api.replies import JsonReply, service_of
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
 
+Seq = Annotated[int, Query(ge=0, le=2**53)]
+FORMATS = {
+    "ndjson": (stream.ndjson, "application/x-ndjson"),
+    "binary": (stream.binary, "application/octet-stream"),
+}
+
+
+class Prune(bodies.Body):
+    seq: int | None = Field(default=None, ge=0)
+
 
 @router.post("")
 async def start(request: Request, body: RunRequest, key: Key = None) -> Response:
     """Start a run. What the body leaves out comes from the service's own settings."""
 
     async def work() -> dict[str, str]:
-        return {"run_id": await service_of(request).start_run(body.model_dump(exclude_unset=True))}
+        asked = body.model_dump(exclude_unset=True)
+        return {"run_id": await service_of(request).start_run(asked, key)}
 
     return await once(request, key, work)
 
 
+@router.get("")
+async def listing(request: Request) -> Response:
+    """The status of every stored run, oldest first."""
+    runs = service_of(request).runs
+    return JsonReply({"runs": [runs.status(run_id) for run_id in runs.journals]})
+
+
 @router.get("/{run_id}")
 async def status(request: Request, run_id: str) -> Response:
-    service = service_of(request)
-    status = service.runs.get(run_id).status
-    waits = service.model and service.model.paused and status["settings"]["policy"] == "model"
-    return JsonReply(
-        status | {"status": "paused"} if waits and status["status"] == "running" else status
-    )
+    return JsonReply(service_of(request).runs.status(run_id))
 
 
 @router.get("/{run_id}/stream")
-async def stream(
+async def read(
     request: Request,
     run_id: str,
     consumer: bodies.Consumer | None = None,
     after: Annotated[int | None, Query(ge=0)] = None,
+    limit: Annotated[int | None, Query(ge=1, le=2**53)] = None,
+    include_stale: bool = False,
+    format: Literal["ndjson", "binary"] = "ndjson",
 ) -> Response:
-    """NDJSON: the groups after `after` or the consumer's last ack, heartbeats, then an end line."""
-    lines = await service_of(request).runs.get(run_id).stream(consumer, after)
-    return StreamingResponse(lines, media_type="application/x-ndjson")
+    """The groups after `after` or the consumer's last ack, heartbeats, then an end line."""
+    journal, (encode, media_type) = _journal(request, run_id), FORMATS[format]
+    lines = stream.lines(
+        journal,
+        encode,
+        service_of(request).runs.version_known,
+        after=await consumers.place(journal, consumer, after),
+        limit=limit,
+        include_stale=include_stale,
+    )
+    return StreamingResponse(lines, media_type=media_type)
+
+
+@router.get("/{run_id}/attempts")
+async def attempts(
+    request: Request,
+    run_id: str,
+    after: Seq = 0,
+    limit: Annotated[int, Query(ge=1, le=100_000)] = 1000,
+) -> Response:
+    """Every try at a rollout, by number, with how it ended."""
+    journal = _journal(request, run_id)
+    page = await journal.store.attempts(journal.run, after, limit)
+    more = str(page[-1]["number"]) if len(page) == limit else None
+    return JsonReply({"attempts": page, "next": more})
 
 
 @router.post("/{run_id}/ack")
 async def ack(request: Request, run_id: str, body: bodies.Ack) -> Response:
     """Acknowledge every group up to `seq`."""
-    await service_of(request).runs.get(run_id).acknowledge(body.consumer, body.seq)
+    await consumers.acknowledge(_journal(request, run_id), body.consumer, body.seq)
     return JsonReply({})
+
+
+@router.post("/{run_id}/rewind")
+async def rewind(request: Request, run_id: str, body: bodies.Ack) -> Response:
+    """Put a consumer back to `seq`, as when its trainer has restored a checkpoint."""
+    await consumers.rewind(_journal(request, run_id), body.consumer, body.seq)
+    return JsonReply({})
+
+
+@router.delete("/{run_id}/consumers/{consumer:path}")
+async def delete_consumer(
+    request: Request, run_id: str, consumer: str, key: Key = None
+) -> Response:
+    """Stop waiting for a consumer."""
+
+    async def work() -> dict[str, Any]:
+        await consumers.delete(_journal(request, run_id), consumer)
+        return {}
+
+    return await once(request, key, work)
+
+
+@router.post("/{run_id}/prune")
+async def prune(request: Request, run_id: str, body: Prune | None = None) -> Response:
+    """Delete the groups that every consumer has acknowledged, or those of them up to `seq`."""
+    await consumers.prune(_journal(request, run_id), body.seq if body else None)
+    return await status(request, run_id)
 
 
 @router.post("/{run_id}/cancel")
 async def cancel(request: Request, run_id: str) -> Response:
     """Stop sampling. Finished groups stay readable."""
-    runs = service_of(request).runs
-    await runs.cancel(run_id)
-    return JsonReply(runs.get(run_id).status)
+    await service_of(request).runs.cancel(run_id)
+    return await status(request, run_id)
+
+
+@router.post("/{run_id}/resume")
+async def resume(request: Request, run_id: str) -> Response:
+    """Go on with a run that was cancelled or failed. Refused if its tasks or model have changed."""
+    await service_of(request).runs.resume(run_id)
+    return await status(request, run_id)
+
+
+@router.delete("/{run_id}")
+async def delete(request: Request, run_id: str, key: Key = None) -> Response:
+    """Delete a run that is over, with all its groups."""
+
+    async def work() -> dict[str, Any]:
+        await service_of(request).runs.delete(run_id)
+        return {}
+
+    return await once(request, key, work)
+
+
+def _journal(request: Request, run_id: str) -> Journal:
+    return service_of(request).runs.get(run_id)

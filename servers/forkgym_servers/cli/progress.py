@@ -25,7 +25,8 @@ class RunProgress:
         )
         self._task = self._bar.add_task("", total=self._total)
         size = status["settings"]["group_size"]
-        messages.print(f"Run {status['run_id']}: {self._total} groups of {size}.")
+        count = self._total or "no end of"
+        messages.print(f"Run {status['run_id']}: {count} groups of {size}.")
 
     def advance(self, group: Group) -> None:
         scored = [rollout["reward"] for rollout in group["rollouts"] if not rollout["failure"]]
@@ -38,7 +39,7 @@ class RunProgress:
         self._bar.update(self._task, completed=self._groups, description=figures)
         due = self._groups == self._total or time.monotonic() - self._last_line > LINE_SECONDS
         if self._bar.disable and due:
-            messages.print(f"{self._groups}/{self._total} groups, {figures}")
+            messages.print(f"{self._groups}/{self._total or '?'} groups, {figures}")
             self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -27,17 +28,31 @@ from forkgym_servers.cli.report import show
 from forkgym_servers.cli.terminal import messages, run_until_signal
 from forkgym_servers.settings import ServiceSettings, Settings
 
-OWN_SERVICE = [n for n in ServiceSettings.model_fields if n not in ("host", "port", "allow_no_key")]
+OWN_SERVICE = [
+    name
+    for name in ServiceSettings.model_fields
+    if name not in ("host", "port", "allow_no_key", "envs")
+]
 
 
 @with_settings(Run=RunSettings.model_fields, Service=OWN_SERVICE)
 def rollout(
     context: typer.Context,
-    env: Annotated[str, typer.Argument(metavar="ENV", help="A built-in name, or a .py file.")],
+    envs: Annotated[
+        list[str], typer.Argument(metavar="ENV...", help="Built-in names, or .py files.")
+    ],
+    weight: Annotated[
+        list[float] | None,
+        typer.Option(metavar="N", help="An environment's share of the mix. Give one for each."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write one group a line, as JSON.")
     ] = None,
     url: Annotated[str | None, typer.Option(help="Use the service running there.")] = None,
+    resume: Annotated[
+        str | None,
+        typer.Option(metavar="RUN", help="Go on with this run of --state-dir or --url."),
+    ] = None,
     *,
     settings: Settings,
 ) -> None:
@@ -46,9 +61,13 @@ def rollout(
     if url and ignored:
         flag = ignored[0].replace("_", "-")
         raise BadRequest(f"--{flag} cannot change the service at --url. Give it to `gym serve`.")
+    if weight and len(weight) != len(envs):
+        raise BadRequest(f"Give --weight once for each of the {len(envs)} environments.")
+    if resume and not url and "state_dir" not in settings.model_fields_set:
+        raise BadRequest("--resume needs the --state-dir or --url that the run was started with.")
     report = Report()
     try:
-        if signal := run_until_signal(_collect(env, out, url, settings, report)):
+        if signal := run_until_signal(_collect(envs, weight, out, url, resume, settings, report)):
             raise typer.Exit(128 + signal)
     finally:
         if summaries := report.summaries():
@@ -57,11 +76,23 @@ def rollout(
 
 
 async def _collect(
-    env: str, out: Path | None, url: str | None, settings: Settings, report: Report
+    envs: list[str],
+    weights: list[float] | None,
+    out: Path | None,
+    url: str | None,
+    resume: str | None,
+    settings: Settings,
+    report: Report,
 ) -> None:
     with contextlib.closing(OutputFile(out)) if out else contextlib.nullcontext() as file:
-        async with _connected(env, url, settings) as (client, name):
-            run = await client.start_run(name, **settings.run_defaults())
+        async with _connected(envs, url, settings) as (client, names):
+            if resume:
+                run = await _resumed(client.run(resume), settings)
+            elif len(names) == 1:
+                run = await client.start_run(names[0], **settings.run_defaults())
+            else:
+                mix = [{"env": n, "weight": w} for n, w in zip_longest(names, weights or ())]
+                run = await client.start_run(mix=mix, **settings.run_defaults())
             try:
                 await _read(run, file, report)
             except BaseException:
@@ -70,34 +101,48 @@ async def _collect(
                 raise
 
 
+async def _resumed(run: AsyncRun, settings: Settings) -> AsyncRun:
+    stored = (await run.status())["settings"]
+    for name, value in settings.run_defaults().items():
+        if stored[name] != value:
+            raise BadRequest(
+                f"Run {run.id} has {name} {stored[name]!r}, and cannot go on with {value!r}. "
+                "Leave that setting out, or start a new run."
+            )
+    await run.resume()
+    return run
+
+
 async def _read(run: AsyncRun, file: OutputFile | None, report: Report) -> None:
     began = time.monotonic()
     with RunProgress(await run.status()) as progress:
-        async for group in run.groups():
+        async for group in run.groups(include_stale=True):
             if file:
                 file.write(orjson.dumps(group, option=orjson.OPT_APPEND_NEWLINE))
             report.add(group)
             progress.advance(group)
     messages.print(f"Run {run.id} took {time.monotonic() - began:.1f} s.")
+    for reason, count in (await run.status())["dropped"].items():
+        messages.print(f"Dropped {count} of its groups as {reason}.")
 
 
 @contextlib.asynccontextmanager
 async def _connected(
-    env: str, url: str | None, settings: Settings
-) -> AsyncIterator[tuple[AsyncClient, str]]:
-    """A client of the service at `url`, or else of a private one, and the environment's name."""
+    envs: list[str], url: str | None, settings: Settings
+) -> AsyncIterator[tuple[AsyncClient, list[str]]]:
+    """A client of the service at `url`, or else of a private one, and the environments' names."""
     async with contextlib.AsyncExitStack() as stack:
         if url is None:
-            url, env, settings = await _start_service(env, settings, stack)
-        elif env.endswith(".py"):
-            env = Path(env).stem
+            url, envs, settings = await _start_service(envs, settings, stack)
+        else:
+            envs = [Path(env).stem if env.endswith(".py") else env for env in envs]
         key = settings.api_key.get_secret_value() if settings.api_key else None
-        yield await stack.enter_async_context(AsyncClient(url, api_key=key)), env
+        yield await stack.enter_async_context(AsyncClient(url, api_key=key)), envs
 
 
 async def _start_service(
-    env: str, settings: Settings, stack: contextlib.AsyncExitStack
-) -> tuple[str, str, Settings]:
+    envs: list[str], settings: Settings, stack: contextlib.AsyncExitStack
+) -> tuple[str, list[str], Settings]:
     from forkgym_servers.server import serving
     from forkgym_servers.service import Service
 
@@ -106,10 +151,10 @@ async def _start_service(
     if "state_dir" not in settings.model_fields_set:
         private["state_dir"] = stack.enter_context(_temporary_state())
     settings = settings.model_copy(update=private)
-    service = Service([env], settings)
+    service = Service(envs, settings, resumes_runs=False)
     url = await stack.enter_async_context(serving(service))
     await service.environments_ready()
-    return url, next(iter(service.envs)), settings
+    return url, list(service.envs), settings
 
 
 @contextlib.contextmanager

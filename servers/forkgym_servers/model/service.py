@@ -9,6 +9,7 @@ import logging
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -69,6 +70,7 @@ class Model:
         self._fleet = Fleet(len(self._urls) or settings.replicas, settings.engine_timeout)
         self._began = time.monotonic()
         self._settled = asyncio.Event()
+        self.on_version: Callable[[], None] = lambda: None
         self._task: asyncio.Task[None] | None = None
 
     @property
@@ -77,6 +79,10 @@ class Model:
         if self.error or not self._settled.is_set():
             return "failed" if self.error else "loading"
         return "ready" if any(replica.serving for replica in self._fleet.replicas) else "paused"
+
+    @property
+    def version(self) -> int:
+        return self._fleet.version
 
     @property
     def paused(self) -> bool:
@@ -175,7 +181,9 @@ class Model:
         try:
             folder = await self._download(source, TOKENIZER_FILES, scratch=scratch)
         except GymError as error:
-            raise GymError(f"Name the tokenizer of {served.name} with --model. {error}") from error
+            raise GymError(
+                f"Name the tokenizer of {served.name} ({served.root}) with --model. {error}"
+            ) from error
         # A model named for its tokenizer may be of another size than the served one.
         files = folder if source == served.root else Path(served.root)
         await self._prepare(folder, files, origin=served.root)
@@ -190,6 +198,7 @@ class Model:
         self._weights = Weights(
             self._fleet, self._ledger, name=self.name, folder=folder, origin=origin, remote=remote
         )
+        self._weights.on_version = lambda: self.on_version()
 
     async def _admit(self, replica: Replica, server: Connection, models: list[ServedModel]) -> None:
         served = next((model for model in models if model.name == self.name), None)

@@ -35,6 +35,7 @@ class Weights:
         self.overwritten = False
         """Whether that transfer began on a replica that held the current version."""
         self.asleep: dict[Replica, set[str]] = {}
+        self.on_version: Callable[[], None] = lambda: None
         self._fleet, self._ledger = fleet, ledger
         self._name, self._folder, self._origin, self._remote = name, folder, origin, remote
         self._origin_fingerprint = checkpoints.fingerprint(origin)
@@ -104,6 +105,7 @@ class Weights:
     async def store(self, current: Current) -> None:
         await asyncio.to_thread(self._ledger.write, self._name, current)
         self.current, self._fleet.version = current, current.version
+        self.on_version()
 
     async def _next(self, version: int, path: str | None, adapter: bool) -> Current:
         old = self.current

@@ -1,0 +1,43 @@
+"""The trainer's check that it sees a sequence as the engine did."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from forkgym.errors import BadRequest
+
+
+def mask_logprob_errors(
+    sampled: Any, recomputed: Any, loss_mask: Any, threshold: float = 2.0
+) -> tuple[Any, Any]:
+    """`loss_mask` without the rows whose error exceeds `threshold`, and each row's error.
+
+    A row's error is the mean of `exp(|sampled - recomputed|)` over its trained tokens: 1 if the two
+    agree. `recomputed` may be the training pass's own logprobs, as no gradient flows through this.
+    The results are numpy arrays, or tensors beside `recomputed` if that is one.
+
+    >>> mask, errors = mask_logprob_errors([[-1, -1], [-1, -1]], [[-9, -1], [-1, -9]], [[0, 1]] * 2)
+    >>> mask.tolist(), errors.round().tolist()
+    ([[False, True], [False, False]], [1.0, 2981.0])
+    """
+    import numpy
+
+    library: Any = numpy
+    if (torch := sys.modules.get("torch")) and isinstance(recomputed, torch.Tensor):
+        library, recomputed = torch, recomputed.detach().float()
+        sampled = torch.as_tensor(sampled, device=recomputed.device).detach()
+        trained = torch.as_tensor(loss_mask, device=recomputed.device) != 0
+    else:
+        sampled, recomputed = numpy.asarray(sampled, float), numpy.asarray(recomputed, float)
+        trained = numpy.asarray(loss_mask) != 0
+    if not sampled.shape == recomputed.shape == trained.shape:
+        raise BadRequest(
+            f"The shapes {tuple(sampled.shape)}, {tuple(recomputed.shape)} and "
+            f"{tuple(trained.shape)} must be equal. Logits at column i are about token i + 1, so "
+            "compare them with logprobs[:, 1:] and loss_mask[:, 1:]."
+        )
+    with numpy.errstate(all="ignore"):
+        excess = library.expm1(library.where(trained, abs(sampled - recomputed), 0.0))
+    errors = 1 + excess.sum(-1) / trained.sum(-1).clip(min=1)
+    return trained & (errors <= threshold)[..., None], errors  # NaN fails the comparison too.

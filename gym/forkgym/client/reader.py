@@ -1,0 +1,67 @@
+"""A place in a run's stream. It outlives a connection, so that the next one can go on."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from forkgym import packing
+from forkgym.client import calls
+from forkgym.errors import GymError
+
+
+class Reader:
+    def __init__(
+        self,
+        run_id: str,
+        consumer: str | None,
+        after: int | None,
+        include_stale: bool = False,
+        form: packing.Form | None = None,
+    ) -> None:
+        self._run_id, self._consumer, self._after = run_id, consumer, after
+        self._include_stale, self._form = include_stale, form
+        self._wanted: int | None = None
+        self._buffer = bytearray()
+        self._end: dict[str, Any] | None = None
+
+    def take(self, count: int) -> Self:
+        """Ask for only so many, so that the service judges their staleness as they are needed."""
+        self._wanted = count
+        return self
+
+    def connect(self) -> calls.Call:
+        self._buffer.clear()
+        return calls.stream(
+            self._run_id,
+            consumer=self._consumer,
+            after=self._after,
+            limit=self._wanted,
+            include_stale=self._include_stale or None,
+        )
+
+    def feed(self, chunk: bytes) -> list[Any]:
+        """The groups that `chunk` completes."""
+        buffer, groups, at = self._buffer, [], 0
+        buffer += chunk
+        while len(buffer) - at >= packing.LENGTHS.size:
+            if (end := at + packing.frame_size(buffer, at)) > len(buffer):
+                break
+            line, packed = packing.unframe(bytes(memoryview(buffer)[at:end]))
+            at = end
+            if line["type"] in ("group", "dropped"):
+                self._after = line["seq"]
+            if line["type"] == "group":
+                groups.append(packing.unpack(packed, line["seq"], self._form))
+            elif line["type"] == "end":
+                self._end = line
+        del buffer[:at]
+        if self._wanted:
+            self._wanted -= len(groups)
+        return groups
+
+    def finished(self) -> bool:
+        """Whether all that was asked for has come. Raises if the run ended before it was done."""
+        if self._end and (status := self._end["status"]) != "done":
+            cause = self._end["error"] or "Its finished groups were delivered."
+            raise GymError(f"Run {self._run_id} ended as {status}. {cause}", code=f"run_{status}")
+        return self._end is not None or self._wanted == 0

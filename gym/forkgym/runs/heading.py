@@ -1,0 +1,43 @@
+"""What never changes about a run, and the status that it makes together with its progress."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel
+
+from forkgym.records import RunStatus
+from forkgym.runs.progress import Progress
+from forkgym.runs.settings import RunRequest
+
+
+class Heading(BaseModel):
+    run_id: str
+    created: float
+    request: RunRequest
+    groups_total: int | None
+    fingerprint: str
+    idempotency_key: str | None
+
+    def status(self, progress: Progress) -> RunStatus:
+        return {
+            "run_id": self.run_id,
+            "created": self.created,
+            "status": progress.status,
+            "error": progress.error,
+            "pause_reason": None,
+            "model": progress.model,
+            "policy_version": progress.version,
+            "groups_total": self.groups_total,
+            "groups_done": progress.released,
+            "groups_running": len(progress.running) if progress.status == "running" else 0,
+            "groups_held": len(progress.held),
+            "dropped": progress.dropped,
+            "rollouts_done": progress.rollouts_done,
+            "rollouts_failed": progress.rollouts_failed,
+            "retries": progress.retries,
+            "interrupted": progress.interrupted,
+            "failures": progress.failures,
+            "slowest": [],
+            "consumers": progress.consumers,
+            "pruned": progress.pruned,
+            "settings": self.request.model_dump(mode="json"),
+        }

@@ -1,0 +1,62 @@
+"""How far a run has come: all that it needs to go on after a restart.
+
+A group is *running* from its start, *held* once it is stored, and *released* once it has a `seq`.
+Groups go by their `index` in the run's plan.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import orjson
+
+from forkgym.records import Attempt
+
+
+@dataclass
+class Progress:
+    status: str = "running"
+    error: str | None = None
+    model: str | None = None
+    version: int = 0
+
+    started: int = 0
+    running: dict[int, int] = field(default_factory=dict)
+    """The version under which each group started."""
+    held: dict[int, int] = field(default_factory=dict)
+    """The version of each group's oldest token."""
+    released: int = 0
+    released_in_version: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+
+    attempts: int = 0
+    rollouts_done: int = 0
+    rollouts_failed: int = 0
+    retries: int = 0
+    interrupted: int = 0
+    failures: list[Attempt] = field(default_factory=list)
+
+    consumers: dict[str, int] = field(default_factory=dict)
+    pruned: int = 0
+
+    @property
+    def pending(self) -> int:
+        return len(self.running) + len(self.held)
+
+    @property
+    def acknowledged(self) -> int:
+        """How far the slowest consumer is."""
+        return min(self.consumers.values(), default=self.pruned)
+
+    def drop(self, reason: str) -> None:
+        self.dropped = self.dropped | {reason: self.dropped.get(reason, 0) + 1}
+
+    def dump(self) -> bytes:
+        return orjson.dumps(self, option=orjson.OPT_NON_STR_KEYS)
+
+    @classmethod
+    def load(cls, dumped: bytes) -> Progress:
+        values = orjson.loads(dumped)
+        for name in ("running", "held"):
+            values[name] = {int(index): version for index, version in values[name].items()}
+        return cls(**values)
