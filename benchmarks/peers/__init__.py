@@ -1,0 +1,1 @@
+"""NeMo Gym and OpenEnv, installed and started for benchmarks and integration tests."""

@@ -1,0 +1,1 @@
+"""forkgym beside NeMo Gym, OpenEnv and bare FastAPI, in one run. See docs/benchmarks.md."""

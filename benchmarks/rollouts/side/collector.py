@@ -1,0 +1,27 @@
+"""For each line of its input, reads a run from forkgym and acknowledges it, as a trainer would."""
+
+import json
+import sys
+
+from forkgym.client import Client
+
+BATCH = 32
+
+with Client(sys.argv[1]) as client:
+    for asked in map(json.loads, sys.stdin):
+        run = client.start_run(
+            "passages",
+            split=str(asked["length"]),
+            limit=asked["rollouts"],
+            concurrency=asked["concurrency"],
+            max_turns=asked["length"],
+        )
+        reward = turns = sampled = 0
+        for count, group in enumerate(run.groups(consumer="trainer"), 1):
+            for rollout in group["rollouts"]:
+                reward += rollout["reward"]
+                turns += sum(message["role"] == "assistant" for message in rollout["messages"])
+                sampled += sum(sum(sequence["loss_mask"]) for sequence in rollout["sequences"])
+            if count % BATCH == 0 or count == asked["rollouts"]:
+                run.ack("trainer", group["seq"])
+        print(f"got reward {reward:.0f}, {turns} turns, {sampled} sampled tokens", flush=True)
