@@ -9,6 +9,7 @@ from forkgym.episode import State, action_from
 from forkgym_servers.api import bodies
 from forkgym_servers.api.idempotency import Key, once
 from forkgym_servers.api.replies import JsonReply, service_of
+from forkgym_servers.service import Service
 
 router = APIRouter(prefix="/v1", tags=["episodes"])
 
@@ -16,7 +17,11 @@ router = APIRouter(prefix="/v1", tags=["episodes"])
 @router.post("/episodes/{episode_id}/step", response_model=State)
 async def step(request: Request, episode_id: str, body: bodies.Act) -> Response:
     """Play one action. With `turn`, sending it again returns the first reply."""
-    episode = service_of(request).pool.get(episode_id)
+    return await play(service_of(request), episode_id, body)
+
+
+async def play(service: Service, episode_id: str, body: bodies.Act) -> Response:
+    episode = service.pool.get(episode_id)
     return JsonReply(await episode.step(action_from(body.action.model_dump()), body.turn))
 
 
