@@ -33,7 +33,9 @@ class Context:
         return self.parent.end - 1 if self.parent else 0
 
     def token_ids(self) -> list[int]:
-        return (self.parent.token_ids() if self.parent else []) + self.given
+        token_ids = self.parent.token_ids() if self.parent else []
+        token_ids += self.given
+        return token_ids
 
     def answered(self, number: int, generation: Generation, routed_experts: bool) -> Call:
         """The finished call. Raises `EngineError` if a trainer could not trust it."""

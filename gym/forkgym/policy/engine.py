@@ -11,6 +11,8 @@ from forkgym.errors import BadRequest, GymError
 if TYPE_CHECKING:
     from forkgym.policy.tokenizer import Tokenizer
 
+NUMBER = (float, int)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -143,9 +145,9 @@ def check_generation(generation: Generation, source: str = "The engine") -> None
         if type(token) is not int or token < 0:
             raise EngineError(f"{source} gave {token!r} as a token id.")
         # vLLM writes -9999 for minus infinity, and rounding can pass zero by a hair.
-        if not (isinstance(logprob, int | float) and -9999 < logprob < 1e-3):
+        if not (isinstance(logprob, NUMBER) and -9999.0 < logprob < 1e-3):
             raise BrokenLogprobs(source, logprob)
     for row in (*(generation.top_logprobs or ()), *(generation.prompt_logprobs or ())):
         for logprob in row.values():
-            if not (isinstance(logprob, int | float) and logprob < 1e-3):
+            if not (isinstance(logprob, NUMBER) and logprob < 1e-3):
                 raise BrokenLogprobs(source, logprob)

@@ -12,12 +12,9 @@ import itertools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
 
 BRACKETED = re.compile(r"<\S.*>|\[\S.*\]|◁.+▷")
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -49,6 +46,7 @@ class Vocabulary:
         )
         ids = {token.content: n for n, token in self._backend.get_added_tokens_decoder().items()}
         self._real_ids = {ids[alias]: ids[text] for text, alias in self._aliases.items()}
+        self._shared_ids = _Shared(self._real_ids)
         self.control_ids: frozenset[int] = frozenset(self._real_ids.values())
         longest_first = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -79,17 +77,18 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Encode plain text."""
-        encoding = self._encoding(text)
+        # Only the batch call can skip the offsets, which are a third of the work.
+        (encoding,) = self._backend.encode_batch_fast([_whole(text)], add_special_tokens=False)
         ids: list[int] = encoding.ids
         if not self.control_ids.isdisjoint(ids):  # Some models can also spell one out of pieces.
-            for token, (start, end) in zip(ids, encoding.offsets, strict=True):
+            for token, (start, end) in zip(ids, self.offsets(text), strict=True):
                 if token in self.control_ids and end - start > 1:
                     return self.encode(text[: end - 1]) + self.encode(text[end - 1 :])
-        return [self._real_ids.get(token, token) for token in ids]
+        return list(map(self._shared_ids.__getitem__, ids))
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """The characters that each token of plain text covers."""
-        return list(self._encoding(text).offsets)
+        return list(self._backend.encode(_whole(text), add_special_tokens=False).offsets)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         # A model's embedding table is often padded, so it can sample an id that an alias took.
@@ -117,11 +116,21 @@ class Vocabulary:
         found: int | None = self._backend.token_to_id(token)
         return found
 
-    def _encoding(self, text: str) -> Encoding:
-        return self._backend.encode(SURROGATE.sub("\ufffd", text), add_special_tokens=False)
-
     def _disguise(self, text: str) -> str:
         return f"{self._secret}s{text.encode().hex()}z"
+
+
+class _Shared(dict[int, int]):
+    """One object for each id, so that a long context is a list of pointers to a few numbers."""
+
+    def __missing__(self, token: int) -> int:
+        self[token] = token
+        return token
+
+
+def _whole(text: str) -> str:
+    """Without lone surrogates, which the tokenizer refuses."""
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 
 
 @functools.cache

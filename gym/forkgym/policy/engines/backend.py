@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import orjson
+
 from forkgym.errors import BadRequest
 from forkgym.policy.engine import EngineError, Generation, Sampling, check_generation, reply_room
 from forkgym.policy.engines.connection import LISTING_TIMEOUT, Connection, Reply, Transient
@@ -66,7 +68,8 @@ class Backend(abc.ABC):
         self, prompt_ids: Sequence[int], sampling: Sampling, *, stream: bool
     ) -> AsyncGenerator[Generation, None]:
         """One call. If the server aborts it, the last piece has no `finish_reason`."""
-        prompt, label = list(prompt_ids), self.server.label
+        prompt = prompt_ids if isinstance(prompt_ids, list) else list(prompt_ids)
+        label = self.server.label
         room = reply_room(prompt, sampling, self.max_model_len)
         sampling = dataclasses.replace(sampling, max_tokens=room)
         if sampling.logprobs and _reshapes(sampling):
@@ -74,8 +77,10 @@ class Backend(abc.ABC):
         # Servers leave both of these out of a stream.
         stream = stream and not sampling.prompt_logprobs and sampling.routes_from is None
         count, piece = 0, None
-        body = self._body(prompt, sampling, stream)
-        async with contextlib.aclosing(self.server.events(self.generate_path, body)) as replies:
+        written = orjson.dumps(prompt)
+        body = self._body(orjson.Fragment(written), sampling, stream)
+        replies = self.server.events(self.generate_path, body, prompt=written)
+        async with contextlib.aclosing(replies):
             async for reply in replies:
                 if reply.status != 200:
                     raise self.server.error(reply, len(prompt))
@@ -138,7 +143,7 @@ class Backend(abc.ABC):
     async def _unload_adapter(self, name: str) -> None: ...
 
     @abc.abstractmethod
-    def _body(self, prompt: list[int], sampling: Sampling, stream: bool) -> dict[str, Any]: ...
+    def _body(self, prompt: object, sampling: Sampling, stream: bool) -> dict[str, Any]: ...
 
     @abc.abstractmethod
     def _read(self, body: Any, prompt: list[int], sampling: Sampling, seen: int) -> Generation:

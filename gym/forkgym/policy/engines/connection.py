@@ -23,6 +23,7 @@ CONNECT_TIMEOUT = 10.0
 LISTING_TIMEOUT = 30.0
 # uvicorn drops an idle connection after 5 s, and a request that races it would be lost.
 KEEPALIVE = 2.0
+ECHO = b'"prompt_token_ids":'  # It cannot be part of a string, whose quotes are escaped.
 
 # How vLLM and SGLang say that a prompt does not fit. The last is a prompt of exactly the limit.
 OVERFLOW = re.compile(
@@ -109,18 +110,23 @@ class Connection:
         async with self._open(method, path, body, timeout) as response:
             return self._without_key(await _reply(response))
 
-    async def events(self, path: str, body: object) -> AsyncGenerator[Reply, None]:
-        """Each server-sent event of the reply to a POST, or the reply itself if it is no stream."""
+    async def events(
+        self, path: str, body: object, *, prompt: bytes = b""
+    ) -> AsyncGenerator[Reply, None]:
+        """Each server-sent event of the reply to a POST, or the reply itself if it is no stream.
+
+        An exact echo of the JSON list `prompt` may be read as null.
+        """
         async with self._open("POST", path, body, None) as response:
             if response.status != 200 or response.content_type != "text/event-stream":
-                yield self._without_key(await _reply(response))
+                yield self._without_key(await _reply(response, prompt))
                 return
             unfinished = b""
             async for data in response.content.iter_any():  # A line can outgrow aiohttp's limit.
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:") and (text := line[5:].strip()) != b"[DONE]":
-                        yield self._without_key(_event(_parse(text)))
+                        yield self._without_key(_event(_parse(_without_echo(text, prompt))))
 
     def error(self, reply: Reply, prompt_tokens: int) -> GymError:
         """What a failed generation is to our own caller. Only a bad request is a 400."""
@@ -187,9 +193,23 @@ def without_password(urls: str) -> str:
     return re.sub("//[^/]*@", "//", urls)
 
 
-async def _reply(response: aiohttp.ClientResponse) -> Reply:
+async def _reply(response: aiohttp.ClientResponse, prompt: bytes = b"") -> Reply:
     wait = _seconds(response.headers.get("Retry-After", "0"))
-    return Reply(response.status, _parse(await response.read()), wait)
+    return Reply(response.status, _parse(_without_echo(await response.read(), prompt)), wait)
+
+
+def _without_echo(content: bytes, prompt: bytes) -> bytes:
+    """vLLM sends the whole prompt back. Its bytes are far quicker to compare than to parse.
+
+    >>> _without_echo(b'{"prompt_token_ids":[7,8]}', b"[7,8]")
+    b'{"prompt_token_ids":null}'
+    >>> _without_echo(b'{"prompt_token_ids":[7,80]}', b"[7,8]")
+    b'{"prompt_token_ids":[7,80]}'
+    """
+    start = content.find(ECHO + b"[") + len(ECHO)
+    if not prompt or start < len(ECHO) or not content.startswith(prompt, start):
+        return content
+    return content[:start] + b"null" + content[start + len(prompt) :]
 
 
 def _event(body: Any) -> Reply:

@@ -114,7 +114,8 @@ class Fleet:
             )
             before = len(turn.token_ids)
             try:
-                call = replica.call([*prompt_ids, *turn.token_ids], turn.rest(), stream=stream)
+                prompt = [*prompt_ids, *turn.token_ids] if before else prompt_ids
+                call = replica.call(prompt, turn.rest(), stream=stream)
                 async with contextlib.aclosing(call):
                     async for piece in call:
                         piece = turn.add(piece, version, resumed_at=before)

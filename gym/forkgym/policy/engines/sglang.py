@@ -48,7 +48,7 @@ class SglangEngine(Backend):
                 "temperature", "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB, or sample at 1."
             )
 
-    def _body(self, prompt: list[int], sampling: Sampling, stream: bool) -> dict[str, Any]:
+    def _body(self, prompt: object, sampling: Sampling, stream: bool) -> dict[str, Any]:
         if sampling.routes_from is not None:
             raise BadRequest("Routed experts need vLLM or transformers as the engine, not SGLang.")
         return {

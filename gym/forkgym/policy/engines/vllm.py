@@ -51,7 +51,7 @@ class VllmEngine(Backend):
                 "and -1.",
             )
 
-    def _body(self, prompt: list[int], sampling: Sampling, stream: bool) -> dict[str, Any]:
+    def _body(self, prompt: object, sampling: Sampling, stream: bool) -> dict[str, Any]:
         asked = {
             "stream": stream or None,
             "return_tokens_as_token_ids": sampling.top_logprobs > 0 or None,

@@ -1,0 +1,55 @@
+"""Blocking calls that come in together."""
+
+import asyncio
+import contextlib
+import threading
+
+import pytest
+
+from forkgym.hosting.host import EnvironmentFailure
+from forkgym.hosting.lane import Lane
+
+
+@pytest.fixture
+def lanes():
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(contextlib.closing(Lane(30))) for _ in range(100)]
+
+
+async def test_they_all_run_at_once(lanes):
+    everyone = threading.Barrier(len(lanes), timeout=30)
+    places = await asyncio.gather(*(lane.call(everyone.wait) for lane in lanes))
+    assert sorted(places) == list(range(len(lanes)))
+
+
+async def test_each_keeps_a_thread_of_its_own(lanes):
+    first, second = [
+        await asyncio.gather(*(lane.call(threading.get_ident) for lane in lanes)) for _ in range(2)
+    ]
+    assert first == second
+    assert len({*first, threading.get_ident()}) == len(lanes) + 1
+
+
+@pytest.mark.parametrize("place", [0, 50, 99])
+async def test_one_that_blocks_keeps_no_result_from_the_others(lanes, place):
+    free = threading.Event()
+    calls = [
+        asyncio.create_task(lane.call(free.wait) if n == place else lane.call(int, n))
+        for n, lane in enumerate(lanes)
+    ]
+    blocked = calls.pop(place)
+    assert await asyncio.gather(*calls) == [n for n in range(len(lanes)) if n != place]
+    assert not blocked.done()
+    free.set()
+    assert await blocked
+
+
+async def test_one_that_raises_or_is_abandoned_costs_the_others_nothing(lanes):
+    calls = [asyncio.create_task(lane.call(int, t)) for lane, t in zip(lanes, "1x34", strict=False)]
+    await asyncio.sleep(0)
+    calls[2].cancel()
+    lanes[2].close()
+    one, raised, abandoned, four = await asyncio.gather(*calls, return_exceptions=True)
+    assert (one, four) == (1, 4)
+    assert isinstance(raised, EnvironmentFailure)
+    assert isinstance(abandoned, asyncio.CancelledError)
