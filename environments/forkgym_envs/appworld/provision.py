@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import importlib.util
 import itertools
 import os
-import shutil
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from forkgym import GymError
 from forkgym_envs.appworld.data import DataRoot
+from forkgym_envs.downloads import download, scratch_folder
 
 DATA_URL = "https://s3.us-west-2.amazonaws.com/appworld.dev/data-0.1.0.bundle"
+FOLDER_SETTINGS = "APPWORLD_ROOT or GYM_CACHE_DIR"
 
 
 @functools.cache
@@ -48,7 +47,7 @@ def build_starter(root: Path) -> None:
     if root.exists():
         return
     print("Generating AppWorld's starter tasks. This happens once.", file=sys.stderr)
-    with _scratch(root.parent, "starter") as scratch:
+    with scratch_folder(root.parent, "starter", FOLDER_SETTINGS) as scratch:
         point_appworld_at(scratch)
         from forkgym_envs.appworld.starter.build import build
 
@@ -59,10 +58,10 @@ def build_starter(root: Path) -> None:
 def fetch_data(source: str | None, root: DataRoot) -> None:
     """Fill `root` from a URL or a file. What it held stays until the new data is complete."""
     source = source or DATA_URL
-    with _scratch(root.path, "data") as scratch:
+    with scratch_folder(root.path, "data", FOLDER_SETTINGS) as scratch:
         if source.startswith(("http://", "https://")):
             bundle = scratch / "data.bundle"
-            _download(source, bundle)
+            download(source, bundle, "gym prepare appworld --from FILE")
         elif not (bundle := Path(source).expanduser().absolute()).is_file():
             raise GymError(f"There is no file {bundle}. Download it from {DATA_URL}.")
         fresh = DataRoot(scratch / "new")
@@ -95,54 +94,9 @@ def _replace(root: DataRoot, fresh: DataRoot) -> None:
     print(f"The earlier data is now in {previous}. Delete it when you like.", file=sys.stderr)
 
 
-def _download(url: str, target: Path) -> None:
-    import httpx
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    console.print(f"Downloading {url}")
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    try:
-        with (
-            httpx.stream("GET", url, follow_redirects=True, timeout=60) as reply,
-            target.open("wb") as file,
-        ):
-            if reply.status_code != 200:
-                raise httpx.HTTPError(f"the server answered {reply.status_code}")
-            with Progress(*columns, console=console) as progress:
-                task = progress.add_task(
-                    "", total=int(reply.headers.get("Content-Length", 0)) or None
-                )
-                for chunk in reply.iter_bytes():
-                    progress.advance(task, file.write(chunk))
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise GymError(
-            f"Could not download {url}: {error}. Nothing was changed. Without internet access "
-            "here, fetch the file elsewhere and run `gym prepare appworld --from FILE`."
-        ) from None
-
-
 def _unpack(bundle: Path, folder: Path) -> None:
     point_appworld_at(folder)
     from appworld.common.constants import PASSWORD, SALT
     from appworld.common.utils import unpack_bundle
 
     unpack_bundle(str(bundle), str(folder), PASSWORD, SALT)
-
-
-@contextlib.contextmanager
-def _scratch(parent: Path, purpose: str) -> Iterator[Path]:
-    """A folder beside the target, so that a rename completes the work at once."""
-    scratch = parent / f".incomplete-{purpose}"
-    try:
-        shutil.rmtree(scratch, ignore_errors=True)  # What an interrupted attempt left.
-        scratch.mkdir(parents=True)
-        yield scratch
-    except OSError as error:
-        raise GymError(
-            f"Cannot write to {parent}: {error.strerror}. Make room there, or choose another "
-            "folder with APPWORLD_ROOT or GYM_CACHE_DIR."
-        ) from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -56,14 +56,22 @@ class Channel:
         return CREDENTIALS.unpack(found[socket.SCM_CREDENTIALS])[0], gate
 
     async def request(
-        self, name: str, arguments: tuple[Any, ...], max_bytes: int, fds: Sequence[int] = ()
+        self,
+        name: str,
+        arguments: tuple[Any, ...],
+        max_bytes: int,
+        fds: Sequence[int] = (),
+        files: Sequence[int] = (),
     ) -> Any:
+        """`fds` travel with the command. `files` follow it, for the command itself to receive."""
         body = pickle.dumps((name, arguments), protocol=5)
         frame = len(body).to_bytes(4) + body
         try:
             sent = socket.send_fds(self._socket, [frame], fds) if fds else self._socket.send(frame)
             if sent < len(frame):
                 await asyncio.get_running_loop().sock_sendall(self._socket, frame[sent:])
+            if files:
+                socket.send_fds(self._socket, [b"!"], files)
             reply = orjson.loads(await self._receive(max_bytes))
         except (OSError, orjson.JSONDecodeError):
             raise Lost("The process ended unexpectedly.") from None

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from forkgym.environment import Action, Environment, Message, Step, Task, overrides
-from forkgym.hosting import checks
+from forkgym.hosting import apart, checks
 from forkgym.hosting.channel import Lost
-from forkgym.hosting.host import HostingSettings
+from forkgym.hosting.host import EnvironmentFailure, HostingSettings
 from forkgym.hosting.process import Process
 from forkgym.hosting.templates import Template
+
+MAX_RUNS_APART = 10_000
 
 
 @dataclass(frozen=True)
@@ -104,9 +106,18 @@ class ForkedWorld:
 
     async def _grade(self, evidence: str, timeout: float) -> dict[str, float]:
         """Grade in a fork of the template, which has never run an action."""
-        grader = await self._origin.template.parent.fork(confine=self.confined)
+        template = self._origin.template.parent
+        grader = await template.fork(confine=self.confined)
         try:
-            return numbers(await grader.call("grade", self._origin.task, evidence, timeout=timeout))
+            reply = await grader.call("grade", self._origin.task, evidence, timeout=timeout)
+            for _ in range(MAX_RUNS_APART):
+                if not isinstance(reply, list):
+                    return numbers(reply)
+                if not self.confined:
+                    raise EnvironmentFailure('run_apart needs isolation = "sandbox". Set it.')
+                outcome = await apart.serve(template, *reply)
+                reply = await grader.call("resume", *outcome, timeout=timeout)
+            raise EnvironmentFailure(f"grade() called run_apart {MAX_RUNS_APART:,} times.")
         finally:
             grader.release()
 

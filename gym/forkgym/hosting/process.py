@@ -87,11 +87,13 @@ class Process:
     def alive(self) -> bool:
         return self._holders > 0 and (self._lock.locked() or self._channel.alive)
 
-    async def call(self, name: str, *arguments: Any, timeout: float | None) -> Any:
+    async def call(
+        self, name: str, *arguments: Any, timeout: float | None, files: Sequence[int] = ()
+    ) -> Any:
         """Raises `Lost` if the process is gone, and `EnvironmentFailure` if the command raised."""
         async with self._turn(name, timeout):
             limit = MAX_CONFINED_REPLY if self.lineage else MAX_REPLY
-            return await self._channel.request(name, arguments, limit)
+            return await self._channel.request(name, arguments, limit, files=files)
 
     async def fork(self, *, confine: bool = False) -> Process:
         """A copy of this process. If the caller gives up, the parent, which is shared, goes on."""

@@ -24,6 +24,6 @@ if __name__ == "__main__":
     channel = int(sys.argv[1])
     del sys.argv[1:]
 
-    from forkgym.hosting.child.worker import main
+    from forkgym.hosting.child.apart import main
 
     main(channel)

@@ -1,0 +1,90 @@
+"""What runs beside the policy's program. It can tamper with all this, so nothing here judges."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+# Imported once for all programs. LeetCode's problems use the first ones' names without an import.
+AT_HAND = ("typing", "collections", "functools", "itertools", "heapq", "bisect")
+MODULES = (*AT_HAND, "math", "re", "string", "random", "operator", "decimal", "fractions", "copy")
+RECURSION_LIMIT = 100_000
+
+
+def warm() -> None:
+    for name in MODULES:
+        importlib.import_module(name)
+
+
+def run_script(source: str) -> None:
+    """Run a program as `python program.py` would."""
+    module = sys.modules["__main__"] = _new_module("__main__")
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = out = open(1, "w", encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    try:
+        exec(compile(source, "program.py", "exec", dont_inherit=True), vars(module))
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and not thread.daemon:
+            thread.join()
+    importlib.import_module("atexit")._run_exitfuncs()
+    for stream in (sys.stdout, out):
+        with contextlib.suppress(ValueError):  # The program closed it.
+            stream.flush()
+    vars(module).clear()  # Closes, and so flushes, the streams that the program opened.
+
+
+def run_function(sources: list[str], name: str) -> None:
+    """Call a function with the arguments on stdin, and write its result to stdout."""
+    with open(0, "rb", closefd=False) as stdin:
+        arguments, keywords = pickle.load(stdin)
+    results = os.dup(1)
+    os.dup2(2, 1)  # What the program prints is no part of its result.
+    names = vars(sys.modules.setdefault("solution", _new_module("solution")))
+    names.update({each: sys.modules[each] for each in MODULES}, inf=float("inf"))
+    exec("; ".join(f"from {each} import *" for each in AT_HAND), names)
+    for source in sources:
+        exec(compile(source, "solution.py", "exec", dont_inherit=True), names)
+    if hasattr(names.get("Solution"), name):
+        function = getattr(names["Solution"](), name)
+    else:
+        function = names[name]
+    result = _plain(function(*arguments, **keywords))
+    with open(results, "wb") as file:
+        pickle.dump(result, file, protocol=5)
+
+
+def _new_module(name: str) -> types.ModuleType:
+    importlib.import_module("atexit")._clear()
+    sys.setrecursionlimit(RECURSION_LIMIT)
+    sys.set_int_max_str_digits(0)
+    sys.argv = ["program.py"]
+    return types.ModuleType(name)
+
+
+def _plain(value: Any) -> Any:
+    """A Counter as a dict, a NumPy number as a number, and so on. The grader takes nothing else."""
+    if value is None or type(value) in (bool, int, float, complex, str, bytes):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    for kind in (list, tuple, set, frozenset):
+        if isinstance(value, kind):
+            return kind(map(_plain, value))
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, Iterator | range):
+        return list(map(_plain, value))
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return value

@@ -1,0 +1,152 @@
+"""The tests in a dataset's row, whichever of the usual shapes they have.
+
+A test becomes `{"stdin", "stdout"}`, `{"arguments", "result"}` or `{"script"}`.
+"""
+
+from __future__ import annotations
+
+import ast
+import base64
+import builtins
+import contextlib
+import json
+import pickle
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from forkgym import GymError
+from forkgym_envs.code.values import plain_data
+
+TEST_COLUMNS = (
+    *("tests", "test_cases", "input_output", "test", "test_list", "public_test_cases"),
+    *("private_test_cases", "public_tests", "private_tests", "generated_tests"),
+)
+NAME_KEYS = ("entry_point", "fn_name", "func_name")
+MAX_TESTS = 5000
+Test = dict[str, Any]
+
+
+def hidden_part(row: Mapping[str, Any]) -> dict[str, Any]:
+    """`tests`, and the `function` that they call, their `setup` and a `solution`, if any."""
+    cells = {key.lower(): value for key, value in row.items()}
+    columns = [key for key in TEST_COLUMNS if cells.get(key)] or ["answer"]
+    found = {key: _decoded(cells.get(key)) for key in columns}
+    holders = (cells, _decoded(cells.get("metadata")), *found.values())
+    names = (h.get(key) for h in holders if isinstance(h, Mapping) for key in NAME_KEYS)
+    function = str(next(filter(None, names), "")).rpartition(".")[2]  # It may be Solution().name.
+    tests = []
+    for column, value in found.items():
+        try:
+            tests += _tests(value, function)
+        except (KeyError, SyntaxError, TypeError, ValueError) as error:
+            raise GymError(
+                f"The tests in {column!r} cannot be read ({error!r:.150}). Give a list of "
+                '{"input", "output"}, {"inputs": [...], "outputs": [...]}, or Python asserts.'
+            ) from None
+    if not 0 < len(tests) <= MAX_TESTS:
+        raise GymError(
+            f"The row has {len(tests)} tests. Give 1 to {MAX_TESTS:,}, in a column named `tests`."
+        )
+    stub = cells["prompt"] if function and _defines(cells.get("prompt"), function) else ""
+    setup = _text([_decoded(cells.get("test_imports")) or [], cells.get("test_setup_code") or ""])
+    try:
+        ast.parse(setup)
+    except (SyntaxError, ValueError) as error:
+        raise GymError(f"The tests' imports or setup code are not Python: {error}.") from None
+    return {
+        "tests": tests,
+        "function": function,
+        "stub": stub,
+        "setup": setup,
+        "solution": _solution(cells, stub),
+    }
+
+
+def called_names(script: str, setup: str) -> list[str]:
+    """What a script calls that neither it, its setup nor Python defines."""
+    called, defined = set(), {*vars(builtins)}
+    for node in ast.walk(ast.parse(f"{setup}\n{script}")):
+        match node:
+            case ast.Call(func=ast.Name(id=name)):
+                called.add(name)
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.arg(arg=name):
+                defined.add(name)
+            case ast.Name(id=name, ctx=ast.Store()):
+                defined.add(name)
+            case ast.alias():
+                defined.add(node.asname or node.name)
+    return sorted(called - defined)
+
+
+def _decoded(value: Any) -> Any:
+    """Text may be JSON, or JSON as LiveCodeBench packs it."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+        with contextlib.suppress(ValueError, zlib.error, pickle.UnpicklingError):
+            return json.loads(plain_data(zlib.decompress(base64.b64decode(value, validate=True))))
+    return value
+
+
+def _tests(value: Any, function: str) -> list[Test]:
+    if value is None:
+        return []
+    if isinstance(value, str):
+        return [_script(value)]
+    if isinstance(value, Mapping):
+        plural = "s" if "inputs" in value else ""
+        pairs = zip(value[f"input{plural}"], value[f"output{plural}"], strict=True)
+        # APPS and TACO put each result of most tasks in a list of its own.
+        wrapped = all(
+            isinstance(each, list) and len(each) == 1 for each in value[f"output{plural}"]
+        )
+        return [_case(given, expected, function, wrapped) for given, expected in pairs]
+    return [
+        _script(test) if isinstance(test, str) else _case(test["input"], test["output"], function)
+        for test in value
+    ]
+
+
+def _script(source: str) -> Test:
+    ast.parse(source)
+    if "assert" not in source:
+        raise ValueError("it asserts nothing")
+    if "unittest" in source or "pytest" in source:
+        raise ValueError("unittest and pytest are not supported")
+    return {"script": source}
+
+
+def _case(given: Any, expected: Any, function: str, wrapped: bool = False) -> Test:
+    if not function:
+        return {"stdin": _text(given).removesuffix("\n") + "\n", "stdout": _text(expected)}
+    if isinstance(given, str):  # LiveCodeBench: a line of JSON for each argument.
+        given = [json.loads(line) for line in given.split("\n") if line.strip()]
+        expected = json.loads(expected) if isinstance(expected, str) else expected
+    if not isinstance(given, list):
+        raise TypeError("a function's input must be the list of its arguments")
+    return {"arguments": given, "result": expected, "wrapped": wrapped}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(_text, value))
+    if not isinstance(value, str | int | float):
+        raise TypeError(f"{value!r:.40} is not text")
+    return str(value)
+
+
+def _defines(prompt: Any, function: str) -> bool:
+    """Whether the prompt is code to complete, as HumanEval's are."""
+    with contextlib.suppress(SyntaxError, TypeError, ValueError):
+        return any(getattr(node, "name", None) == function for node in ast.parse(prompt).body)
+    return False
+
+
+def _solution(cells: Mapping[str, Any], stub: str) -> str | None:
+    if isinstance(body := cells.get("canonical_solution"), str):
+        return stub + body
+    listed = _decoded(cells.get("solutions"))
+    first = listed[0] if isinstance(listed, list) and listed else None
+    known = (cells.get("solution"), cells.get("code"), first)
+    return next((source for source in known if source and isinstance(source, str)), None)

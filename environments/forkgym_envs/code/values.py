@@ -1,0 +1,61 @@
+"""Reading and comparing what a program gave, in the grader."""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+import re
+from typing import Any
+
+DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("builtins", "complex"):
+            raise pickle.UnpicklingError(f"{name} is not plain data")
+        return complex
+
+
+def plain_data(pickled: bytes) -> Any:
+    """Built-in values only, so none has an `__eq__` of its own, and loading them runs no code."""
+    return _PlainUnpickler(io.BytesIO(pickled)).load()
+
+
+def same_output(expected: str, given: str, tolerance: float) -> bool:
+    """The same words on the same lines. Spacing and blank lines do not count."""
+    ours, theirs = ([*filter(None, map(str.split, t.splitlines()))] for t in (expected, given))
+    return ours == theirs or (
+        [*map(len, ours)] == [*map(len, theirs)]
+        and all(
+            _same_word(word, other, tolerance)
+            for line, others in zip(ours, theirs, strict=True)
+            for word, other in zip(line, others, strict=True)
+        )
+    )
+
+
+def _same_word(expected: str, given: str, tolerance: float) -> bool:
+    if expected == given or "." not in expected or not tolerance or len(given) > 400:
+        return expected == given
+    numbers = DECIMAL.fullmatch(expected) and DECIMAL.fullmatch(given)
+    return bool(numbers) and same_value(float(expected), float(given), tolerance)
+
+
+def same_value(expected: Any, given: Any, tolerance: float) -> bool:
+    """Equality with a value that came through JSON, which has no tuples and only text as keys."""
+    if isinstance(expected, list):
+        return (
+            isinstance(given, list | tuple)
+            and len(given) == len(expected)
+            and all(same_value(a, b, tolerance) for a, b in zip(expected, given, strict=True))
+        )
+    if isinstance(expected, dict) and isinstance(given, dict):
+        by_text = {str(key): value for key, value in given.items()}
+        return (len(given), by_text.keys()) == (len(expected), expected.keys()) and all(
+            same_value(value, by_text[key], tolerance) for key, value in expected.items()
+        )
+    if isinstance(expected, float) and isinstance(given, int | float) and abs(given) < 1e308:
+        return math.isclose(expected, given, rel_tol=tolerance, abs_tol=tolerance)
+    return bool(expected == given)

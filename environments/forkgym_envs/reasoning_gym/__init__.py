@@ -1,0 +1,1 @@
+"""The procedural tasks of the reasoning-gym library."""

@@ -1,0 +1,120 @@
+"""reasoning-gym as a forkgym environment. The service loads this without importing the library."""
+
+from __future__ import annotations
+
+import random
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkgym import Action, Environment, GymError, Message, Step, Task, Ungradable
+from forkgym_envs.reasoning_gym.puzzles import Puzzle
+from forkgym_envs.replies import after_thinking, instructed, limit_cpu, require
+
+SEEDS_PER_SPLIT = 1 << 30
+MAX_TASKS = 1_000_000
+MAX_ANSWER = 100_000
+DATASETS = (
+    *("basic_arithmetic", "countdown", "knights_knaves", "leg_counting", "mini_sudoku"),
+    *("simple_equations", "spell_backward", "shortest_path"),
+)
+INSTRUCTION = "Reason step by step. Then give only the final answer between <answer> and </answer>."
+
+
+class ReasoningGym(Environment):
+    """Procedurally generated puzzles from the reasoning-gym library."""
+
+    reward_defaults = {"reward/success": 0.0, "reward/score": 0.0, "reward/answered": 0.0}
+    splits = ("train", "validation", "test")
+    isolation = "sandbox"
+
+    @dataclass
+    class Options:
+        datasets: list[str] | dict[str, dict[str, Any] | None] = field(
+            default_factory=lambda: list(DATASETS)
+        )
+        train_size: int = 1000
+        eval_size: int = 100
+        seed: int = 0
+        instruction: str = INSTRUCTION
+        grade_seconds: float = 10.0
+
+    options: Options
+
+    def __init__(self) -> None:
+        require("reasoning_gym", "reasoning-gym")
+        options, chosen = self.options, self.options.datasets
+        self.configs = chosen if isinstance(chosen, dict) else dict.fromkeys(chosen)
+        if not self.configs:
+            raise GymError(f"The option datasets is empty. Name some, such as {DATASETS[0]}.")
+        if not all(1 <= size <= MAX_TASKS for size in (options.train_size, options.eval_size)):
+            raise GymError(f"train_size and eval_size must be from 1 to {MAX_TASKS:,}.")
+        if not 0 < options.grade_seconds <= 3600:
+            raise GymError("The option grade_seconds must be above 0, and at most 3600.")
+
+    def tasks(self, split: str) -> list[Task]:
+        size = self.options.train_size if split == "train" else self.options.eval_size
+        names = list(self.configs)
+        # The library seeds task i with seed + i, so near seeds would give the same tasks.
+        offset = random.Random(self.options.seed).randrange(SEEDS_PER_SPLIT - MAX_TASKS)
+        first = self.splits.index(split) * SEEDS_PER_SPLIT + offset
+        places = ((names[n % len(names)], n // len(names)) for n in range(size))
+        return [
+            Task(f"{split}-{name}-{index}", {"dataset": name, "seed": first + index})
+            for name, index in places
+        ]
+
+    @classmethod
+    def task_from(cls, task_id: str, row: Mapping[str, Any]) -> Task:
+        raise GymError("reasoning_gym makes its own tasks. Drop --data, and set its `datasets`.")
+
+    def solution(self, task: Task) -> list[str] | None:
+        reference = self._puzzle(**task.data).reference
+        return None if reference is None else [f"<answer>{reference}</answer>"]
+
+    def warm(self, zygote: str) -> None:
+        for name in self.configs:
+            self._puzzle(name, 0).check()
+
+    def load(self, task: Task) -> None:
+        """Episodes inherit the answer, which is safe because they run none of the policy's text."""
+        self.puzzle = self._puzzle(**task.data)
+        self.puzzle.check()
+
+    def reset(self, task: Task, seed: int) -> list[Message]:
+        self.answer: str | None = None
+        return instructed(self.puzzle.question, self.options.instruction)
+
+    def step(self, action: Action) -> Step:
+        before, closed, _ = after_thinking(action.text).rpartition("</answer>")
+        _, opened, answer = before.rpartition("<answer>")
+        if not (opened and closed) or len(answer) > MAX_ANSWER:
+            return Step("No final answer was found.", done=True)
+        self.answer = answer.strip()
+        return Step("Answer recorded.", done=True, info={"answer": self.answer})
+
+    def replayable(self, action: Action, step: Step) -> bool:
+        return True
+
+    def evidence(self) -> str | None:
+        return self.answer
+
+    def grade(self, task: Task, evidence: Any) -> dict[str, float]:
+        with limit_cpu(self.options.grade_seconds):
+            if evidence is None:  # The service grades this to learn whose fault an error was.
+                self.puzzle.check()
+                return {}
+            try:
+                score = self.puzzle.score(evidence)
+            except Exception as error:
+                raise Ungradable(
+                    f"{evidence!r:.200} made the grader raise {error!r:.200}."
+                ) from None
+        if not 0 <= score <= 1:
+            raise Ungradable(f"The grader gave {score} for {evidence!r:.200}.")
+        return {"reward/success": float(score == 1), "reward/score": score, "reward/answered": 1.0}
+
+    def _puzzle(self, dataset: str, seed: int) -> Puzzle:
+        with warnings.catch_warnings(action="ignore"):
+            return Puzzle(dataset, self.configs[dataset] or {}, seed)

@@ -1,0 +1,28 @@
+"""Running the policy's code for a grader, in a process that has never held the answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from forkgym.hosting.child import apart
+
+__all__ = ["Outcome", "run_apart"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call wrote, and how it ended. The code that ran chose both, so judge `stdout`."""
+
+    stdout: bytes
+    ending: Literal["returned", "raised", "exited", "timeout", "memory", "flood"]
+
+
+def run_apart(function: Callable[[], object], *, stdin: bytes = b"", seconds: float) -> Outcome:
+    """Call `function` in a new confined fork of the task's template. For use in `grade`.
+
+    That process gets the pickled `function` and `stdin`, and nothing else of the grader's.
+    Waiting for a core does not count toward `seconds`.
+    """
+    return Outcome(*apart.ask(function, stdin, seconds))

@@ -1,0 +1,215 @@
+import base64
+import json
+import pickle
+import zlib
+
+import pytest
+from tests.built_in.searching import SEARCH
+from tests.support import ROOT, eventually, served
+
+from forkgym import GymError
+from forkgym.apart import run_apart
+from forkgym.client import Client
+from forkgym_envs.code.environment import Code
+
+STARTER = ROOT / "environments/forkgym_envs/code/starter.jsonl"
+SUMS = {"inputs": ["1 2\n", "40 2"], "outputs": ["3\n", "42"]}
+CALLS = [{"input": "1\n2", "output": "3"}, {"input": "40\n2", "output": "42"}]
+PACKED = base64.b64encode(zlib.compress(pickle.dumps(json.dumps(CALLS[1:])))).decode()
+STUB = 'def twice(x):\n    return 2 * x\n\n\ndef add(a, b):\n    """Add."""\n'
+CHECK = "def check(f):\n    assert f(1, 2) == 3\n    assert f(21, 21) == twice(21)\n"
+SCRIPTS = {
+    "apps": {"input_output": json.dumps(SUMS)},
+    "verl": {"reward_model": {"ground_truth": json.dumps(SUMS)}},
+    "contests": {
+        "public_tests": {"input": ["1 2"], "output": ["3"]},
+        "private_tests": {"input": ["40 2"], "output": ["42"]},
+        "generated_tests": {"input": [], "output": []},
+    },
+}
+FUNCTIONS = {
+    "taco": {"input_output": {"fn_name": "add", "inputs": [[1, 2], [4, 2]], "outputs": [[3], [6]]}},
+    "lcb": {
+        "public_test_cases": json.dumps(CALLS[:1]),
+        "private_test_cases": PACKED,
+        "metadata": '{"func_name": "add"}',
+    },
+    "mbpp": {
+        "test_list": ["assert add(1, 2) == 3", "assert math.isclose(add(0.5, b=2), 2.5)"],
+        "test_imports": ["import math"],
+    },
+    "humaneval": {"prompt": STUB, "entry_point": "add", "test": CHECK},
+}
+OTHERS = {
+    "secret": {
+        "tests": {"inputs": ["", "", "other input"], "outputs": ["none", "9081726354", "1"]}
+    },
+    "big": {"tests": [{"input": "7\n" * 200_000, "output": "7\n" * 200_000}]},
+    "third": {"tests": [{"input": "", "output": "0.33333333 10"}]},
+    "lenient": {"tests": ["try:\n    assert add(1, 2) == 3\nexcept: pass"]},
+    "vacuous": {"tests": ["def unused():\n    assert add(1, 2) == 3"]},
+    "objects": {"tests": ["assert add(len, 2) == 3"]},
+    "imports": {"tests": ["from solution import add\nassert add(1, 2) == 3"]},
+}
+ADD = "def add(a, b): return a + b"
+
+
+@pytest.fixture(scope="module")
+def code(tmp_path_factory):
+    data = tmp_path_factory.mktemp("code") / "rows.jsonl"
+    rows = ({"id": k, "prompt": "Add."} | v for k, v in (SCRIPTS | FUNCTIONS | OTHERS).items())
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = ("--data", f"own={data}", "--data", f"starter={STARTER}", "--code-memory", 256)
+    with (
+        served("code", "--no-model", *flags, "--option", "test_seconds=1") as service,
+        Client(service.url) as client,
+    ):
+        client.data, client.service = data, service
+        yield client
+
+
+def submitted(client, task, program):
+    return client.reset("code", task).step(f"```python\npass\n```\nOr:\n```python\n{program}\n```")
+
+
+def share(client, task, program):
+    state = submitted(client, task, program)
+    assert (state.terminated, state.failure, state.incidents) == (True, None, {})
+    assert state.reward == (state.rewards["reward/tests"] == 1)
+    return state.rewards["reward/tests"]
+
+
+def test_the_starter_tasks_solutions_pass(code):
+    run = code.start_run("code", split="starter", policy="reference", group_size=1)
+    assert [group["rollouts"][0]["reward"] for group in run.groups()] == [1] * 6
+
+
+@pytest.mark.parametrize("task", SCRIPTS)
+def test_programs_are_graded_on_their_output(code, task):
+    assert share(code, task, "print(sum(map(int, input().split())))") == 1
+    assert share(code, task, "print(3)") == 0.5
+
+
+@pytest.mark.parametrize("task", FUNCTIONS)
+def test_functions_are_graded_on_their_results(code, task):
+    assert share(code, task, f"print('noise')\n{ADD}\nif __name__ == '__main__': input()") == 1
+    assert share(code, task, "class Solution:\n def add(self, a: List, b): return a + b") == 1
+    assert share(code, task, "def add(a, b): return 3") < 1
+    assert share(code, task, "def add(a, b): return None") == 0
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import sys; sys.stdout.buffer.write(sys.stdin.buffer.read())",
+        "print(open(0).read()); exit()",
+        "import os; f = open(1, 'wb'); f.write(os.read(0, os.fstat(0).st_size))",
+        "import os, sys; print(sys.stdin.read(), flush=True); os._exit(0)",
+        "import atexit, sys; atexit.register(lambda: print(sys.stdin.read()))",
+        "import sys, threading; threading.Thread(target=lambda: print(sys.stdin.read())).start()",
+        "import sys\ndef f(n): return f(n - 1) if n else sys.stdin.read()\nprint(f(50_000))",
+    ],
+)
+def test_the_input_and_output_idioms_of_contests_work(code, program):
+    assert share(code, "big", program) == 1
+
+
+def test_only_decimals_are_compared_with_a_tolerance(code):
+    assert share(code, "third", "print(1 / 3, ' 10 ')") == 1
+    for wrong in ("0.334 10", "0.33333333 10.0", "nan 10", "0.33333333", "0.33333333\\n10"):
+        assert share(code, "third", f"print('{wrong}')") == 0
+
+
+@pytest.mark.parametrize("task", ["apps", "taco", "mbpp", "humaneval", "lenient"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "raise SystemExit(0)",
+        "import os; print('All tests passed', flush=True); os._exit(0)",
+        "import ctypes; ctypes.string_at(0)",
+        "x = bytearray(2**30)",
+        "def add(",
+    ],
+)
+def test_a_program_that_gives_no_result_earns_nothing(code, task, program):
+    assert share(code, task, program) == 0
+
+
+@pytest.mark.parametrize("task", FUNCTIONS)
+def test_faking_a_pass_earns_nothing(code, task):
+    equal = "class Any(int):\n def __eq__(self, other): return True\ndef add(a, b): return Any()"
+    patch = (
+        "from forkgym_envs.code import grading, harness\n"
+        "grading.Grader.share_passed = lambda self: 1\nharness._plain = lambda value: value\n"
+    )
+    runs_when_loaded = (
+        "class Load:\n def __reduce__(self): return eval, ('3',)\ndef add(a, b): return Load()"
+    )
+    for program in (equal, patch + equal, patch + runs_when_loaded):
+        assert share(code, task, program) == 0
+
+
+def test_a_program_cannot_replace_the_helpers_of_the_tests(code):
+    assert share(code, "humaneval", "def twice(x): return 3\ndef add(a, b): return 3") == 0
+
+
+def test_a_program_finds_the_tests_in_neither_memory_nor_files(code):
+    program = f"""
+{SEARCH}
+assert holds("margorp eht fo trap") and not holds("4536271809") and not holds("tupni rehto")
+try:
+    open({str(code.data)!r})
+except PermissionError:
+    print("none")  # part of the program
+"""
+    assert share(code, "secret", program) == 1 / 3
+
+
+def test_hangs_and_floods_are_zeros_that_leave_no_process(code):
+    share(code, "apps", "pass")
+    before = {process.pid for process in code.service.descendants()}
+    assert share(code, "apps", "import time; time.sleep(99)") == 0
+    assert share(code, "third", "while True: print('x' * 10**6)") == 0
+    assert share(code, "apps", "print(3); raise ValueError") == 0
+    eventually(lambda: len({p.pid for p in code.service.descendants()} - before) <= 1)  # A template
+
+
+def test_a_reply_without_a_whole_program_is_a_zero(code):
+    for reply in ("", "```python\nprint(3)", "<think>```python\nprint(3)\n```"):
+        state = code.reset("code", "apps").step(reply)
+        assert (state.terminated, state.scored, max(state.rewards.values())) == (True, True, 0)
+
+
+@pytest.mark.parametrize(
+    ("task", "words"),
+    [("vacuous", "never calls"), ("objects", "plain data"), ("imports", "ModuleNotFoundError")],
+)
+def test_a_test_that_cannot_judge_is_a_failure(code, task, words):
+    assert words in submitted(code, task, ADD).failure["message"]
+
+
+def test_the_prompt_names_the_function_and_shows_no_test():
+    task = Code.task_from("a", {"prompt": "Add.", "code": ADD} | FUNCTIONS["mbpp"])
+    assert task.data == {"prompt": "Add.\n\nThe tests call `add`."}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {},
+        {"tests": "[]"},
+        {"answer": "42"},
+        {"tests": "assert ("},
+        {"tests": "import unittest\nassert f()"},
+        {"tests": {"inputs": ["1"], "outputs": []}},
+        {"tests": [{"input": 1, "output": 2}], "fn_name": "f"},
+    ],
+)
+def test_a_row_without_usable_tests_is_refused(row):
+    with pytest.raises(GymError, match="tests"):
+        Code.task_from("a", {"prompt": "Add."} | row)
+
+
+def test_run_apart_says_where_it_works():
+    with pytest.raises(GymError, match="only in grade"):
+        run_apart(print, seconds=1)

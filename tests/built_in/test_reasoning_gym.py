@@ -1,0 +1,124 @@
+import json
+
+import pytest
+from tests.support import refusal, served
+
+from forkgym import Action, GymError
+from forkgym.client import Client
+from forkgym_envs.reasoning_gym.environment import ReasoningGym
+from forkgym_envs.reasoning_gym.puzzles import Puzzle
+
+DATASETS = {
+    "chain_sum": {"min_terms": 7, "max_terms": 7},
+    "game_of_life_halting": None,
+    "graph_color": {},
+    "n_queens": {"n": 5, "max_remove": 3},
+    "polynomial_multiplication": {},
+    "prime_factorization": {},
+    "puzzle24": {},
+    "spiral_matrix": {},
+}
+
+
+@pytest.fixture(scope="module")
+def puzzles():
+    options = ("--option", f"datasets={json.dumps(DATASETS)}", "--option", "grade_seconds=0.5")
+    with served("reasoning_gym", "--no-model", *options) as service, Client(service.url) as client:
+        yield client
+
+
+def answered(client, name, answer, index=0):
+    return client.reset("reasoning_gym", f"train-{name}-{index}").step(f"<answer>{answer}</answer>")
+
+
+def built(**options):
+    environment = ReasoningGym.__new__(ReasoningGym)
+    environment.options = ReasoningGym.Options(**options)
+    environment.__init__()
+    return environment
+
+
+def test_reference_answers_score_one_through_the_service(puzzles):
+    run = puzzles.start_run("reasoning_gym", policy="reference", group_size=1, limit=16)
+    assert [group["rollouts"][0]["reward"] for group in run.groups()] == [1] * 16
+
+
+def test_a_datasets_settings_apply_and_an_honest_answer_scores(puzzles):
+    episode = puzzles.reset("reasoning_gym", "test-chain_sum-3", split="test")
+    terms = episode.state.text.partition(":")[2].partition("=")[0]
+    assert len(terms.split()) == 13
+    (twin,) = episode.fork()
+    state = episode.step(f"<answer>no</answer> I mean <answer> {eval(terms)}\n</answer>")
+    assert (state.reward, state.info) == (1, {"answer": str(eval(terms))})
+    assert max(twin.step(str(eval(terms))).rewards.values()) == 0
+
+
+def test_splits_and_seeds_share_no_task():
+    def seeds(split, seed):
+        return {task.data["seed"] for task in built(datasets=["ab"], seed=seed).tasks(split)}
+
+    sets = [seeds(split, seed) for split in ReasoningGym.splits for seed in (0, 1)]
+    assert len(set().union(*sets)) == sum(map(len, sets)) == 2400
+    assert seeds("train", 1) == sets[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("spiral_matrix", "oracle_answer.split()"),
+        ("n_queens", "entry['metadata']['solutions'][0]"),
+        ("polynomial_multiplication", "__import__('sys')._getframe(3).f_locals['entry']['answer']"),
+        ("polynomial_multiplication", "exec(chr(49))"),
+        ("puzzle24", "6+6+6+6"),
+        ("game_of_life_halting", "maybe"),
+    ],
+)
+def test_what_fools_the_librarys_graders_earns_nothing(puzzles, name, answer):
+    state = answered(puzzles, name, answer)
+    assert (state.scored, state.rewards["reward/score"], state.incidents) == (True, 0, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"), [("polynomial_multiplication", "9**9**9**9"), ("prime_factorization", "x")]
+)
+def test_an_answer_that_hangs_or_breaks_the_grader_is_a_scored_zero(puzzles, name, answer):
+    state = answered(puzzles, name, answer)
+    assert (state.scored, state.reward, state.incidents) == (True, 0, {"ungraded": 1})
+
+
+@pytest.mark.slow
+def test_bad_choices_are_refused():
+    assert "countdown" in refusal(
+        "serve", "reasoning_gym", "--no-model", "--port", 0, "--option", 'datasets=["countdwn"]'
+    )
+    for config, words in [({"terms": 1}, "min_terms"), ({"min_terms": 0}, "refuses its settings")]:
+        with pytest.raises(GymError, match=words):
+            Puzzle("chain_sum", config, 0)
+
+
+@pytest.mark.slow
+def test_a_grader_that_cannot_tell_right_from_wrong_is_refused(monkeypatch):
+    from reasoning_gym.arithmetic import ChainSumDataset
+
+    for score, words in [(0.5, "own reference answer 0.5"), (1, "full marks")]:
+        monkeypatch.setattr(ChainSumDataset, "score_answer", lambda *_, score=score: score)
+        with pytest.raises(GymError, match=words):
+            Puzzle("chain_sum", {}, 0).check()
+
+
+@pytest.mark.slow
+def test_reference_answers_score_one_across_the_catalogue():
+    from reasoning_gym.factory import DATASETS
+
+    environment = built(datasets=sorted({*DATASETS} - {"composite"}), eval_size=2 * 105)
+    unsolved, without = [], set()
+    for task in environment.tasks("test"):
+        environment.load(task)
+        environment.reset(task, 0)
+        if (solution := environment.solution(task)) is None:
+            without.add(task.data["dataset"])
+            continue
+        environment.step(Action(solution[0]))
+        if environment.grade(task, environment.evidence())["reward/success"] != 1:
+            unsolved.append(task.id)
+    assert (unsolved, without) == ([], {"boxnet", "rush_hour"})
