@@ -41,9 +41,7 @@ FUNCTIONS = {
     "humaneval": {"prompt": STUB, "entry_point": "add", "test": CHECK},
 }
 OTHERS = {
-    "secret": {
-        "tests": {"inputs": ["", "", "other input"], "outputs": ["none", "9081726354", "1"]}
-    },
+    "secret": {"tests": {"inputs": ["", "", "5550123987"], "outputs": ["none", "9081726354", "1"]}},
     "big": {"tests": [{"input": "7\n" * 200_000, "output": "7\n" * 200_000}]},
     "third": {"tests": [{"input": "", "output": "0.33333333 10"}]},
     "lenient": {"tests": ["try:\n    assert add(1, 2) == 3\nexcept: pass"]},
@@ -156,7 +154,7 @@ def test_a_program_cannot_replace_the_helpers_of_the_tests(code):
 def test_a_program_finds_the_tests_in_neither_memory_nor_files(code):
     program = f"""
 {SEARCH}
-assert holds("margorp eht fo trap") and not holds("4536271809") and not holds("tupni rehto")
+assert holds("margorp eht fo trap") and not holds("4536271809") and not holds("7893210555")
 try:
     open({str(code.data)!r})
 except PermissionError:
