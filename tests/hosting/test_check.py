@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from tests.support import ENVS, clean_environment, refusal, run_gym
+from tests.support import ENVS, ROOT, clean_environment, refusal, run_gym
 
 from forkgym.checking.catalog import CHECKS
 from forkgym_servers.cli.main import main
@@ -69,6 +69,8 @@ def check(tmp_path):
 
     def run(name, *flags):
         arguments = [f"{ENVS / 'broken.py'}:{name}", *map(str, flags)]
+        if name.startswith(("Forked", "Sandboxed")):  # Each of their episodes is a process.
+            arguments += ["--tasks", "1"]
         process = context.Process(target=run_command, args=(arguments, tmp_path))
         process.start()
         process.join(120)
@@ -86,6 +88,11 @@ def having(verdict, output):
 
 def test_every_check_has_an_environment_that_it_must_catch():
     assert {name for name, _ in FAULTS.values()} == {each.name for each in CHECKS}
+
+
+def test_the_manual_lists_every_check():
+    listed = re.findall(r"^\| `(\w[\w-]*)` \|", (ROOT / "docs/check.md").read_text(), re.M)
+    assert listed == [each.name for each in CHECKS]
 
 
 @pytest.mark.parametrize("env", [*FAULTS, *(pytest.param(e, marks=slow) for e in SLOW_FAULTS)])
