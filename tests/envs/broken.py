@@ -104,6 +104,13 @@ class Shuffled(Sound):
         ]
 
 
+class DrawnAtImport(Sound):
+    salt = random.random()
+
+    def tasks(self, split):
+        return [Task(t.id, t.data | {"salt": self.salt}, t.private) for t in super().tasks("")]
+
+
 class Unseeded(Sound):
     def roll(self):
         return os.urandom(8).hex()
@@ -261,6 +268,16 @@ class TellsAtTheEnd(Sound):
 
     def solution(self, task):
         return [task.private["password"]]
+
+
+class Plan:
+    def __init__(self):
+        self.words = ["a" * int("9"), "aaaaaaaaa"]
+
+
+class HasNoEquality(Sound):
+    def tasks(self, split):
+        return [Task(t.id, t.data | {"plan": Plan()}, t.private) for t in super().tasks("")]
 
 
 class KeepsTheLast(Sound):

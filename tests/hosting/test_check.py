@@ -22,6 +22,7 @@ FAULTS = {
     "SolutionRaises": ("solution", r"KeyError: 'solution' \(.*broken.py, line \d+\)"),
     "SolvedByNothing": ("doing-nothing", "scores 1 for no action"),
     "Shuffled": ("same-tasks", "other data"),
+    "DrawnAtImport": ("same-tasks", "other data"),
     "Unseeded": ("same-seed", "differs in turn 2"),
     "RewardDraws": ("pure-reward", "scored at every turn, differs"),
     "GlobalRandom": ("episodes", "beside other episodes, differs in turn"),
@@ -40,15 +41,16 @@ FAULTS = {
     "LeaksSocket": ("resource-leaks", "10 open files, such as socket"),
     "LeaksFolder": ("resource-leaks", "10 temporary files"),
     "CloseRaises": ("resource-leaks", r"close\(\) failed: AttributeError"),
-}
-SLOW_FAULTS = {
     "LeaksProcess": ("resource-leaks", "10 processes, such as sleep"),
+}
+FAULTS |= {
     "SandboxedUnseeded": FAULTS["Unseeded"],
     "SandboxedDividesByZero": FAULTS["DividesByZero"],
     "ForkedInFile": FAULTS["InFile"],
     "ForkedTellsAtOnce": FAULTS["TellsAtOnce"],
     "ForkedLeaksFolder": FAULTS["LeaksFolder"],
 }
+FIRST_OF_EACH_CHECK = {name: env for env, (name, _) in reversed(FAULTS.items())}.values()
 
 
 def run_command(arguments, folder):
@@ -95,9 +97,11 @@ def test_the_manual_lists_every_check():
     assert listed == [each.name for each in CHECKS]
 
 
-@pytest.mark.parametrize("env", [*FAULTS, *(pytest.param(e, marks=slow) for e in SLOW_FAULTS)])
+@pytest.mark.parametrize(
+    "env", [e if e in FIRST_OF_EACH_CHECK else pytest.param(e, marks=slow) for e in FAULTS]
+)
 def test_a_fault_is_found_by_its_own_check_and_by_no_other(check, env):
-    name, finding = (FAULTS | SLOW_FAULTS)[env]
+    name, finding = FAULTS[env]
     code, output = check(env)
     assert having("FAIL|warn", output) == [name], output
     assert re.search(finding, output) and output.count("Fix: ") == 1, output
@@ -107,8 +111,17 @@ def test_a_fault_is_found_by_its_own_check_and_by_no_other(check, env):
 @pytest.mark.parametrize(
     "env",
     [
-        *("Sound", "Replayed", "ListsChoices", "TellsAtTheEnd", "KeepsTheLast", "Sandboxed"),
-        pytest.param("ForkedGlobalRandom", marks=slow),
+        *("Sound", "Replayed", "ListsChoices"),
+        *(
+            pytest.param(env, marks=slow)
+            for env in (
+                "TellsAtTheEnd",
+                "KeepsTheLast",
+                "HasNoEquality",
+                "Sandboxed",
+                "ForkedGlobalRandom",
+            )
+        ),
     ],
 )
 def test_a_sound_environment_passes_every_check(check, env):

@@ -1,17 +1,15 @@
-"""The checks by name, with what each asks and how to meet it, and running them in order."""
+"""The checks by name, with what each asks and how to meet it."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from forkgym.checking import actions, conduct, leaks, sameness
-from forkgym.checking.subject import Broken, NotApplicable, Subject
-from forkgym.hosting.host import EnvironmentFailure
-from forkgym.hosting.served import ServedEnvironment
+from forkgym.checking.subject import Subject
+from forkgym.checking.tasks import same_tasks
 
 Verdict = Literal["ok", "FAIL", "warn", "skip"]
 
@@ -70,9 +68,10 @@ CHECKS = (
     ),
     Check(
         "same-tasks",
-        sameness.same_tasks,
+        same_tasks,
         "tasks() gives the same tasks each time.",
-        "Generate them with a random.Random of a fixed seed, and list them in a fixed order.",
+        "Generate them with a random.Random of a fixed seed, use no hash(), and sort what comes "
+        "from a set or a folder.",
         needs=("reset",),
     ),
     Check(
@@ -147,43 +146,3 @@ CHECKS = (
         "In close(), release what the episode has started or opened, and drop it from any global.",
     ),
 )
-
-
-@dataclass(frozen=True)
-class Result:
-    check: Check
-    verdict: Verdict
-    detail: str = ""
-
-
-async def subject_of(env: ServedEnvironment, split: str, count: int, patience: float) -> Subject:
-    """With `count` tasks, spread over the split from its first to its last."""
-    listed = await env.tasks(split)
-    ids = list(listed)
-    count = min(count, len(ids))
-    tasks = [listed[ids[n * (len(ids) - 1) // max(count - 1, 1)]] for n in range(count)]
-    subject = Subject(env, split, tasks, patience)
-    with contextlib.suppress(EnvironmentFailure):  # The check of solutions reports it.
-        solutions = await env.host.solutions(tasks)
-        subject.solutions = {task.id: each for task, each in zip(tasks, solutions, strict=True)}
-    return subject
-
-
-async def run_checks(subject: Subject, skip: Mapping[str, str]) -> AsyncIterator[Result]:
-    """`skip` names the checks to leave out, each with the reason."""
-    failed = set(skip)
-    for check in CHECKS:
-        try:
-            if check.name in skip:
-                raise NotApplicable(skip[check.name])
-            if unmet := [name for name in check.needs if name in failed]:
-                raise NotApplicable(f"It needs {unmet[0]} to pass.")
-            await check.run(subject)
-        except NotApplicable as reason:
-            yield Result(check, "skip", str(reason))
-        except Broken as fault:
-            failed.add(check.name)
-            yield Result(check, check.if_broken, str(fault))
-        else:
-            yield Result(check, "ok")
-        await subject.env.host.tidy()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import itertools
 import os
-import pickle
 import re
 import tempfile
 import threading
@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from forkgym.checking.actions import SHRUG
-from forkgym.checking.subject import Broken, NotApplicable, Subject
+from forkgym.checking.subject import Broken, NotApplicable, Subject, unsealed
 from forkgym.environment import Action, Task
 
 TELLING_LENGTH = 4  # A shorter value turns up by chance, so it must do so in every task.
@@ -29,7 +29,7 @@ MAX_KEPT_BYTES = 100_000
 
 
 async def answers(subject: Subject) -> None:
-    secrets = {task.id: _secrets(task) for task in subject.tasks}
+    secrets = {task.id: _secrets(unsealed(task)) for task in subject.tasks}
     if not any(secrets.values()):
         raise NotApplicable("Its tasks have nothing in Task.private that is not also in Task.data.")
     texts = {task.id: await _shown_unearned(subject, task) for task in subject.tasks}
@@ -111,12 +111,8 @@ async def _shown_unearned(subject: Subject, task: Task) -> str:
 
 
 def _secrets(task: Task) -> dict[str, str]:
-    try:  # The fork server's tasks are sealed until they are unpickled.
-        data, private = pickle.loads(pickle.dumps((task.data, task.private)))
-    except Exception:
-        data, private = task.data, task.private
-    public = "\n".join([task.id, SHRUG.text, *(value for _, value in _leaves(data))])
-    leaves = [leaf for leaf, _ in zip(_leaves(private), range(MAX_SECRETS), strict=False)]
+    public = "\n".join([task.id, SHRUG.text, *(value for _, value in _leaves(task.data))])
+    leaves = itertools.islice(_leaves(task.private), MAX_SECRETS)
     return {key: value for key, value in leaves if not _holds(public, value)}
 
 

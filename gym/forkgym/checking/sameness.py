@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import pickle
 from collections.abc import Iterator
 
-from forkgym.checking.subject import Broken, Play, Subject, located
+from forkgym.checking.subject import Broken, Play, Subject
 from forkgym.environment import Action, Task
 from forkgym.errors import Conflict
 from forkgym.hosting.host import EnvironmentFailure
 from forkgym.hosting.replay import difference
 
 COMPARED_TASKS = 3
-
-
-async def same_tasks(subject: Subject) -> None:
-    try:
-        first, second = [await subject.env.host.tasks(subject.split) for _ in range(2)]
-    except EnvironmentFailure as error:
-        raise Broken(f"Asked again, tasks() failed: {located(error)}") from None
-    if len(first) != len(second):
-        raise Broken(f"tasks() gave {len(first)} tasks, and then {len(second)}.")
-    for one, other in zip(first, second, strict=True):
-        if not _equal(one, other):
-            now = f"{other.id!r}" if one.id != other.id else "other data or another answer"
-            raise Broken(f"Asked again, tasks() gave {now} in place of task {one.id!r}.")
 
 
 async def same_seed(subject: Subject) -> None:
@@ -107,14 +92,3 @@ def _compare(expected: Play, found: Play, who: str) -> None:
     for part, value in expected.story().items():
         if part in story and story[part] != value:
             raise Broken(f"{who} differs in {part}: {difference(value, story[part])}.")
-
-
-def _equal(one: Task, other: Task) -> bool:
-    """Arrays have no truth value, and many objects no equality: those compare as pickles."""
-    with contextlib.suppress(Exception):
-        if one == other:
-            return True
-    try:
-        return pickle.dumps(one) == pickle.dumps(other)
-    except Exception:
-        return one.id == other.id

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import pickle
 import re
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +14,13 @@ from typing import Any, TypeVar
 from forkgym.checking.actions import ordinary_actions
 from forkgym.environment import Action, Message, Task
 from forkgym.hosting import checks
-from forkgym.hosting.host import EnvironmentFailure, World
+from forkgym.hosting.host import EnvironmentFailure, HostingSettings, World
 from forkgym.hosting.sandboxed import SandboxedWorld
 from forkgym.hosting.served import ServedEnvironment
 
 T = TypeVar("T")
 LIBRARY = str(Path(__file__).parents[1]) + "/"
+PATIENCE = 60.0  # Seconds. The service's own default is an hour, which nobody would watch.
 
 
 class Broken(Exception):
@@ -31,12 +33,10 @@ class NotApplicable(Exception):
 
 @dataclass
 class Subject:
-    """`patience` is the seconds for one call. A sandbox has deadlines of its own."""
-
     env: ServedEnvironment
     split: str
     tasks: list[Task]
-    patience: float
+    settings: HostingSettings
     solutions: dict[str, list[Action]] = field(default_factory=dict)
 
     def scripts(self, task: Task) -> list[list[Action]]:
@@ -132,7 +132,10 @@ class Play:
         }
 
     async def _in_time(self, name: str, call: Awaitable[T]) -> T:
-        patience = None if isinstance(self.world, SandboxedWorld) else self.subject.patience
+        if isinstance(self.world, SandboxedWorld):  # It has deadlines of its own.
+            return await call
+        settings = self.subject.settings
+        patience = settings.env_timeout if "env_timeout" in settings.model_fields_set else PATIENCE
         try:
             return await asyncio.wait_for(call, patience)
         except TimeoutError:
@@ -140,6 +143,13 @@ class Play:
                 f"{name}() did not return within {patience:g} s. "
                 "Give --env-timeout if it needs longer."
             ) from None
+
+
+def unsealed(task: Task) -> Task:
+    """A task from the fork server with its data opened, if we have the packages for that."""
+    with contextlib.suppress(Exception):
+        return Task(task.id, *pickle.loads(pickle.dumps((task.data, task.private))))
+    return task
 
 
 def located(error: EnvironmentFailure) -> str:

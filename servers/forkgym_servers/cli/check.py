@@ -20,9 +20,8 @@ from forkgym_servers.model.settings import ModelSettings
 from forkgym_servers.settings import ServiceSettings, Settings
 
 if TYPE_CHECKING:
-    from forkgym.checking.catalog import Result
+    from forkgym.checking.runner import Result
 
-PATIENCE = 60.0
 STYLES = {"ok": "green", "FAIL": "bold red", "warn": "yellow", "skip": "dim"}
 OF_NO_USE = {
     *ModelSettings.model_fields,
@@ -59,14 +58,14 @@ def check(
 async def _check(
     spec: str, count: int, skip: list[str], settings: Settings, verdicts: Counter[str]
 ) -> None:
-    from forkgym.checking.catalog import CHECKS, run_checks, subject_of
+    from forkgym.checking.catalog import CHECKS
+    from forkgym.checking.runner import run_checks, subject_of
     from forkgym_servers.service import load_environments
 
     names = [each.name for each in CHECKS]
     for name in skip:
         if name not in names:
             raise BadRequest(f"There is no check {name!r}. {suggest(name, names)}")
-    patience = settings.env_timeout if "env_timeout" in settings.model_fields_set else PATIENCE
     (env,) = load_environments([spec], settings).values()
     reasons = dict.fromkeys(skip, "Left out with --skip.")
     if settings.data or (env.name in settings.envs and settings.envs[env.name].data):
@@ -74,7 +73,7 @@ async def _check(
     try:
         await env.start(settings.split)
         split = env.split(settings.split)
-        subject = await subject_of(env, split, count, patience)
+        subject = await subject_of(env, split, count, settings)
         total = len(await env.tasks(split))
         results.print(f"Checking {env.name} on {len(subject.tasks)} of {total:,} tasks of {split}.")
         async for result in run_checks(subject, reasons):

@@ -1,0 +1,55 @@
+"""The check that a task's id means the same task in every service, and after a restart."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+
+from forkgym.checking.subject import Broken, Subject, located, unsealed
+from forkgym.environment import Task
+from forkgym.hosting.forkserver import ForkServer
+from forkgym.hosting.host import EnvironmentFailure
+from forkgym.hosting.inprocess import InProcessHost
+
+
+async def same_tasks(subject: Subject) -> None:
+    try:
+        first, second = await subject.env.host.tasks(subject.split), await _listed_anew(subject)
+    except EnvironmentFailure as error:
+        raise Broken(f"Asked again, tasks() failed: {located(error)}") from None
+    if len(first) != len(second):
+        raise Broken(f"tasks() gave {len(first)} tasks, and then {len(second)}.")
+    for one, other in zip(first, second, strict=True):
+        if not _equal(one, other):
+            now = f"{other.id!r}" if one.id != other.id else "other data or another answer"
+            raise Broken(f"Asked again, tasks() gave {now} in place of task {one.id!r}.")
+
+
+async def _listed_anew(subject: Subject) -> list[Task]:
+    """In a new process, where the module is imported again and strings hash differently."""
+    host = subject.env.host
+    if isinstance(host, InProcessHost):
+        elsewhere = ForkServer(host.blueprint, host.blueprint.build(), subject.settings)
+        with contextlib.suppress(EnvironmentFailure):  # In the service, tasks need not pickle.
+            return [unsealed(task) for task in await elsewhere.tasks(subject.split)]
+    return await host.tasks(subject.split)
+
+
+def _equal(one: Task, other: Task) -> bool:
+    """Arrays have no truth value, and many objects no equality: those compare as pickles."""
+    with contextlib.suppress(Exception):
+        if one == other:
+            return True
+    try:
+        return _pickled(one) == _pickled(other)
+    except Exception:
+        return one.id == other.id
+
+
+def _pickled(task: Task) -> bytes:
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    pickler.fast = True  # Or the bytes would depend on which equal values are the same object.
+    pickler.dump((task.id, task.data, task.private))
+    return file.getvalue()
