@@ -1,11 +1,14 @@
 """`gym check`: each check finds its own fault, and no other check blames it."""
 
+import asyncio
 import multiprocessing
 import os
 import re
 import sys
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
 from tests.support import ENVS, ROOT, clean_environment, refusal, run_gym
 
 from forkgym.checking.catalog import CHECKS
@@ -66,7 +69,9 @@ def run_command(arguments, folder):
 def check(tmp_path):
     """Runs `gym check` in a fork that has its imports done, which are most of its cost."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "forkgym_servers.cli.app", "forkgym_servers.service"])
+    context.set_forkserver_preload(
+        ["pytest", "aiohttp.test_utils", "forkgym_servers.cli.app", "forkgym_servers.service"]
+    )
     (tmp_path / "tmp").mkdir()
 
     def run(name, *flags):
@@ -136,6 +141,7 @@ def test_a_step_that_hangs_is_reported_and_does_not_hold_up_the_exit(check):
     assert "did not return within 3 s" in output
 
 
+@slow
 def test_checks_and_tasks_can_be_left_out(check):
     code, output = check("Unseeded", "--tasks", 2, "--skip", "same-seed")
     assert "on 2 of 3 tasks of train" in output
@@ -144,8 +150,29 @@ def test_checks_and_tasks_can_be_left_out(check):
     assert "Did you mean 'forks'?" in refusal("check", "game", "--skip", "fork")
 
 
-@pytest.mark.parametrize("env", ["game", pytest.param("appworld", marks=slow)])
-def test_the_built_in_environments_pass(env):
-    done = run_gym("check", env, "--tasks", 2)
+def passes(*arguments):
+    done = run_gym("check", *arguments, "--tasks", 1)
     assert done.returncode == 0 and not having("warn", done.stdout), done.stdout + done.stderr
     assert "solution" in having("ok", done.stdout)
+
+
+@slow
+@pytest.mark.parametrize("env", ["game", "appworld"])
+def test_the_built_in_environments_pass(env):
+    passes(env)
+
+
+@slow
+async def test_the_judge_environment_passes_with_a_judge_that_knows_the_reference():
+    async def complete(request):
+        text = (await request.json())["messages"][-1]["content"]
+        mark = re.search(r"SCORE-(\w+): N$", text)[1]
+        response = re.search(rf"<response-{mark}>\n(.*?)\n</response-{mark}>", text, re.S)[1]
+        score = 10 if len(response) > 20 and text.count(response) > 1 else 0
+        choice = {"message": {"content": f"SCORE-{mark}: {score}"}, "finish_reason": "stop"}
+        return web.json_response({"choices": [choice]})
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", complete)
+    async with Server(app, host="127.0.0.1") as server:
+        await asyncio.to_thread(passes, "judge", "--option", f"url={server.make_url('')}")

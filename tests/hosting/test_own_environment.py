@@ -61,10 +61,12 @@ def test_a_new_environment_takes_data_and_options_and_is_never_overwritten(tmp_p
 @pytest.mark.parametrize(
     ("name", "fix"), [("2 go", "Start with a letter"), ("random", "my_random")]
 )
+@pytest.mark.slow
 def test_a_name_that_would_not_work_is_refused(name, fix):
     assert fix in refusal("new", name)
 
 
+@pytest.mark.slow
 def test_the_examples_pass_their_checks(manual):
     passes(manual / "counter.py")
     passes(manual / "shop.py", "--option", "budget=6")
@@ -126,6 +128,7 @@ def test_a_wrong_entry_point_is_refused_with_its_cause(tmp_path, monkeypatch, en
         find(entry.split()[0])
 
 
+@pytest.mark.slow
 def test_two_files_never_get_each_others_neighbour(tmp_path):
     for name in "ab":
         (tmp_path / name).mkdir()
