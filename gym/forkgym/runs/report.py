@@ -2,133 +2,195 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import io
+import functools
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
-from pydantic import BaseModel, ValidationError
 
-from forkgym.errors import BadRequest, GymError
 from forkgym.hosting.discovery import installed
-from forkgym.validation import describe
+from forkgym.runs import estimates
+from forkgym.runs.saved import Saved, is_solved
 
 
-class _Sequence(BaseModel):
-    loss_mask: list[int]
-
-
-class _Rollout(BaseModel):
+class _Outcome(NamedTuple):
+    seed: int | None
     reward: float
-    rewards: dict[str, float]
-    stop_reason: str
-    failure: dict[str, str] | None
-    incidents: dict[str, int] = {}
-    messages: list[dict[str, Any]]
-    sequences: list[_Sequence]
+    rewards: Mapping[str, float]
+    solved: bool
+    answer: int | None
 
 
-class _Group(BaseModel):
-    group_id: str | None = None
-    env: str
-    split: str
-    task_id: str
-    rollouts: list[_Rollout]
-
-
-@dataclass
 class _Tally:
-    rewards: dict[str, list[dict[str, float] | None]] = field(default_factory=dict)
-    totals: list[float] = field(default_factory=list)
-    turns: list[int] = field(default_factory=list)
-    stop_reasons: Counter[str] = field(default_factory=Counter)
-    failures: Counter[str] = field(default_factory=Counter)
-    incidents: Counter[str] = field(default_factory=Counter)
-    sampled_tokens: int = 0
+    def __init__(self) -> None:
+        self.tasks: dict[str, list[_Outcome | None]] = defaultdict(list)
+        self.stop_reasons: Counter[str] = Counter()
+        self.failure_kinds: Counter[str] = Counter()
+        self.failures: Counter[str] = Counter()
+        self.incidents: Counter[str] = Counter()
+        self.lengths: dict[str, array[int]] = defaultdict(lambda: array("q"))
+        self.timings: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.groups = self.groups_without_variance = 0
+
+    def scored(self) -> dict[str, list[_Outcome]]:
+        return {task: kept for task, each in self.tasks.items() if (kept := [*filter(None, each)])}
 
 
 class Report:
-    """Failed rollouts are counted, and stay out of every mean."""
+    """Failed rollouts are counted, and stay out of every mean. Each task weighs the same.
 
-    def __init__(self) -> None:
+    `min_reward` says what counts as solved, and `ks` are those of pass@k and majority@k.
+    """
+
+    def __init__(self, min_reward: float | None = None, ks: Sequence[int] = ()) -> None:
+        self._min_reward, self._ks = min_reward, sorted(set(ks))
         self._tallies: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
-        self._seen: set[str | None] = set()
 
-    def add(self, line: Any) -> None:
-        group = _Group.model_validate(line)
-        if group.group_id and group.group_id in self._seen:  # As in a stream that was read twice.
-            return
-        self._seen.add(group.group_id)
-        tally = self._tallies[group.env, group.split]
-        for rollout in group.rollouts:
-            rewards = None if rollout.failure else rollout.rewards
-            tally.rewards.setdefault(group.task_id, []).append(rewards)
-            tally.stop_reasons[rollout.stop_reason] += 1
-            tally.incidents.update(rollout.incidents)
-            if rollout.failure:
-                tally.failures[rollout.failure.get("message", "")] += 1
+    def add(self, group: Mapping[str, Any]) -> None:
+        tally = self._tallies[group["env"], group["split"]]
+        outcomes, rewards = tally.tasks[group["task_id"]], []
+        for rollout in group["rollouts"]:
+            tally.stop_reasons[rollout["stop_reason"]] += 1
+            tally.incidents.update(rollout.get("incidents", {}))
+            if failure := rollout["failure"]:
+                tally.failure_kinds[failure.get("kind", "unknown")] += 1
+                tally.failures[failure.get("message", "")] += 1
+                outcomes.append(None)
                 continue
-            tally.totals.append(rollout.reward)
-            tally.turns.append(sum(m.get("role") == "assistant" for m in rollout.messages))
-            tally.sampled_tokens += sum(sum(sequence.loss_mask) for sequence in rollout.sequences)
-
-    def add_file(self, path: Path) -> None:
-        """Add the groups in what `gym rollout --out` wrote, or in a saved stream."""
-        for number, text in _lines(path):
-            try:
-                line = orjson.loads(text)
-                if not isinstance(line, dict) or line.get("type", "group") == "group":
-                    self.add(line)
-            except (orjson.JSONDecodeError, ValidationError) as error:
-                problem = describe(error.errors()) if isinstance(error, ValidationError) else ""
-                raise BadRequest(
-                    f"{path}, line {number}, is not a group of rollouts. "
-                    f"{problem or 'It is not one complete JSON value.'} "
-                    "Give a file that `gym rollout --out` wrote, one group a line."
-                ) from None
+            outcomes.append(self._outcome(rollout, group.get("seed")))
+            rewards.append(rollout["reward"])
+            for name, length in _lengths(rollout).items():
+                tally.lengths[name].append(length)
+            for name, seconds in rollout.get("timings", {}).items():
+                tally.timings[name].append(seconds)
+        tally.groups += 1
+        tally.groups_without_variance += len(rewards) > 1 and len(set(rewards)) == 1
 
     def summaries(self) -> list[dict[str, Any]]:
-        return [_summary(env, split, tally) for (env, split), tally in self._tallies.items()]
+        return [_summary(*key, tally, self._ks) for key, tally in self._tallies.items()]
+
+    def task_rewards(self) -> dict[tuple[str, str], dict[str, float]]:
+        """By environment and split, the mean reward of each task that has a scored rollout."""
+        return {
+            key: {task: fmean(o.reward for o in each) for task, each in tally.scored().items()}
+            for key, tally in self._tallies.items()
+        }
+
+    def _outcome(self, rollout: Saved, seed: int | None) -> _Outcome:
+        answer = rollout.get("info", {}).get("answer")
+        if not isinstance(answer, str | None):  # 7 and "7" are one answer.
+            answer = orjson.dumps(answer, option=orjson.OPT_SORT_KEYS).decode()
+        return _Outcome(
+            seed,
+            rollout["reward"],
+            _shared(tuple(rollout["rewards"].items())),
+            is_solved(rollout, self._min_reward),
+            hash(answer) if answer else None,  # It may be a whole program.
+        )
 
 
-def _summary(env: str, split: str, tally: _Tally) -> dict[str, Any]:
-    scored = [rewards for task in tally.rewards.values() for rewards in task if rewards is not None]
-    keys = dict.fromkeys(key for rewards in scored for key in rewards)
-    own = {}
-    if entry_point := installed().get(env):
-        with contextlib.suppress(ImportError):
-            own = dict(entry_point.load().summarize(split, tally.rewards))
+@functools.lru_cache(maxsize=1024)
+def _shared(rewards: tuple[tuple[str, float], ...]) -> Mapping[str, float]:
+    """One copy of rewards that a long run repeats a million times."""
+    return dict(rewards)
+
+
+def _lengths(rollout: Saved) -> dict[str, int]:
+    lengths = {"turns": sum(message["role"] == "assistant" for message in rollout["messages"])}
+    if sequences := rollout["sequences"]:
+        lengths["sampled_tokens"] = sum(sum(sequence["loss_mask"]) for sequence in sequences)
+        lengths["context_tokens"] = max(len(sequence["token_ids"]) for sequence in sequences)
+    return lengths
+
+
+def _summary(env: str, split: str, tally: _Tally, ks: Sequence[int]) -> dict[str, Any]:
+    tasks = tally.scored()
+    outcomes = [outcome for each in tasks.values() for outcome in each]
+    means = [fmean(outcome.reward for outcome in each) for each in tasks.values()]
+    binary = all(outcome.reward in (0, 1) for outcome in outcomes)
+    keys = dict.fromkeys(key for outcome in outcomes for key in outcome.rewards)
+    attempts = [_by_seed(each) for each in tasks.values()]
+    ks = ks or _usual_ks(max((len(same) for task in attempts for same in task), default=0))
+    voted = any(outcome.answer is not None for outcome in outcomes)
     return {
         "env": env,
         "split": split,
-        "tasks": len(tally.rewards),
+        "tasks": len(tally.tasks),
+        "groups": tally.groups,
+        "groups_without_variance": tally.groups_without_variance,
         "rollouts": tally.stop_reasons.total(),
         "failed": tally.failures.total(),
-        "reward": fmean(tally.totals) if scored else None,
-        "rewards": {key: fmean(r[key] for r in scored if key in r) for key in keys},
-        "turns": fmean(tally.turns) if scored else None,
-        "sampled_tokens": tally.sampled_tokens,
+        "reward": fmean(means) if means else None,
+        "reward_interval": (
+            estimates.share_interval(means, len(outcomes))
+            if binary
+            else estimates.mean_interval(means)
+        ),
+        "rewards": {key: _mean_of(key, tasks.values()) for key in keys},
+        "pass_at": _at(ks, attempts, _pass),
+        "majority_at": _at(ks, attempts, _majority) if voted else {},
+        "always_solved": sorted(t for t, each in tasks.items() if all(o.solved for o in each)),
+        "never_solved": sorted(t for t, each in tasks.items() if not any(o.solved for o in each)),
+        "never_scored": sorted(tally.tasks.keys() - tasks.keys()),
+        "turns": fmean(tally.lengths["turns"]) if means else None,
+        "sampled_tokens": sum(tally.lengths.get("sampled_tokens", ())),
+        "lengths": {name: estimates.spread(each) for name, each in tally.lengths.items()},
+        "timings": {name: estimates.spread(each) for name, each in tally.timings.items()},
         "stop_reasons": dict(tally.stop_reasons.most_common()),
         "incidents": dict(tally.incidents.most_common()),
+        "failure_kinds": dict(tally.failure_kinds.most_common()),
         "failures": dict(tally.failures.most_common(5)),
-        "metrics": own,
+        "metrics": _own_metrics(env, split, tally),
     }
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered lines, also of a file that a Windows shell or editor has saved."""
-    try:
-        with path.open("rb") as file:
-            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig")
-            yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())
-    except OSError as error:
-        raise GymError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise BadRequest(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
+def _mean_of(key: str, tasks: Iterable[list[_Outcome]]) -> float:
+    values = ([o.rewards[key] for o in each if key in o.rewards] for each in tasks)
+    return fmean(fmean(each) for each in values if each)
+
+
+def _by_seed(outcomes: list[_Outcome]) -> list[list[_Outcome]]:
+    """Another seed may pose another problem, so only rollouts of one seed are tries at the same."""
+    same = defaultdict(list)
+    for outcome in outcomes:
+        same[outcome.seed].append(outcome)
+    return list(same.values())
+
+
+def _usual_ks(most: int) -> list[int]:
+    return sorted({2**power for power in range(most.bit_length())} | {most}) if most else []
+
+
+def _pass(k: int, same: list[_Outcome]) -> float:
+    return estimates.pass_at(k, [o.solved for o in same])
+
+
+def _majority(k: int, same: list[_Outcome]) -> float:
+    return estimates.majority_at(k, [o.solved for o in same], [o.answer for o in same])
+
+
+def _at(
+    ks: Sequence[int],
+    attempts: list[list[list[_Outcome]]],
+    estimate: Callable[[int, list[_Outcome]], float],
+) -> dict[str, dict[str, Any]]:
+    """For each k, the mean over those tasks that have k scored rollouts, and their number."""
+    results = {}
+    for k in ks:
+        values = ([estimate(k, same) for same in task if len(same) >= k] for task in attempts)
+        means = [fmean(each) for each in values if each]
+        results[str(k)] = {"value": fmean(means) if means else None, "tasks": len(means)}
+    return results
+
+
+def _own_metrics(env: str, split: str, tally: _Tally) -> dict[str, Any]:
+    if entry_point := installed().get(env):
+        rewards = {t: [o.rewards if o else None for o in each] for t, each in tally.tasks.items()}
+        # A user's file may have the name of an installed environment, and other reward keys.
+        with contextlib.suppress(ImportError, KeyError):
+            return dict(entry_point.load().summarize(split, rewards))
+    return {}

@@ -1,5 +1,115 @@
 """`gym export`."""
 
+import enum
+import itertools
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
 
-def export() -> None:
-    raise NotImplementedError
+import typer
+
+from forkgym.errors import BadRequest
+from forkgym.runs.export.files import check_not_a_source, write_lines
+from forkgym.runs.export.parquet import write_parquet
+from forkgym.runs.export.rows import Rows
+from forkgym.runs.export.shards import INDEX, write_shards
+from forkgym.runs.saved import SavedGroups
+from forkgym_servers.cli.flags import with_settings
+from forkgym_servers.cli.sources import Sources, finite, list_runs, mention_gaps
+from forkgym_servers.cli.terminal import messages
+from forkgym_servers.settings import Settings
+
+SHARD_SIZE = 256
+
+
+class Format(enum.StrEnum):
+    JSONL = "jsonl"
+    PARQUET = "parquet"
+    WEBDATASET = "webdataset"
+    SFT = "sft"
+    GROUPS = "groups"
+
+
+@with_settings(Service=["state_dir"])
+def export(
+    sources: Sources = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The file, or the folder for shards.")
+    ] = None,
+    form: Annotated[
+        Format | None,
+        typer.Option("--format", case_sensitive=False, help="Default: by the ending of --out."),
+    ] = None,
+    min_reward: Annotated[
+        float | None,
+        typer.Option(
+            callback=finite, help="Only rollouts with this reward or more. For sft: solved ones."
+        ),
+    ] = None,
+    keep_failed: Annotated[
+        bool, typer.Option("--keep-failed", help="Also write the rollouts that failed.")
+    ] = False,
+    shard_size: Annotated[
+        int | None, typer.Option(min=1, help="Groups in a shard.", show_default=str(SHARD_SIZE))
+    ] = None,
+    *,
+    settings: Settings,
+) -> None:
+    """Write rollouts as JSONL, Parquet, WebDataset shards, or conversations for fine-tuning."""
+    if not sources:
+        if out:
+            raise BadRequest("Name a file or run to export. `gym report` lists the stored runs.")
+        list_runs(settings.state_dir)
+        return
+    if out is None:
+        raise BadRequest("Say where to write, as in --out rollouts.parquet.")
+    form = _format(form, out)
+    if keep_failed and (form is Format.SFT or min_reward is not None):
+        raise BadRequest("A failed rollout has no reward to filter by. Leave out --keep-failed.")
+    if form is Format.GROUPS and min_reward is not None:
+        raise BadRequest("--format groups writes whole groups. Leave out --min-reward.")
+    if shard_size and form is not Format.WEBDATASET:
+        raise BadRequest("--shard-size is for --format webdataset. Leave it out.")
+    groups = SavedGroups(sources, settings.state_dir)
+    check_not_a_source(out, groups.files)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Delete the draft.
+    if form is Format.GROUPS:
+        write_lines(groups, out)
+        messages.print(f"The groups are in {out}.")
+    else:
+        rows = Rows(form is Format.SFT, min_reward, keep_failed)
+        if form is Format.WEBDATASET:
+            write_shards(rows.by_group(groups), out, shard_size or SHARD_SIZE)
+            out /= INDEX
+        else:
+            as_parquet = form is Format.PARQUET or out.suffix.lower() == ".parquet"
+            write = write_parquet if as_parquet else write_lines
+            write(itertools.chain.from_iterable(rows.by_group(groups)), out)
+        _mention(rows, out)
+    mention_gaps(groups)
+
+
+def _format(asked: Format | None, out: Path) -> Format:
+    ending = out.suffix.lower()
+    implied = {".jsonl": Format.JSONL, ".parquet": Format.PARQUET}.get(ending)
+    if not (form := asked or implied):
+        raise BadRequest(
+            f"The name {out} does not tell the format. Give --format {'|'.join(Format)}."
+        )
+    fits = implied in (None, form) or form is Format.SFT or (form, ending) == ("groups", ".jsonl")
+    if not fits or ending in (".gz", ".zst", ".tar", ".csv"):
+        what = "a folder" if form is Format.WEBDATASET else f"no {ending} file"
+        raise BadRequest(f"--format {form} writes {what}. Give --out another ending.")
+    return form
+
+
+def _mention(rows: Rows, out: Path) -> None:
+    left_out = f" Left out: {rows.omissions()}." if rows.left_out else ""
+    messages.print(f"Wrote {rows.written} rollouts to {out}.{left_out}")
+    if rows.lack_tools:
+        messages.print(
+            f"{rows.lack_tools} of them call tools whose schemas were not recorded. Give your "
+            "trainer the environment's `tools`, from GET /v1/envs.",
+            style="yellow",
+        )

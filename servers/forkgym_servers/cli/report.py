@@ -1,54 +1,155 @@
 """`gym report`."""
 
 import json
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 from rich.table import Table
 
 from forkgym.errors import BadRequest
+from forkgym.runs.comparison import compare
 from forkgym.runs.report import Report
+from forkgym.runs.saved import SavedGroups
+from forkgym_servers.cli.flags import with_settings
+from forkgym_servers.cli.sources import Sources, finite, list_runs, mention_repeats
 from forkgym_servers.cli.terminal import results
+from forkgym_servers.settings import Settings
+
+SHOWN_TASKS = 5
+LABELS = {"sampled_tokens": "reply tokens", "context_tokens": "context tokens"}
+
+Row = tuple[str, Any]
 
 
+@with_settings(Service=["state_dir"])
 def report(
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="What `gym rollout --out` wrote.")
-    ],
+    sources: Sources = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE", help="Compare with this earlier run, task by task."),
+    ] = None,
+    min_reward: Annotated[
+        float | None,
+        typer.Option(
+            callback=finite,
+            help="The reward that counts as solved. Default: a reward/success of 1.",
+        ),
+    ] = None,
+    ks: Annotated[
+        list[int] | None,
+        typer.Option("--k", min=1, help="A k for pass@k and majority@k. Repeat for several."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    *,
+    settings: Settings,
 ) -> None:
-    """Summarise rollouts: rewards, stop reasons, failures, and the environment's own metrics."""
-    tally = Report()
-    for file in files:
-        tally.add_file(file)
-    if not (summaries := tally.summaries()):
-        raise BadRequest(f"There are no groups in {', '.join(map(str, files))}.")
+    """Summarise rollouts: reward, pass@k, stop reasons, failures, lengths and timings."""
+    if not sources:
+        if baseline:
+            raise BadRequest("Name the run to compare too: gym report NEW --baseline OLD.")
+        list_runs(settings.state_dir, as_json)
+        return
+    groups = SavedGroups(sources, settings.state_dir)
+    earlier = SavedGroups(baseline, settings.state_dir) if baseline else None
+    tally = _filled(Report(min_reward, ks or ()), groups)
+    found: dict[str, Any] = {"summaries": tally.summaries(), "notes": groups.notes}
+    if earlier:
+        found["comparisons"] = compare(_filled(Report(), earlier), tally)
+        found["notes"] += [f"Baseline: {note}" for note in earlier.notes]
     if as_json:
-        print(json.dumps({"summaries": summaries}, indent=2))
-    else:
-        show(summaries)
+        print(json.dumps(found, indent=2))
+        return
+    show(found["summaries"])
+    for comparison in found.get("comparisons", ()):
+        results.print()
+        heading = f"split {comparison['split']}, against the baseline"
+        _print(comparison["env"], heading, _comparison_rows(comparison))
+    for note in found["notes"]:
+        results.print(note, style="yellow", soft_wrap=True)
+
+
+def _filled(tally: Report, groups: SavedGroups) -> Report:
+    for group in groups:
+        tally.add(group)
+    mention_repeats(groups)
+    return tally
 
 
 def show(summaries: list[dict[str, Any]]) -> None:
     for summary in summaries:
-        rows = [
-            *((key, summary[key]) for key in ("tasks", "rollouts", "failed")),
-            ("mean reward", summary["reward"]),
-            *summary["rewards"].items(),
-            ("mean turns", summary["turns"]),
-            ("sampled tokens", summary["sampled_tokens"]),
-            ("stop reasons", _counts(summary["stop_reasons"])),
-            ("sandbox incidents", _counts(summary["incidents"]) or None),
-            *((f"failed {count} times", cause) for cause, count in summary["failures"].items()),
-            *summary["metrics"].items(),
-        ]
-        table = Table(summary["env"], f"split {summary['split']}", box=None, pad_edge=False)
-        for name, value in rows:
-            if value is not None:
-                table.add_row(name, f"{value:.3f}" if isinstance(value, float) else str(value))
-        results.print(table)
+        _print(summary["env"], f"split {summary['split']}", _summary_rows(summary))
 
 
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {count}" for name, count in counts.items())
+def _summary_rows(summary: dict[str, Any]) -> Iterator[Row]:
+    yield from ((key, summary[key]) for key in ("tasks", "rollouts", "failed"))
+    if summary["reward"] is not None:
+        yield "mean reward", _estimate(summary["reward"], summary["reward_interval"])
+    yield from summary["rewards"].items()
+    for name in ("pass", "majority"):
+        for k, at in summary[f"{name}_at"].items():
+            if at["value"] is None:
+                yield f"{name}@{k}", f"no group has {k} scored rollouts"
+            else:
+                only = f"  (of the {at['tasks']} tasks with enough scored rollouts)"
+                yield f"{name}@{k}", f"{at['value']:.3f}{only * (at['tasks'] < summary['tasks'])}"
+    for key in ("always_solved", "never_solved", "never_scored"):
+        yield key.replace("_", " "), _some(summary[key])
+    if flat := summary["groups_without_variance"]:
+        yield "no variance", f"{flat} of {summary['groups']} groups"
+    yield "sampled tokens", summary["sampled_tokens"]
+    for name, spread in summary["lengths"].items():
+        yield LABELS.get(name, name), _spread(spread, "{:.0f}", mean="{:.1f}")
+    for name, spread in summary["timings"].items():
+        yield "env time" if name == "environment" else f"{name} time", _spread(spread, "{:.2f} s")
+    yield "stop reasons", _counts(summary["stop_reasons"])
+    yield "sandbox incidents", _counts(summary["incidents"])
+    yield "failure kinds", _counts(summary["failure_kinds"])
+    yield from ((f"failed {count} times", cause) for cause, count in summary["failures"].items())
+    yield from summary["metrics"].items()
+
+
+def _comparison_rows(found: dict[str, Any]) -> Iterator[Row]:
+    yield "shared tasks", found["tasks"]
+    yield "mean reward", f"{found['baseline']:.3f} -> {found['reward']:.3f}"
+    yield "change", _estimate(found["change"], found["change_interval"], "+.3f")
+    counts = _counts({key: found[key] for key in ("better", "worse", "same")})
+    yield "tasks", f"{counts}  (sign test: p = {found['sign_test_p']:.2g})"
+    yield "only in baseline", _some(found["only_in_baseline"])
+    yield "not in baseline", _some(found["not_in_baseline"])
+    for name, tasks in (("worse", found["by_task"]), ("better", found["by_task"][::-1])):
+        for task in tasks[: min(found[name], SHOWN_TASKS)]:
+            yield name, f"{task['baseline']:.3f} -> {task['reward']:.3f}  {task['task_id']}"
+
+
+def _print(env: str, heading: str, rows: Iterable[Row]) -> None:
+    table = Table(_printable(env), _printable(heading), box=None, pad_edge=False)
+    table.columns[1].overflow = "fold"
+    for name, value in rows:
+        if value is not None:
+            text = f"{value:.3f}" if isinstance(value, float) else str(value)
+            table.add_row(_printable(name), _printable(text))
+    results.print(table)
+
+
+def _printable(text: str) -> str:
+    """A failure's message may quote a model, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
+
+
+def _estimate(value: float, interval: Sequence[float] | None, form: str = ".3f") -> str:
+    ends = f"  (95% interval {interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
+    return f"{value:{form}}{ends}"
+
+
+def _spread(spread: dict[str, float], form: str, **special: str) -> str:
+    return ", ".join(f"{key} {special.get(key, form).format(n)}" for key, n in spread.items())
+
+
+def _some(tasks: Sequence[str]) -> str | None:
+    more = ", ..." * (len(tasks) > SHOWN_TASKS)
+    return f"{len(tasks)}  ({', '.join(tasks[:SHOWN_TASKS])}{more})" if tasks else None
+
+
+def _counts(counts: dict[str, int]) -> str | None:
+    return ", ".join(f"{name} {count}" for name, count in counts.items()) or None

@@ -1,0 +1,52 @@
+"""Two runs, compared on the tasks that both have scored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from forkgym.errors import BadRequest
+from forkgym.runs import estimates
+from forkgym.runs.report import Report
+
+
+def compare(baseline: Report, report: Report) -> list[dict[str, Any]]:
+    """One comparison for each environment and split that the two share."""
+    before, after = baseline.task_rewards(), report.task_rewards()
+    shared = [key for key, tasks in after.items() if tasks.keys() & before.get(key, {}).keys()]
+    if not shared:
+        had, has = (", ".join(" ".join(key) for key in side) for side in (before, after))
+        raise BadRequest(
+            f"The baseline ({had}) and this run ({has}) share no scored task. Compare runs of the "
+            "same environment, split and tasks."
+        )
+    return [{"env": key[0], "split": key[1], **_paired(before[key], after[key])} for key in shared]
+
+
+def _paired(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, Any]:
+    tasks = sorted(before.keys() & after.keys())
+    change = {  # Means of the same rewards may differ in their last bit.
+        task: 0.0 if math.isclose(after[task], before[task]) else after[task] - before[task]
+        for task in tasks
+    }
+    rows = [
+        {"task_id": task, "baseline": before[task], "reward": after[task], "change": change[task]}
+        for task in sorted(tasks, key=change.__getitem__)
+    ]
+    better, worse = sum(c > 0 for c in change.values()), sum(c < 0 for c in change.values())
+    return {
+        "tasks": len(tasks),
+        "baseline": fmean(before[task] for task in tasks),
+        "reward": fmean(after[task] for task in tasks),
+        "change": fmean(change.values()),
+        "change_interval": estimates.mean_interval(list(change.values())),
+        "better": better,
+        "worse": worse,
+        "same": len(tasks) - better - worse,
+        "sign_test_p": estimates.sign_test(better, worse),
+        "only_in_baseline": sorted(before.keys() - after.keys()),
+        "not_in_baseline": sorted(after.keys() - before.keys()),
+        "by_task": rows,
+    }

@@ -1,0 +1,136 @@
+"""The statistics of a report. The unit is the task: its rollouts are not independent."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from statistics import NormalDist, fmean, stdev
+from typing import Any
+
+CONFIDENCE = 0.95
+MAX_SUBSETS = 1000
+
+Interval = list[float] | None
+
+
+def mean_interval(values: Sequence[float]) -> Interval:
+    """Student's interval. Values that are all alike say nothing of the spread, so they get none."""
+    if len(set(values)) < 2:
+        return None
+    mean, half = fmean(values), t_quantile(len(values) - 1) * stdev(values) / len(values) ** 0.5
+    return [mean - half, mean + half]
+
+
+def share_interval(shares: Sequence[float], trials: int) -> Interval:
+    """Wilson's interval for the mean of each task's share of ones, over `trials` in all.
+
+    Its sample size is the number of independent trials that would be as precise: that of the
+    tasks if each task's rollouts agree, and `trials` at most.
+
+    >>> [round(end, 2) for end in share_interval([1.0] * 30, trials=240)]
+    [0.88, 1.0]
+    """
+    if (tasks := len(shares)) < 2:
+        return None
+    share, variance = fmean(shares), stdev(shares) ** 2 / tasks
+    size = min(max(share * (1 - share) / variance, tasks), trials) if variance else tasks
+    pull = t_quantile(tasks - 1) ** 2 / size
+    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = ((share + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1))
+    return [max(0.0, min(low, share)), min(1.0, max(high, share))]
+
+
+def t_quantile(freedom: int) -> float:
+    """How many standard errors each side of a mean give `CONFIDENCE`.
+
+    >>> [round(t_quantile(freedom), 3) for freedom in (1, 2, 5, 30, 1000)]
+    [12.706, 4.303, 2.571, 2.042, 1.962]
+    """
+    if freedom > 500:  # Fisher's expansion, good to eight digits here.
+        z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+        return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    low, high = 0.0, math.pi / 2
+    for _ in range(50):
+        angle = (low + high) / 2
+        low, high = (angle, high) if _t_mass(angle, freedom) < CONFIDENCE else (low, angle)
+    return math.sqrt(freedom) * math.tan(low)
+
+
+def _t_mass(angle: float, freedom: int) -> float:
+    """The chance that |t| < sqrt(freedom) tan(angle), which is a finite series."""
+    odd, cosine = freedom % 2, math.cos(angle)
+    total, term = 0.0, math.sin(angle) * cosine**odd
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= cosine**2 * (power + 1) / (power + 2)
+    return (angle + total) * 2 / math.pi if odd else total
+
+
+def sign_test(better: int, worse: int) -> float:
+    """The chance of a split at least this uneven, if each task was as likely to go either way.
+
+    >>> round(sign_test(9, 1), 4), sign_test(0, 0)
+    (0.0215, 1.0)
+    """
+    count = better + worse
+    scale = math.lgamma(count + 1) - count * math.log(2)
+    tail = (
+        math.exp(scale - math.lgamma(fewer + 1) - math.lgamma(count - fewer + 1))
+        for fewer in range(min(better, worse) + 1)
+    )
+    return min(1.0, 2 * math.fsum(tail))
+
+
+def pass_at(k: int, solved: Sequence[bool]) -> float:
+    """The share of all sets of `k` of these rollouts that hold a solved one.
+
+    >>> pass_at(2, [True, False, False, False])
+    0.5
+    """
+    return 1 - math.comb(len(solved) - sum(solved), k) / math.comb(len(solved), k)
+
+
+def majority_at(k: int, solved: Sequence[bool], answers: Sequence[Hashable]) -> float:
+    """The chance that a rollout with the commonest answer among `k` is solved.
+
+    A tie is broken at random. A rollout whose answer is None has no vote, unless none has one.
+
+    >>> round(majority_at(3, [True, True, False, False], ["4", "4", "5", None]), 2)
+    0.75
+    """
+    if k == 1 or len(set(solved)) == 1:
+        return fmean(solved)
+    import numpy
+
+    codes = {answer: code for code, answer in enumerate(dict.fromkeys([None, *answers]))}
+    subsets = _subsets(len(solved), k)
+    drawn = numpy.array([codes[answer] for answer in answers])[subsets]
+    ballots = drawn + len(codes) * numpy.arange(len(subsets))[:, None]
+    votes = numpy.bincount(ballots.ravel())[ballots] * (drawn > 0)
+    winners = votes == votes.max(axis=1, keepdims=True)
+    return float(((winners & numpy.array(solved)[subsets]).sum(1) / winners.sum(1)).mean())
+
+
+@functools.lru_cache(maxsize=32)
+def _subsets(count: int, k: int) -> Any:
+    """All sets of `k` indices, or a fixed random sample of them, which is just as unbiased."""
+    import numpy
+
+    if math.comb(count, k) <= MAX_SUBSETS:
+        return numpy.array(list(itertools.combinations(range(count), k)))
+    return numpy.random.default_rng(0).random((MAX_SUBSETS, count)).argsort(axis=1)[:, :k].copy()
+
+
+def spread(values: Sequence[float]) -> dict[str, float] | None:
+    """Percentiles are by nearest rank, so each is a value that occurred.
+
+    >>> spread([1, 2, 9])
+    {'mean': 4.0, 'median': 2, 'p95': 9, 'max': 9}
+    """
+    if not (ordered := sorted(values)):
+        return None
+    ranks = {"median": 50, "p95": 95, "max": 100}
+    at = {name: ordered[math.ceil(len(ordered) * rank / 100) - 1] for name, rank in ranks.items()}
+    return {"mean": fmean(ordered), **at}

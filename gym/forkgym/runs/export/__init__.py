@@ -1,0 +1,1 @@
+"""Saved groups, written in the formats that trainers read."""

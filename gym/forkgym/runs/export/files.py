@@ -1,0 +1,61 @@
+"""Writing a file so that its name only ever holds a whole one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from forkgym.errors import BadRequest, GymError
+
+
+def line(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def write_lines(values: Iterable[Any], path: Path) -> None:
+    with replacing(path) as file:
+        file.writelines(map(line, values))
+
+
+def check_not_a_source(path: Path, sources: Iterable[Path]) -> None:
+    with explained(path):
+        if path.is_file() and any(path.samefile(source) for source in sources):
+            raise BadRequest(f"--out {path} is also a source, and would be lost. Choose another.")
+
+
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GymError(f"Cannot write {path}: {error.strerror or error}. Check --out.") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends well, and else is deleted."""
+    with explained(path):
+        if path.exists() and not path.is_file():  # A pipe or device must stay what it is.
+            with path.open("wb") as file:
+                yield file
+            return
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{secrets.token_hex(6)}.partial")
+        try:
+            with draft.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

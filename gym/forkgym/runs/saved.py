@@ -1,0 +1,214 @@
+"""Groups that were saved earlier: in a file, one a line, or as a stored run."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import gzip
+import io
+import sqlite3
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NotRequired
+
+import orjson
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12.
+
+from forkgym.errors import BadRequest, GymError, NotFound, suggest
+from forkgym.runs.archive import stored_groups, stored_runs
+from forkgym.validation import describe
+
+Saved = dict[str, Any]
+"""A group or rollout as in `forkgym.records`, but older versions wrote fewer fields, later more."""
+
+_OPEN = ConfigDict(extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True)
+_GIVE = "Give a file that `gym rollout --out` wrote, one group a line."
+
+
+@with_config(_OPEN)
+class _Sequence(TypedDict):
+    token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]]
+    loss_mask: list[Annotated[int, Field(ge=0, le=1)]]
+    logprobs: list[float]
+
+
+@with_config(_OPEN)
+class _Function(TypedDict):
+    name: str
+
+
+@with_config(_OPEN)
+class _Call(TypedDict):
+    function: _Function
+
+
+@with_config(_OPEN)
+class _Message(TypedDict):
+    role: str
+    content: NotRequired[str | list[dict[str, Any]] | None]
+    tool_calls: NotRequired[list[_Call] | None]
+
+
+@with_config(_OPEN)
+class _Rollout(TypedDict):
+    messages: list[_Message]
+    reward: float
+    rewards: dict[str, float]
+    advantage: NotRequired[float]
+    stop_reason: str
+    failure: dict[str, str] | None
+    incidents: NotRequired[dict[str, int]]
+    info: NotRequired[dict[str, Any]]
+    timings: NotRequired[dict[str, float]]
+    sequences: list[_Sequence]
+
+
+@with_config(_OPEN)
+class _Group(TypedDict):
+    group_id: NotRequired[str | None]
+    env: str
+    split: str
+    task_id: str
+    seed: NotRequired[int]
+    rollouts: list[_Rollout]
+
+
+def is_solved(rollout: Saved, min_reward: float | None = None) -> bool:
+    """By `reward/success` unless a threshold is given, since weights can move `reward` off 1."""
+    if rollout["failure"]:
+        return False
+    if min_reward is not None:
+        return bool(rollout["reward"] >= min_reward)
+    return bool(rollout["rewards"].get("reward/success", rollout["reward"]) >= 1)
+
+
+class SavedGroups:
+    """The checked groups of several sources, each once, read one at a time.
+
+    After reading, `notes` says what the sources lack, and `repeats` how many groups came twice.
+    """
+
+    def __init__(self, sources: Sequence[str], state_dir: Path) -> None:
+        self._sources, self._state_dir = sources, state_dir
+        self.files = [Path(source) for source in sources if _exists(Path(source))]
+        self.runs: dict[str, Mapping[str, Any]] = {}
+        self.notes: list[str] = []
+        self.repeats = 0
+        self._check = TypeAdapter(_Group).validate_python
+        if ids := [source for source in sources if Path(source) not in self.files]:
+            stored = {run["run_id"]: run for run in stored_runs(state_dir)}
+            if unknown := [name for name in ids if name not in stored]:
+                raise NotFound(
+                    f"Cannot read {unknown[0]}: it is neither a file nor a run in {state_dir}. "
+                    + (suggest(unknown[0], stored) if stored else "Check the path, or --state-dir.")
+                )
+            self.runs = {name: stored[name] for name in ids}
+        for run in self.runs.values():
+            self.notes += _gaps(run)
+
+    def __iter__(self) -> Iterator[Saved]:
+        count = 0
+        with contextlib.closing(sqlite3.connect("")) as seen:  # It spills to a temporary file.
+            seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, scores INTEGER) WITHOUT ROWID")
+            for source in self._sources:
+                for where, line in self._values(source):
+                    group = self._checked(line, where)
+                    if _is_new(group, where, seen):
+                        count += 1
+                        yield group
+                    else:
+                        self.repeats += 1
+        if not count:
+            empty = f"There are no groups in {', '.join(self._sources)}."
+            raise BadRequest(" ".join([empty, *self.notes]))
+
+    def _values(self, source: str) -> Iterator[tuple[str, Any]]:
+        if source in self.runs:
+            for group in stored_groups(self._state_dir, source):
+                yield f"Run {source}, seq {group['seq']},", group
+            return
+        for number, text in _lines(Path(source)):
+            where = f"{source}, line {number},"
+            try:
+                line = orjson.loads(text)
+            except orjson.JSONDecodeError:
+                fix = _GIVE if text.endswith("\n") else "If its writer was killed, delete the line."
+                raise _not_a_group(where, "It is not one complete JSON value.", fix) from None
+            if not isinstance(line, dict) or "rollouts" in line or "type" not in line:
+                yield where, line
+            elif line["type"] == "group":
+                raise _not_a_group(where, "The key 'rollouts' is required.")
+            elif line["type"] == "end":
+                self.notes += _gaps(line | {"run_id": f"in {source}"})
+
+    def _checked(self, line: Any, where: str) -> Saved:
+        try:
+            group: Saved = dict(self._check(line))
+        except ValidationError as error:
+            raise _not_a_group(where, describe(error.errors())) from None
+        for rollout in group["rollouts"]:
+            if rollout["stop_reason"] == "failed" and not rollout["failure"]:
+                rollout["failure"] = {"kind": "unknown", "message": "No cause was recorded."}
+            for sequence in rollout["sequences"]:
+                if len({len(sequence[key]) for key in _Sequence.__required_keys__}) > 1:
+                    problem = "A sequence's token_ids, loss_mask and logprobs differ in length."
+                    raise _not_a_group(where, problem)
+        return group
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError as error:
+        raise GymError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _not_a_group(where: str, problem: str, fix: str = _GIVE) -> BadRequest:
+    return BadRequest(f"{where} is not a group of rollouts. {problem} {fix}")
+
+
+def _is_new(group: Saved, where: str, seen: sqlite3.Connection) -> bool:
+    """A stream may have been read twice. But a rescored group must not pass for its original."""
+    if not (name := group.get("group_id")):
+        return True
+    outcomes = [(r["reward"], bool(r["failure"]), *r["rewards"].items()) for r in group["rollouts"]]
+    scores = hash((group["env"], group["split"], group["task_id"], *map(frozenset, outcomes)))
+    if seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (name, scores)).rowcount:
+        return True
+    if seen.execute("SELECT scores FROM seen WHERE id = ?", (name,)).fetchone() != (scores,):
+        raise BadRequest(
+            f"{where} has group {name} again, with another task or other rewards. Give only one "
+            "version of a run. To compare two, use `gym report NEW --baseline OLD`."
+        )
+    return False
+
+
+def _gaps(run: Mapping[str, Any]) -> Iterator[str]:
+    """Why these groups are not all that the run sampled, or was to sample."""
+    name = f"Run {run['run_id']}"
+    if (status := run.get("status", "done")) != "done":
+        cause = f" Its error: {run['error']}" if run.get("error") else ""
+        yield f"{name} is not complete: its status is {status}.{cause}"
+    if run.get("pruned"):
+        yield f"{name} was pruned: its groups up to seq {run['pruned']} are gone, and not included."
+    if dropped := {reason: n for reason, n in (run.get("dropped") or {}).items() if n}:
+        reasons = ", ".join(f"{reason} {count}" for reason, count in dropped.items())
+        yield f"{name} dropped groups ({reasons}), so the rest is no fair sample of its tasks."
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Numbered lines, also of a file that was gzipped, or saved by a Windows shell or editor."""
+    try:
+        with path.open("rb") as raw:
+            file: Any = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
+            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            with io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig") as text:
+                yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise BadRequest(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
+    except OSError as error:
+        raise GymError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise BadRequest(f"{path} is not UTF-8 text. {_GIVE} Save it as UTF-8.") from None
