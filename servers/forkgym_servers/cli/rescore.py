@@ -1,5 +1,131 @@
 """`gym rescore`."""
 
+from __future__ import annotations
 
-def rescore() -> None:
-    raise NotImplementedError
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forkgym.errors import BadRequest
+from forkgym.hosting.host import HostingSettings
+from forkgym.hosting.pool import EpisodePool
+from forkgym.hosting.served import ServedEnvironment
+from forkgym.runs.export.files import check_not_a_source, line, replacing
+from forkgym.runs.report import Report
+from forkgym.runs.saved import SavedGroups
+from forkgym_servers.cli.flags import with_settings
+from forkgym_servers.cli.report import show
+from forkgym_servers.cli.sources import Sources, list_runs, mention_gaps
+from forkgym_servers.cli.terminal import messages, run_until_signal
+from forkgym_servers.settings import Settings
+
+PROGRESS_SECONDS = 5
+
+
+@with_settings(Run=["advantage", "concurrency"], Environment=HostingSettings.model_fields)
+def rescore(
+    env: Annotated[
+        str | None, typer.Argument(metavar="ENV", help="A built-in name, or a .py file.")
+    ] = None,
+    sources: Sources = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write one group a line, as JSON.")
+    ] = None,
+    keep_going: Annotated[
+        bool,
+        typer.Option("--keep-going", help="Mark a rollout as failed if it cannot be replayed."),
+    ] = False,
+    new_last_observation: Annotated[
+        bool,
+        typer.Option(
+            "--new-last-observation", help="Accept a change in what follows the last action."
+        ),
+    ] = False,
+    saved_as: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The name that ENV had in the run.")
+    ] = None,
+    *,
+    settings: Settings,
+) -> None:
+    """Score saved rollouts again with today's grader, by replaying them. Needs no model."""
+    if not env or not sources:
+        if env or out:
+            raise BadRequest(
+                "Name the environment, then a file or run: gym rescore ENV SOURCE --out FILE. "
+                "`gym report` lists the stored runs."
+            )
+        list_runs(settings.state_dir)
+        return
+    groups, report = SavedGroups(sources, settings.state_dir), Report()
+    if out:
+        check_not_a_source(out, groups.files)
+    choices = {"keep_going": keep_going, "new_last_observation": new_last_observation}
+    if "advantage" in settings.model_fields_set:
+        choices["advantage"] = settings.advantage
+    if signal := run_until_signal(_rescore(env, saved_as, groups, out, settings, report, choices)):
+        raise typer.Exit(128 + signal)
+    show(report.summaries())
+    mention_gaps(groups)
+    messages.print(f"The groups are in {out}." if out else "Pass --out FILE to keep them.")
+
+
+async def _rescore(
+    spec: str,
+    saved_as: str | None,
+    groups: SavedGroups,
+    out: Path | None,
+    settings: Settings,
+    report: Report,
+    choices: dict[str, Any],
+) -> None:
+    from forkgym.runs.rescore import Rescorer
+    from forkgym_servers.service import load_environments
+
+    (env,) = load_environments([spec], settings).values()
+    rest = iter(groups)
+    first = next(rest)
+    saved_as = saved_as or env.name
+    with replacing(out) if out else contextlib.nullcontext() as file:
+        async with _hosted(env, first["split"] if first["env"] == saved_as else None):
+            rescorer = Rescorer(
+                env=env,
+                pool=EpisodePool(settings),
+                saved_as=saved_as,
+                concurrency=settings.concurrency,
+                runs=groups.runs,
+                **choices,
+            )
+            last_said = time.monotonic()
+            async with contextlib.aclosing(rescorer.rescored(itertools.chain([first], rest))) as new:
+                async for group in new:
+                    if file:
+                        file.write(line(group))
+                    report.add(group)
+                    if time.monotonic() - last_said > PROGRESS_SECONDS:
+                        messages.print(f"{rescorer.counts.total()} rollouts so far.")
+                        last_said = time.monotonic()
+    counts = ", ".join(f"{count} {what}" for what, count in sorted(rescorer.counts.items()))
+    messages.print(f"Rollouts: {counts}.")
+
+
+@contextlib.asynccontextmanager
+async def _hosted(env: ServedEnvironment, split: str | None) -> AsyncIterator[None]:
+    """No whole service, which would take the state folder from one that is running."""
+
+    async def keep_tidy() -> None:
+        while True:
+            await asyncio.sleep(1)
+            with contextlib.suppress(OSError):
+                await env.host.tidy()
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(env.stop)
+        await env.start(split)
+        stack.callback(asyncio.create_task(keep_tidy()).cancel)
+        yield

@@ -1,0 +1,94 @@
+"""Playing a saved rollout's actions again, and checking that the same things happen."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from forkgym.environment import Message
+from forkgym.episode import Episode, State, action_from
+from forkgym.errors import GymError
+from forkgym.policy.tokenizer import CUT_MARKER
+from forkgym.runs.saved import Saved
+
+CUT = re.compile(re.escape(CUT_MARKER).replace(re.escape("{}"), r"(\d{1,15})"))
+OWN_ENDINGS = ("done", "truncated")
+
+
+class Diverged(GymError):
+    """The environment is not the one that the policy played in, so a score would mean nothing."""
+
+    code = "replay_diverged"
+
+
+async def replay(
+    episode: Episode, rollout: Saved, *, new_last_observation: bool = False
+) -> tuple[State, list[Message]]:
+    """The final state, which is scored or has failed, and the rollout's messages."""
+    messages, state = rollout["messages"], episode.state
+    at = len(state.observation)  # An opening may hold the assistant's messages, as examples.
+    end = _next_action(messages, at)
+    if not state.failure:
+        _check(messages[:end], state.observation, "The first observation")
+    while end < len(messages) and not state.failure:
+        if state.done:
+            raise Diverged(f"The episode now ends after turn {state.turn}, and it went on before.")
+        at, end = end + 1, _next_action(messages, end + 1)
+        if at == len(messages) and rollout["stop_reason"] == "timeout":
+            break  # This step was cut off and undone, so it earned nothing.
+        state = await episode.step(action_from(messages[at - 1]))
+        if state.failure:
+            break
+        try:
+            _check(messages[at:end], state.observation, f"The observation after turn {state.turn}")
+        except Diverged as error:
+            if end < len(messages):
+                raise
+            if not new_last_observation:
+                raise Diverged(
+                    f"{error} The policy never acted on it, so if the new grader words it "
+                    "differently, pass --new-last-observation."
+                ) from None
+            messages = [*messages[:at], *state.observation]
+            end = len(messages)
+    before = rollout["stop_reason"] if rollout["stop_reason"] in OWN_ENDINGS else None
+    if not state.failure and state.stop_reason != before:
+        raise Diverged(
+            f"After turn {state.turn} the episode is now {state.stop_reason or 'not over'}, "
+            f"and it was {before or 'not over'}."
+        )
+    return await episode.close(), messages
+
+
+def _next_action(messages: Sequence[Message], start: int) -> int:
+    actions = (at for at in range(start, len(messages)) if messages[at]["role"] == "assistant")
+    return next(actions, len(messages))
+
+
+def _check(saved: Sequence[Message], fresh: Sequence[Message], what: str) -> None:
+    if (old := [m["role"] for m in saved]) != (new := [m["role"] for m in fresh]):
+        raise Diverged(f"{what} now has messages from {new}, and had them from {old}.")
+    for before, now in zip(saved, fresh, strict=True):
+        was, text = _text(before), _text(now)
+        if was != text and not _is_cut_from(was, text):
+            start = max(0, len(os.path.commonprefix([was, text])) - 20)
+            shown = (f"{'...' * bool(start)}{each[start : start + 80]!r}" for each in (text, was))
+            raise Diverged("{} is now {}, and was {}.".format(what, *shown))
+
+
+def _text(message: Message) -> str:
+    """Parts are joined as for a model, which saw them so if its observations were bounded."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(str(part.get("text", part.get("image_url"))) for part in content)
+
+
+def _is_cut_from(saved: str, whole: str) -> bool:
+    """Whether `max_observation_tokens` could have made `saved` of `whole`."""
+    for cut in CUT.finditer(saved):
+        head, tail = saved[: cut.start()], saved[cut.end() :]
+        if whole.startswith(head) and whole[len(head) + int(cut[1]) :] == tail:
+            return len(whole) == len(head) + int(cut[1]) + len(tail)
+    return False
