@@ -1,9 +1,11 @@
 """`gym export`."""
 
+import contextlib
 import enum
 import itertools
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -73,21 +75,29 @@ def export(
         raise BadRequest("--shard-size is for --format webdataset. Leave it out.")
     groups = SavedGroups(sources, settings.state_dir)
     check_not_a_source(out, groups.files)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Delete the draft.
-    if form is Format.GROUPS:
-        write_lines(groups, out)
-        messages.print(f"The groups are in {out}.")
-    else:
-        rows = Rows(form is Format.SFT, min_reward, keep_failed)
-        if form is Format.WEBDATASET:
+    rows = Rows(form is Format.SFT, min_reward, keep_failed)
+    with _tidy_when_terminated():
+        if form is Format.GROUPS:
+            write_lines(groups, out)
+        elif form is Format.WEBDATASET:
             write_shards(rows.by_group(groups), out, shard_size or SHARD_SIZE)
             out /= INDEX
         else:
             as_parquet = form is Format.PARQUET or out.suffix.lower() == ".parquet"
             write = write_parquet if as_parquet else write_lines
             write(itertools.chain.from_iterable(rows.by_group(groups)), out)
-        _mention(rows, out)
+    _mention(rows, out)
     mention_gaps(groups)
+
+
+@contextlib.contextmanager
+def _tidy_when_terminated() -> Iterator[None]:
+    """A scheduler's SIGTERM should not leave a draft of many gigabytes behind."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _format(asked: Format | None, out: Path) -> Format:
@@ -106,7 +116,8 @@ def _format(asked: Format | None, out: Path) -> Format:
 
 def _mention(rows: Rows, out: Path) -> None:
     left_out = f" Left out: {rows.omissions()}." if rows.left_out else ""
-    messages.print(f"Wrote {rows.written} rollouts to {out}.{left_out}")
+    what = f"{rows.written} rollouts" if rows.written else "the groups"
+    messages.print(f"Wrote {what} to {out}.{left_out}")
     if rows.lack_tools:
         messages.print(
             f"{rows.lack_tools} of them call tools whose schemas were not recorded. Give your "
