@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from tests.service.conftest import ScriptedModel
 from typer.testing import CliRunner
 
 from forkgym.client import AsyncClient
@@ -13,7 +14,6 @@ from forkgym_servers.cli.app import app
 from forkgym_servers.server import serving
 from forkgym_servers.service import Service
 from forkgym_servers.settings import Settings
-from tests.service.conftest import ScriptedModel
 
 
 class Gym:

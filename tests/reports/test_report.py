@@ -111,7 +111,9 @@ def test_a_stored_run_is_listed_and_reads_as_its_file_does(gym, sample):
         assert re.search(rf"{run_id} +counter +done +3 +6 +0", gym(command).stdout)
     found = gym.summary(run_id)
     assert found == gym.summary(save(groups)) == gym.summary(run_id, "groups.jsonl")
-    assert found["lengths"]["turns"] == pytest.approx({"mean": 4 / 3, "median": 1, "p95": 2, "max": 2})
+    assert found["lengths"]["turns"] == pytest.approx(
+        {"mean": 4 / 3, "median": 1, "p95": 2, "max": 2}
+    )
     assert found["lengths"]["sampled_tokens"]["max"] == 4
     assert f"Did you mean '{run_id}'" in gym.refusal("report", run_id[:-1])
 

@@ -1,6 +1,5 @@
 """`gym rescore`, on real runs of a scripted model."""
 
-import json
 from pathlib import Path
 from statistics import fmean
 
@@ -29,8 +28,8 @@ def members(groups):
 
 
 def command(*flags, source="groups.jsonl", **options):
-    Path("gym.yaml").write_text(json.dumps({"envs": {"summing": {"options": options}}}))
-    return ("rescore", SUMMING, source, "--config", "gym.yaml", "--out", "new.jsonl", *flags)
+    assignments = [f"--option={name}={value}" for name, value in options.items()]
+    return ("rescore", SUMMING, source, "--out", "new.jsonl", *assignments, *flags)
 
 
 @pytest.fixture
@@ -150,3 +149,19 @@ def test_a_sandboxed_episode_is_replayed_and_graded_apart(gym, sample, tmp_path)
     done = run_gym("rescore", PROBES["graded"], "groups.jsonl", "--out", "new.jsonl", cwd=tmp_path)
     assert "1 changed" in done.stderr
     assert read_groups("new.jsonl") == [played]
+
+
+def test_corrected_answers_come_with_data(gym, groups):
+    Path("train.csv").write_text("id,question,answer\na,x,3\nb,y,3\nc,z,3\n")
+    gym(*command("--data", "train.csv"))
+    found = [rollout["reward"] for rollout in members(read_groups("new.jsonl"))]
+    assert any(found)
+    assert found == [total(rollout) == 3 for rollout in members(groups)]
+
+
+def test_advantages_never_change_their_kind_unasked(gym, groups):
+    gym(*command("--advantage", "leave_one_out"))
+    save(others := read_groups("new.jsonl"))
+    expected = [rollout["advantage"] * 6 / 5 for rollout in members(groups)]
+    assert [rollout["advantage"] for rollout in members(others)] == pytest.approx(expected)
+    assert "--advantage" in gym.refusal(*command())

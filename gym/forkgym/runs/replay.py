@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from forkgym.environment import Message
 from forkgym.episode import Episode, State, action_from
@@ -72,7 +72,8 @@ def _check(saved: Sequence[Message], fresh: Sequence[Message], what: str) -> Non
     for before, now in zip(saved, fresh, strict=True):
         was, text = _text(before), _text(now)
         if was != text and not _is_cut_from(was, text):
-            start = max(0, len(os.path.commonprefix([was, text])) - 20)
+            pairs = enumerate(zip_longest(was, text))
+            start = max(0, next(at for at, (a, b) in pairs if a != b) - 20)
             shown = (f"{'...' * bool(start)}{each[start : start + 80]!r}" for each in (text, was))
             raise Diverged("{} is now {}, and was {}.".format(what, *shown))
 

@@ -15,7 +15,7 @@ from forkgym.hosting.pool import EpisodePool
 from forkgym.hosting.served import ServedEnvironment
 from forkgym.runs.replay import Diverged, replay
 from forkgym.runs.saved import Saved
-from forkgym.sampling.advantages import advantages
+from forkgym.sampling.advantages import Kind, advantages
 
 RETRY_DELAYS = (0.2, 1.0)
 
@@ -31,7 +31,7 @@ class Rescorer:
     pool: EpisodePool
     saved_as: str
     concurrency: int
-    advantage: Any = None
+    advantage: Kind | None = None
     runs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     keep_going: bool = False
     new_last_observation: bool = False
@@ -85,10 +85,11 @@ class Rescorer:
             rollout["advantage"] = advantage
         return group | {"rollouts": rollouts}
 
-    def _kind_of(self, group: Saved) -> Any:
+    def _kind_of(self, group: Saved) -> Kind:
         """A file does not name its kind, and another kind would silently scale the gradients."""
         settings = self.runs.get(str(group.get("run_id")), {}).get("settings", {})
-        kind, rollouts = settings.get("advantage", "centered"), group["rollouts"]
+        kind: Kind = settings.get("advantage", "centered")
+        rollouts = group["rollouts"]
         for rollout, expected in zip(rollouts, advantages(_rewards(rollouts), kind), strict=True):
             if not math.isclose(rollout.get("advantage", expected), expected, abs_tol=1e-6):
                 raise BadRequest(

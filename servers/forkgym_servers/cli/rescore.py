@@ -102,7 +102,9 @@ async def _rescore(
                 **choices,
             )
             last_said = time.monotonic()
-            async with contextlib.aclosing(rescorer.rescored(itertools.chain([first], rest))) as new:
+            async with contextlib.aclosing(
+                rescorer.rescored(itertools.chain([first], rest))
+            ) as new:
                 async for group in new:
                     if file:
                         file.write(line(group))
