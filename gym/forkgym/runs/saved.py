@@ -105,8 +105,6 @@ class SavedGroups:
                     + (suggest(unknown[0], stored) if stored else "Check the path, or --state-dir.")
                 )
             self.runs = {name: stored[name] for name in ids}
-        for run in self.runs.values():
-            self.notes += _gaps(run)
 
     def __iter__(self) -> Iterator[Saved]:
         count = 0
@@ -126,8 +124,12 @@ class SavedGroups:
 
     def _values(self, source: str) -> Iterator[tuple[str, Any]]:
         if source in self.runs:
-            for group in stored_groups(self._state_dir, source):
+            run = dict(self.runs[source])
+            for count, group in enumerate(stored_groups(self._state_dir, source)):
+                if not count:  # A service may have pruned more since we read the status.
+                    run["pruned"] = max(run.get("pruned", 0), group["seq"] - 1)
                 yield f"Run {source}, seq {group['seq']},", group
+            self.notes += _gaps(run)
             return
         for number, text in _lines(Path(source)):
             where = f"{source}, line {number},"

@@ -43,9 +43,10 @@ def list_runs(state_dir: Path, as_json: bool = False) -> None:
     table = Table("run", "env", "status", *RUN_COLUMNS, box=None, pad_edge=False)
     table.columns[0].no_wrap = True
     for run in runs:
-        env = run["settings"].get("env") or "several"
+        parts = run["settings"].get("mix") or [run["settings"]]
+        env = ", ".join(dict.fromkeys(part["env"] for part in parts))
         counts = (str(dict(run)[key]) for key in RUN_COLUMNS.values())
-        table.add_row(run["run_id"], str(env), run["status"], *counts)
+        table.add_row(run["run_id"], env, run["status"], *counts)
     results.print(table)
 
 
