@@ -154,6 +154,8 @@ UNEVEN = {"token_ids": [1, 2], "loss_mask": [1], "logprobs": [0, 0]}
     ("text", "said"),
     [
         ('{"env": "toy", "spl', "writer was killed"),
+        ('{"reward": NaN}\n', "NaN"),
+        (json.dumps(group("a", [rollout(1, messages=[{"role": "Assistant"}])])), "0.role"),
         ("[]\n", "valid dictionary"),
         ('{"type": "group"}\n', "'rollouts' is required"),
         (json.dumps(group("a", [rollout(1) | {"reward": "NaN"}])), "finite number"),

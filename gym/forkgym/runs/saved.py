@@ -10,69 +10,20 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NotRequired
+from typing import Any
 
 import orjson
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
-from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12.
+from pydantic import TypeAdapter, ValidationError
 
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
 from forkgym.runs.archive import stored_groups, stored_runs
+from forkgym.runs.saved_schema import GroupSchema
 from forkgym.validation import describe
 
 Saved = dict[str, Any]
 """A group or rollout as in `forkgym.records`, but older versions wrote fewer fields, later more."""
 
-_OPEN = ConfigDict(extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True)
 _GIVE = "Give a file that `gym rollout --out` wrote, one group a line."
-
-
-@with_config(_OPEN)
-class _Sequence(TypedDict):
-    token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]]
-    loss_mask: list[Annotated[int, Field(ge=0, le=1)]]
-    logprobs: list[float]
-
-
-@with_config(_OPEN)
-class _Function(TypedDict):
-    name: str
-
-
-@with_config(_OPEN)
-class _Call(TypedDict):
-    function: _Function
-
-
-@with_config(_OPEN)
-class _Message(TypedDict):
-    role: str
-    content: NotRequired[str | list[dict[str, Any]] | None]
-    tool_calls: NotRequired[list[_Call] | None]
-
-
-@with_config(_OPEN)
-class _Rollout(TypedDict):
-    messages: list[_Message]
-    reward: float
-    rewards: dict[str, float]
-    advantage: NotRequired[float]
-    stop_reason: str
-    failure: dict[str, str] | None
-    incidents: NotRequired[dict[str, int]]
-    info: NotRequired[dict[str, Any]]
-    timings: NotRequired[dict[str, float]]
-    sequences: list[_Sequence]
-
-
-@with_config(_OPEN)
-class _Group(TypedDict):
-    group_id: NotRequired[str | None]
-    env: str
-    split: str
-    task_id: str
-    seed: NotRequired[int]
-    rollouts: list[_Rollout]
 
 
 def is_solved(rollout: Saved, min_reward: float | None = None) -> bool:
@@ -96,7 +47,7 @@ class SavedGroups:
         self.runs: dict[str, Mapping[str, Any]] = {}
         self.notes: list[str] = []
         self.repeats = 0
-        self._check = TypeAdapter(_Group).validate_python
+        self._check = TypeAdapter(GroupSchema).validate_python
         if ids := [source for source in sources if Path(source) not in self.files]:
             stored = {run["run_id"]: run for run in stored_runs(state_dir)}
             if unknown := [name for name in ids if name not in stored]:
@@ -135,9 +86,11 @@ class SavedGroups:
             where = f"{source}, line {number},"
             try:
                 line = orjson.loads(text)
-            except orjson.JSONDecodeError:
+            except orjson.JSONDecodeError as error:
+                near = text[max(0, error.pos - 15) : error.pos + 15].strip()
+                problem = f"It is not one complete JSON value, near {near!r}."
                 fix = _GIVE if text.endswith("\n") else "If its writer was killed, delete the line."
-                raise _not_a_group(where, "It is not one complete JSON value.", fix) from None
+                raise _not_a_group(where, problem, fix) from None
             if not isinstance(line, dict) or "rollouts" in line or "type" not in line:
                 yield where, line
             elif line["type"] == "group":
@@ -154,7 +107,7 @@ class SavedGroups:
             if rollout["stop_reason"] == "failed" and not rollout["failure"]:
                 rollout["failure"] = {"kind": "unknown", "message": "No cause was recorded."}
             for sequence in rollout["sequences"]:
-                if len({len(sequence[key]) for key in _Sequence.__required_keys__}) > 1:
+                if len({len(sequence[key]) for key in ("token_ids", "loss_mask", "logprobs")}) > 1:
                     problem = "A sequence's token_ids, loss_mask and logprobs differ in length."
                     raise _not_a_group(where, problem)
         return group

@@ -65,7 +65,10 @@ def rescore(
     groups, report = SavedGroups(sources, settings.state_dir), Report()
     if out:
         check_not_a_source(out, groups.files)
-    choices = {"keep_going": keep_going, "new_last_observation": new_last_observation}
+    choices: dict[str, Any] = {
+        "keep_going": keep_going,
+        "new_last_observation": new_last_observation,
+    }
     if "advantage" in settings.model_fields_set:
         choices["advantage"] = settings.advantage
     if signal := run_until_signal(_rescore(env, saved_as, groups, out, settings, report, choices)):

@@ -16,7 +16,7 @@ from forkgym_servers.cli.terminal import messages, results
 Sources = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[SOURCE]...",
+        metavar="SOURCE...",
         help="Files that `gym rollout --out` wrote, or ids of stored runs. None lists those runs.",
         show_default=False,
     ),
