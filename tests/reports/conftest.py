@@ -51,7 +51,7 @@ def gym(tmp_path, monkeypatch):
 def sample(tmp_path):
     """Plays a real run with a scripted model. It is stored in `.forkgym`; its groups come back."""
 
-    async def play(env, replies, **run):
+    async def play(env, replies, prune=0, **run):
         folders = {"state_dir": tmp_path / ".forkgym", "cache_dir": tmp_path / "cache"}
         service = Service([str(env)], Settings(port=0, no_model=True, **folders))
         service.model = ScriptedModel(ScriptedEngine(replies))
@@ -59,6 +59,10 @@ def sample(tmp_path):
             url = await stack.enter_async_context(serving(service))
             client = await stack.enter_async_context(AsyncClient(url))
             started = await client.start_run(next(iter(service.envs)), **run)
-            return [group async for group in started.groups()]
+            groups = [group async for group in started.groups()]
+            if prune:
+                await started.ack("trainer", prune)
+                await started.prune()
+            return groups
 
     return lambda *arguments, **run: asyncio.run(play(*arguments, **run))

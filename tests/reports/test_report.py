@@ -10,8 +10,6 @@ import pytest
 from tests.reports.groups import group, rollout, save
 from tests.support import COUNTER, read_groups, shared
 
-from forkgym.runs import saved
-
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 
 
@@ -118,20 +116,30 @@ def test_a_stored_run_is_listed_and_reads_as_its_file_does(gym, sample):
     assert f"Did you mean '{run_id}'" in gym.refusal("report", run_id[:-1])
 
 
-def test_what_a_run_lacks_is_said(gym, sample, monkeypatch):
-    run_id = sample(COUNTER, ["5"])[0]["run_id"]
-    gaps = {"pruned": 7, "dropped": {"stale": 4, "no_variance": 0}, "status": "cancelled"}
-    (status,) = saved.stored_runs(Path(".forkgym"))
-    assert gym.report(run_id)["notes"] == []
-    monkeypatch.setattr(saved, "stored_runs", lambda _: [status | gaps])
+def test_pruned_and_dropped_groups_are_mentioned(gym, sample):
+    def solves_only_five(prompt, sampling):
+        return "5" if "Reach 5" in prompt and sampling.seed % 2 else "99"
+
+    assert gym.report(sample(COUNTER, ["5"])[0]["run_id"])["notes"] == []
+    run = {"group_size": 16, "epochs": 2, "drop_zero_variance": True}
+    run_id = sample(COUNTER, solves_only_five, prune=1, **run)[0]["run_id"]
+    assert gym.summary(run_id)["groups"] == 1
     for said in (
         gym("report", run_id).stdout,
         " ".join(gym.report(run_id)["notes"]),
         gym("export", run_id, "--out", "out.jsonl").stderr,
+        gym("rescore", COUNTER, run_id).stderr,
     ):
-        assert all(part in said for part in ("up to seq 7", "(stale 4)", "cancelled"))
+        assert "up to seq 1 are gone" in said
+        assert "variance 4)" in said
+
+
+def test_a_saved_stream_tells_what_it_lacks(gym):
+    dropped = {"type": "dropped", "seq": 2, "reason": "stale"}
     end = {"type": "end", "status": "failed", "error": "No model."}
-    assert "No model." in gym("report", save([group("a", [1]), end])).stdout
+    said = gym("report", save([group("a", [1]), {"type": "heartbeat"}, dropped, end])).stdout
+    assert "No model." in said
+    assert "(stale 1)" in said
 
 
 def test_two_versions_of_a_group_are_not_taken_for_one(gym):

@@ -159,9 +159,11 @@ def test_corrected_answers_come_with_data(gym, groups):
     assert found == [total(rollout) == 3 for rollout in members(groups)]
 
 
-def test_advantages_never_change_their_kind_unasked(gym, groups):
-    gym(*command("--advantage", "leave_one_out"))
-    save(others := read_groups("new.jsonl"))
-    expected = [rollout["advantage"] * 6 / 5 for rollout in members(groups)]
-    assert [rollout["advantage"] for rollout in members(others)] == pytest.approx(expected)
+def test_advantages_never_change_their_kind_unasked(gym, sample):
+    save(played := sample(SUMMING, numbers, group_size=6, advantage="leave_one_out"))
+    gym(*command(source=played[0]["run_id"]))
+    assert read_groups("new.jsonl") == played
     assert "--advantage" in gym.refusal(*command())
+    gym(*command("--advantage", "centered"))
+    found = [rollout["advantage"] for rollout in members(read_groups("new.jsonl"))]
+    assert found == pytest.approx([rollout["advantage"] * 5 / 6 for rollout in members(played)])

@@ -8,6 +8,7 @@ import gzip
 import io
 import sqlite3
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -80,8 +81,9 @@ class SavedGroups:
                 if not count:  # A service may have pruned more since we read the status.
                     run["pruned"] = max(run.get("pruned", 0), group["seq"] - 1)
                 yield f"Run {source}, seq {group['seq']},", group
-            self.notes += _gaps(run)
+            self.notes += _gaps(f"Run {source}", run)
             return
+        dropped: Counter[str] = Counter()
         for number, text in _lines(Path(source)):
             where = f"{source}, line {number},"
             try:
@@ -96,7 +98,10 @@ class SavedGroups:
             elif line["type"] == "group":
                 raise _not_a_group(where, "The key 'rollouts' is required.")
             elif line["type"] == "end":
-                self.notes += _gaps(line | {"run_id": f"in {source}"})
+                self.notes += _gaps(f"The run in {source}", line)
+            elif line["type"] == "dropped":
+                dropped[str(line.get("reason"))] += 1
+        self.notes += _gaps(f"The run in {source}", {"dropped": dropped})
 
     def _checked(self, line: Any, where: str) -> Saved:
         try:
@@ -140,9 +145,8 @@ def _is_new(group: Saved, where: str, seen: sqlite3.Connection) -> bool:
     return False
 
 
-def _gaps(run: Mapping[str, Any]) -> Iterator[str]:
+def _gaps(name: str, run: Mapping[str, Any]) -> Iterator[str]:
     """Why these groups are not all that the run sampled, or was to sample."""
-    name = f"Run {run['run_id']}"
     if (status := run.get("status", "done")) != "done":
         cause = f" Its error: {run['error']}" if run.get("error") else ""
         yield f"{name} is not complete: its status is {status}.{cause}"
