@@ -64,6 +64,7 @@ SAME = {
     "semicolons.CSV": table(";"),
     "pipes.csv": table("|"),
     "tabs.tsv": table("\t"),
+    "commas.tsv": table(),
     "hint.csv": "sep=;\n" + table(";"),
     "blank.csv": "\n,\n" + table().replace("Big", " , \n\nBig") + ",\n\n",
     "title.csv": "My questions\nExported by Ann, in May\n\n" + table(),
@@ -111,6 +112,7 @@ BAD = {
         lines({"messages": [*CHAT, {"role": "assistant", "content": "4"}]}),
         "line 1: The prompt ends with the assistant's reply",
     ),
+    "mute.jsonl": (lines({"prompt": [{"role": "user", "content": ""}]}), "line 1: .* is empty"),
     "role.jsonl": (lines({"prompt": [{"from": "human"}]}), "line 1: Each message"),
     "case.jsonl": (lines({"Answer": 1, "ANSWER": 2}), "line 1: Both 'Answer' and 'ANSWER'"),
     "comma.csv": (table() + "a,1,000\n", "line 6: The header has 2 cells, and this row 3"),
@@ -139,7 +141,7 @@ def test_a_bad_file_is_refused_with_its_line_and_the_cause(read, name):
     assert name in str(caught.value)
 
 
-def test_tables_with_one_column_or_unknown_names_lose_no_row(read):
+def test_tables_with_one_column_or_unknown_names_lose_no_row(read, caplog):
     prompts = ["Why, then?", "answer", "a, b, c"]
     tasks = read("one.csv", "\n".join(["Prompt", *prompts]))
     assert [task.data["prompt"] for task in tasks] == prompts
@@ -148,6 +150,9 @@ def test_tables_with_one_column_or_unknown_names_lose_no_row(read):
         {"start": "1,5", "goal": "2"},
         {"start": "3", "goal": "answer"},
     ]
+    assert "line 3: '1,5' and its like are kept as text" in caplog.text
+    tasks = read("indexed.csv", ",goal\n0,5\n1,6\n2,7\n")
+    assert [task.data for task in tasks] == [{"goal": goal} for goal in "567"]
 
 
 def test_parquet_numbers_become_text_without_noise(read):

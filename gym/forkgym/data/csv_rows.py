@@ -19,6 +19,11 @@ log = logging.getLogger("forkgym")
 
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 50
+DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
+KEPT_AS_TEXT = (
+    "%s, line %d: %r and its like are kept as text. If the comma is a decimal mark, save the file "
+    "with points, which graders expect."
+)
 LINE = re.compile(r".*\n|.+")
 
 
@@ -40,13 +45,14 @@ def read_csv(file: File, known: Collection[str]) -> Iterator[Row]:
     """`known` holds the folded names that show a row to be the header."""
     text = file.text()
     csv.field_size_limit(sys.maxsize)
-    delimiters = "\t" if file.suffix == ".tsv" else DELIMITERS
+    delimiters = "\t" + DELIMITERS if file.suffix == ".tsv" else DELIMITERS  # The first wins ties.
     headers = [found for each in delimiters if (found := _header(text, each, known))]
     if not headers:
         return
     header = max(headers, key=lambda found: found.fit)
     rows = _cells(text, header.delimiter, spaced=header.spaced)
     names: list[str] = []
+    watch_commas = header.delimiter == ";"
     try:
         for line, cells in rows:
             if line < header.line:
@@ -55,6 +61,9 @@ def read_csv(file: File, known: Collection[str]) -> Iterator[Row]:
                 names = _names(file, line, cells)
             else:
                 yield _row(file, line, names, cells, header.delimiter)
+                if watch_commas and (number := next(filter(DECIMAL_COMMA.fullmatch, cells), None)):
+                    watch_commas = False
+                    log.warning(KEPT_AS_TEXT, file.name, line, number)
     except csv.Error as error:
         raise file.error(
             f"line {error.args[1]}",
@@ -96,7 +105,7 @@ def _header(text: str, delimiter: str, known: Collection[str]) -> _Header | None
     index = next(plausible, None)
     if index is None or filled[index] == 1:
         # A lone cell is the header of one column, unless most rows have several: then a title.
-        wide = [index for index, width in enumerate(filled) if width > 1]
+        wide = [index for index, (_, cells) in enumerate(sample) if any(map(str.strip, cells[1:]))]
         if 2 * len(wide) > len(sample) and (index is None or max(named[wide[0] :])):
             index = wide[0]
     index = index or 0

@@ -12,6 +12,7 @@ from forkgym.environment import Message, Observation
 from forkgym.errors import BadRequest
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+EMPTY = "The prompt is empty. Fill it in, or remove the row."
 MESSAGES_IN_A_CELL = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 
 
@@ -20,7 +21,7 @@ def prompt_from(value: Any, instructions: Any = None) -> Observation:
         with contextlib.suppress(ValueError):
             value = json.loads(value)
     if not value:
-        raise BadRequest("The prompt is empty. Fill it in, or remove the row.")
+        raise BadRequest(EMPTY)
     if isinstance(value, str):
         if not instructions:
             return value
@@ -37,6 +38,8 @@ def prompt_from(value: Any, instructions: Any = None) -> Observation:
             "The prompt ends with the assistant's reply, which the model would then see. Remove "
             "that message, or name another column with --prompt-column."
         )
+    if isinstance(last := messages[-1]["content"], str) and not last.strip():
+        raise BadRequest(EMPTY)
     return messages
 
 
