@@ -91,6 +91,12 @@ async def test_mistakes_are_named_at_the_start(folder, flags, message):
         await load_environments(["game"], load_settings(flags))["game"].start()
 
 
+def test_a_split_that_the_data_lacks_is_not_taken_from_the_environment(folder):
+    env = load_environments(["game"], load_settings({"data": ["a.csv"]}))["game"]
+    with pytest.raises(GymError, match=r"Its splits: train\. Give it as --data test=FILE"):
+        env.start("test")
+
+
 def test_an_option_is_json_unless_text_is_wanted():
     class Tuned(Environment):
         @dataclass

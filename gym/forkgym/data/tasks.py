@@ -116,11 +116,12 @@ def _task(cls: type[Environment], task_id: str, entry: _Entry) -> Task:
     except Exception as error:
         worded = isinstance(error, GymError)
         problem = str(error) if worded else f"task_from() raised {type(error).__name__}: {error}."
-        if lacks := [role for role in ("prompt", "answer") if role not in entry.values]:
-            problem += (
-                f" The row has {', '.join(entry.values):.200}, and no {' or '.join(lacks)}. "
-                f"If that is in another column, name it with --{lacks[0]}-column."
-            )
+        # Only what the environment says that it misses: many need no prompt, or no answer.
+        lacks = [r for r in ("prompt", "answer") if r not in entry.values and r in problem.lower()]
+        if lacks:
+            problem += f" The row has {', '.join(entry.values):.200}."
+            if "-column" not in problem:
+                problem += f" If one of them is the {lacks[0]}, name it with --{lacks[0]}-column."
         raise entry.file.error(entry.place, problem) from None
     if not isinstance(task, Task) or not isinstance(task.id, str):
         raise GymError(f"task_from() must give a forkgym.Task with a text id, not {task!r:.80}.")

@@ -82,8 +82,8 @@ class ServedEnvironment:
             raise BadRequest(f'{self.name}: splits must be a list of names, such as ["train"].')
         self.splits = list(splits)
         first = self.split(split)
-        if self._sample.notice:
-            log.info("%s", self._sample.notice)
+        if self._notice:
+            log.info("%s", self._notice)
         self._starting = asyncio.create_task(self._start(first))
         return self._starting
 
@@ -92,6 +92,11 @@ class ServedEnvironment:
         starting = self._starting
         ended = starting and starting.done() and not starting.cancelled()
         return bool(starting and ended and not starting.exception())
+
+    @property
+    def _notice(self) -> str:
+        """It speaks of the environment's own tasks, which data replaces."""
+        return "" if self._data else self._sample.notice
 
     async def stop(self) -> None:
         if self._starting:
@@ -105,7 +110,7 @@ class ServedEnvironment:
             "splits": self.splits,
             "reward_defaults": self.reward_defaults,
             "tools": self.tools,
-            "notice": self._sample.notice,
+            "notice": self._notice,
         }
 
     def total(self, rewards: Rewards) -> float:
@@ -113,9 +118,10 @@ class ServedEnvironment:
 
     def split(self, name: str | None) -> str:
         if name is not None and name not in self.splits:
+            advice = f"Give it as --data {name}=FILE." if self._data else self._notice
             raise NotFound(
                 f"{self.name} has no split {name!r}. Its splits: {', '.join(self.splits)}. "
-                f"{self._sample.notice}".strip(),
+                f"{advice}".strip(),
                 code="unknown_split",
             )
         return name or self.splits[0]
