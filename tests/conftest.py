@@ -1,7 +1,13 @@
-import pytest
-from tests.support import PROBES, served
+import contextlib
 
-from forkgym.client import Client
+import pytest
+from tests.support import COUNTER, PROBES, served
+
+from forkgym.client import AsyncClient, Client
+from forkgym.policy.engines.scripted import ScriptedEngine
+from forkgym_servers.server import serving
+from forkgym_servers.service import Service
+from forkgym_servers.settings import Settings
 
 SECRETS = {"PROBE_SECRET": "the-answer-is-7f3a9c", "HF_TOKEN": "hf_do_not_leak"}
 
@@ -25,3 +31,35 @@ def appworld_service():
     """Also builds the side environment and the starter split, as a user's first start does."""
     with served("appworld", "--no-model", "--code-timeout", 8, env=SECRETS) as service:
         yield service
+
+
+class ScriptedModel:
+    name, status, paused, version = "scripted", "ready", False, 0
+
+    def __init__(self, engine):
+        self._engine = engine
+
+    async def engine(self):
+        return self._engine
+
+    async def start(self):
+        pass
+
+    async def stop(self):
+        pass
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    """Starts a real service in this process, whose model says what it is told to."""
+
+    @contextlib.asynccontextmanager
+    async def start(replies, env=COUNTER, max_model_len=4096, **settings):
+        folders = {"state_dir": tmp_path / "state", "cache_dir": tmp_path / "cache"}
+        specs = [str(spec) for spec in (env if isinstance(env, list) else [env])]
+        service = Service(specs, Settings(port=0, no_model=True, **folders, **settings))
+        service.model = ScriptedModel(ScriptedEngine(replies, max_model_len=max_model_len))
+        async with serving(service) as url, AsyncClient(url) as client:
+            yield client
+
+    return start

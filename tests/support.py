@@ -1,10 +1,12 @@
 """Running the real `gym` command, as a user would."""
 
+import asyncio
 import contextlib
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +23,7 @@ from forkgym_envs.appworld.provision import starter_version
 ROOT = Path(__file__).parents[1]
 ENVS = ROOT / "tests" / "envs"
 COUNTER = ENVS / "counter.py"
+TALLY = f"{ENVS / 'tally.py'}:Tally"
 PROBES = {
     name.lower(): f"{ENVS / 'probe.py'}:{name}"
     for name in ("Plain", "Async", "Forked", "Sandboxed", "Graded", "Replayed")
@@ -74,6 +77,11 @@ def refusal(*arguments, **options):
     return done.stderr
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def read_groups(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
@@ -84,6 +92,23 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
         time.sleep(0.05)
     return result
+
+
+async def status_when(run, condition, seconds=30):
+    """The status of an async client's run, as soon as `condition` holds of it."""
+    deadline = time.monotonic() + seconds
+    while not condition(status := await run.status()):
+        assert time.monotonic() < deadline, status
+        await asyncio.sleep(0.02)
+    return status
+
+
+async def paused(run):
+    return await status_when(run, lambda status: status["status"] == "paused")
+
+
+async def listed(run, **place):
+    return [group async for group in run.groups(**place)]
 
 
 def running(processes):

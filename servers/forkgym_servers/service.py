@@ -129,6 +129,7 @@ class Service:
 
     async def start_run(self, asked: Mapping[str, Any], idempotency_key: str | None) -> str:
         request = validated(RunRequest, self.settings.run_defaults() | dict(asked))
+        request.check()
         for part in request.parts():
             self.env(part.env)
         if request.policy == "model" and self.hosted:

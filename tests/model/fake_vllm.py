@@ -7,7 +7,12 @@ import json
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 from aiohttp import web
+from safetensors.numpy import save_file
+from tokenizers.pre_tokenizers import ByteLevel
+
+from forkgym.policy.engines.scripted import CHATML
 
 
 class FakeVllm:
@@ -109,3 +114,23 @@ class FakeVllm:
         np.save(file, np.array([[[at, token]] for at in range(len(prompt) + count - 1)], np.uint8))
         routes = base64.b64encode(file.getvalue()).decode()
         return web.json_response(reply(count, finish, routed_experts=routes))
+
+
+def save_weights(folder, shape=(2, 2), **config):
+    folder.mkdir(exist_ok=True)
+    save_file({"w": np.zeros(shape)}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"hidden_size": 2} | config))
+    return str(folder)
+
+
+def save_model(folder):
+    """Weights, with a token for each byte."""
+    save_weights(folder)
+    alphabet = {symbol: n for n, symbol in enumerate(sorted(ByteLevel.alphabet()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(alphabet, []))
+    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(CHATML)
+    return folder

@@ -9,17 +9,15 @@ import time
 import httpx
 import numpy as np
 import pytest
-import tokenizers
 from safetensors.numpy import save_file
-from tests.model.fake_vllm import FakeVllm
+from tests.model.fake_vllm import FakeVllm, save_model, save_weights
 from tests.support import COUNTER
-from tokenizers.pre_tokenizers import ByteLevel
 
 from forkgym.errors import BadRequest, Unavailable
 from forkgym.policy.engine import EngineError, Sampling
 from forkgym.policy.engines import replica, retries
 from forkgym.policy.engines.pieces import joined
-from forkgym.policy.engines.scripted import CHATML, byte_tokenizer
+from forkgym.policy.engines.scripted import byte_tokenizer
 from forkgym_servers.api.app import create_app
 from forkgym_servers.model import keepers
 from forkgym_servers.service import Service
@@ -35,13 +33,6 @@ def quick(monkeypatch):
     monkeypatch.setattr(replica, "DRAIN_SECONDS", 0.5)
 
 
-def save_weights(folder, shape=(2, 2), **config):
-    folder.mkdir(exist_ok=True)
-    save_file({"w": np.zeros(shape)}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"hidden_size": 2} | config))
-    return str(folder)
-
-
 def save_adapter(folder):
     folder.mkdir()
     save_file({"w.lora_A.weight": np.zeros(2)}, folder / "adapter_model.safetensors")
@@ -51,14 +42,7 @@ def save_adapter(folder):
 
 @pytest.fixture
 async def servers(tmp_path):
-    save_weights(tmp_path / "base")
-    alphabet = {symbol: n for n, symbol in enumerate(sorted(ByteLevel.alphabet()))}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(alphabet, []))
-    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    tokenizer.save(str(tmp_path / "base/tokenizer.json"))
-    (tmp_path / "base/chat_template.jinja").write_text(CHATML)
+    save_model(tmp_path / "base")
     servers = [await FakeVllm(tmp_path / "base").start() for _ in range(2)]
     yield servers
     for server in servers:

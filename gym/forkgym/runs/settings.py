@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from forkgym.errors import BadRequest
 from forkgym.sampling.advantages import Kind
 from forkgym.sampling.settings import RolloutSettings
 
@@ -79,20 +80,19 @@ class RunRequest(RunSettings):
         own = [part.model_dump(exclude_defaults=True) for part in self.mix]
         return [Part(**shared | part) for part in own or [{"env": self.env}]]
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def check(self) -> None:
+        """Refuse settings that cannot work together, once the service's defaults are in."""
         if (self.env is None) == (not self.mix):
-            raise ValueError("Give either env, or mix for several environments")
+            raise BadRequest("Give either env, or mix for several environments.")
         if len({part.weight is None for part in self.mix}) > 1:
-            raise ValueError("Give every part of the mix a weight, or none")
+            raise BadRequest("Give every part of the mix a weight, or none.")
         if self.drop_zero_variance and self.group_size < 2:
-            raise ValueError("drop_zero_variance would drop every group of 1. Raise group_size")
+            raise BadRequest("drop_zero_variance would drop every group of 1. Raise group_size.")
         if self.groups_per_version and self.max_staleness is None:
-            raise ValueError("groups_per_version needs max_staleness. 0 is synchronous training")
+            raise BadRequest("groups_per_version needs max_staleness. 0 is synchronous training.")
         if self.max_unacked and self.max_unacked < (self.groups_per_version or 0):
-            raise ValueError(
-                "A batch could never be complete. Raise max_unacked to groups_per_version or more"
+            raise BadRequest(
+                "A batch could never be complete. Raise max_unacked to groups_per_version or more."
             )
         if self.max_staleness is not None and self.policy != "model":
-            raise ValueError("The reference has no versions, which max_staleness needs")
-        return self
+            raise BadRequest("The reference has no versions, which max_staleness needs.")
