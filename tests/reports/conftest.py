@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from tests.service.conftest import ScriptedModel
+from tests.conftest import ScriptedModel
 from typer.testing import CliRunner
 
 from forkgym.client import AsyncClient
