@@ -1,6 +1,6 @@
 """What the stream delivers, typed as the JSON that it is."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from forkgym.environment import Message
 from forkgym.episode import Failure
@@ -69,6 +69,7 @@ class Group(TypedDict):
     split: str
     task_id: str
     seed: int
+    tools: NotRequired[list[dict[str, Any]]]
     rollouts: list[Rollout]
 
 

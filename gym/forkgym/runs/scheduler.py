@@ -143,6 +143,7 @@ class Scheduler:
                 "split": assignment.split,
                 "task_id": assignment.task.id,
                 "seed": self._request.seed + self._plan.number(index),
+                **({"tools": assignment.env.tools} if assignment.env.tools else {}),
                 "rollouts": rollouts,
             }
             self._journal.keep(index, attempts, packing.pack(group), self._oldest(rollouts))
