@@ -1,8 +1,8 @@
 """What a run is asked to do."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from forkgym.errors import BadRequest
 from forkgym.sampling.advantages import Kind
