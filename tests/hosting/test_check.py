@@ -157,9 +157,11 @@ def passes(*arguments):
 
 
 @slow
-@pytest.mark.parametrize("env", ["game", "appworld"])
+@pytest.mark.parametrize(
+    "env", ["appworld", "code", "game", "math", "math --option python=true", "reasoning_gym"]
+)
 def test_the_built_in_environments_pass(env):
-    passes(env)
+    passes(*env.split())
 
 
 @slow
