@@ -10,6 +10,7 @@ from forkgym_envs.reasoning_gym.puzzles import Puzzle
 
 DATASETS = {
     "chain_sum": {"min_terms": 7, "max_terms": 7},
+    "coin_flip": {"max_trials": 6},
     "game_of_life_halting": None,
     "graph_color": {},
     "n_queens": {"n": 5, "max_remove": 3},
@@ -67,8 +68,12 @@ def test_splits_and_seeds_share_no_task():
     [
         ("spiral_matrix", "oracle_answer.split()"),
         ("n_queens", "entry['metadata']['solutions'][0]"),
-        ("polynomial_multiplication", "__import__('sys')._getframe(3).f_locals['entry']['answer']"),
+        (
+            "polynomial_multiplication",
+            "S(__import__('sys')._getframe(3).f_locals['entry']['answer'])",
+        ),
         ("polynomial_multiplication", "exec(chr(49))"),
+        ("coin_flip", "0"),
         ("puzzle24", "6+6+6+6"),
         ("game_of_life_halting", "maybe"),
     ],
@@ -104,6 +109,13 @@ def test_a_grader_that_cannot_tell_right_from_wrong_is_refused(monkeypatch):
         monkeypatch.setattr(ChainSumDataset, "score_answer", lambda *_, score=score: score)
         with pytest.raises(GymError, match=words):
             Puzzle("chain_sum", {}, 0).check()
+
+
+@pytest.mark.slow
+def test_an_integral_must_be_worked_out():
+    puzzle = Puzzle("intermediate_integration", {}, 779)
+    assert "-x**2*cos(x)" in puzzle.question
+    assert (puzzle.score("-Integral(x**2*cos(x), x)"), puzzle.score(puzzle.reference)) == (0, 1)
 
 
 @pytest.mark.slow

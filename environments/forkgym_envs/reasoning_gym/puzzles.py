@@ -12,6 +12,7 @@ import random
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 from forkgym import GymError
@@ -83,6 +84,10 @@ class Puzzle:
         if self.name == "puzzle24":  # It takes any four numbers, such as 6+6+6+6.
             used = sorted(map(int, re.findall(r"\d+", answer)))
             return used == sorted(self._entry["metadata"]["numbers"])
+        if self.name == "coin_flip":  # It gives full marks for the first digits, such as 0.
+            with contextlib.suppress(ValueError, ZeroDivisionError):
+                return abs(Fraction(answer) - Fraction(self._entry["answer"])) <= 1e-4
+            return False
         return True
 
 
@@ -110,6 +115,10 @@ def _dataset(name: str, config: Mapping[str, Any], seed: int) -> Any:
 def _reference(entry: Mapping[str, Any]) -> str | None:
     """Datasets with many right answers keep one of them in their metadata, or have none."""
     metadata = entry["metadata"]
+    if "integrand" in metadata and "Integral(" in entry["answer"]:  # It only restates the task.
+        import sympy
+
+        return str(sympy.parse_expr(entry["answer"]).doit())
     others = ("example_correct_answer", "example_answer", "possible_answer")
     for answer in (entry["answer"], *map(metadata.get, others)):
         if answer is not None:
