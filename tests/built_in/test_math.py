@@ -143,6 +143,7 @@ def test_bad_rows_and_options_are_refused(tmp_path):
     assert "not a regular" in refusal("serve", "math", "--option", "answer_pattern=(")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "module", "extra"),
     [("math", "math_verify", "math"), ("reasoning_gym", "reasoning_gym", "reasoning-gym")],

@@ -8,6 +8,8 @@ from forkgym.client import Client
 from forkgym_envs.reasoning_gym.environment import ReasoningGym
 from forkgym_envs.reasoning_gym.puzzles import Puzzle
 
+pytestmark = pytest.mark.slow
+
 DATASETS = {
     "chain_sum": {"min_terms": 7, "max_terms": 7},
     "coin_flip": {"max_trials": 6},
@@ -91,7 +93,6 @@ def test_an_answer_that_hangs_or_breaks_the_grader_is_a_scored_zero(puzzles, nam
     assert (state.scored, state.reward, state.incidents) == (True, 0, {"ungraded": 1})
 
 
-@pytest.mark.slow
 def test_bad_choices_are_refused():
     assert "countdown" in refusal(
         "serve", "reasoning_gym", "--no-model", "--port", 0, "--option", 'datasets=["countdwn"]'
@@ -101,7 +102,6 @@ def test_bad_choices_are_refused():
             Puzzle("chain_sum", config, 0)
 
 
-@pytest.mark.slow
 def test_a_grader_that_cannot_tell_right_from_wrong_is_refused(monkeypatch):
     from reasoning_gym.arithmetic import ChainSumDataset
 
@@ -111,14 +111,12 @@ def test_a_grader_that_cannot_tell_right_from_wrong_is_refused(monkeypatch):
             Puzzle("chain_sum", {}, 0).check()
 
 
-@pytest.mark.slow
 def test_an_integral_must_be_worked_out():
     puzzle = Puzzle("intermediate_integration", {}, 779)
     assert "-x**2*cos(x)" in puzzle.question
     assert (puzzle.score("-Integral(x**2*cos(x), x)"), puzzle.score(puzzle.reference)) == (0, 1)
 
 
-@pytest.mark.slow
 def test_reference_answers_score_one_across_the_catalogue():
     from reasoning_gym.factory import DATASETS
 
