@@ -320,6 +320,10 @@ class ForkedInFile(InFile):
     isolation = "process"
 
 
+class ForkedReplayed(Replayed):
+    isolation = "process"
+
+
 class ForkedTellsAtOnce(TellsAtOnce):
     isolation = "process"
 

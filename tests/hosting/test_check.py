@@ -125,6 +125,7 @@ def test_a_fault_is_found_by_its_own_check_and_by_no_other(check, env):
                 "HasNoEquality",
                 "Sandboxed",
                 "ForkedGlobalRandom",
+                "ForkedReplayed",
             )
         ),
     ],

@@ -51,10 +51,10 @@ class Found:
         cls = self.cls
         if cls.branching not in ("copy", "replay"):
             raise BadRequest(f'{self.name}: branching must be "copy" or "replay".')
-        if cls.branching == "replay" and (cls.isolation != "none" or cls.requirements):
+        if cls.branching == "replay" and cls.isolation == "sandbox":
             raise BadRequest(
-                f'{self.name}: branching = "replay" is for episodes that live in the service. '
-                "Remove it, or remove isolation and requirements."
+                f'{self.name}: branching = "replay" is not for a sandbox, which can share '
+                "nothing with its fork. Remove it."
             )
 
     def _options(self, values: Mapping[str, Any]) -> Any:

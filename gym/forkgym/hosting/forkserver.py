@@ -21,6 +21,7 @@ from forkgym.hosting.forked import ForkedWorld, Origin
 from forkgym.hosting.host import HostingSettings, World
 from forkgym.hosting.launcher import Launcher
 from forkgym.hosting.process import Family, Process
+from forkgym.hosting.replay import ReplayableWorld
 from forkgym.hosting.sandboxed import SandboxedWorld
 from forkgym.hosting.side import exclusive
 from forkgym.hosting.templates import Parent, Templates
@@ -75,6 +76,12 @@ class ForkServer:
         return [[action_from(message) for message in messages] for messages in found]
 
     async def open(self, split: str, task: Task, seed: int) -> tuple[World, list[Message]]:
+        start = functools.partial(self._open, split, task, seed)
+        if self._sample.branching == "replay" and not self._sandboxed:
+            return await ReplayableWorld.open(start, always=True)
+        return await start()
+
+    async def _open(self, split: str, task: Task, seed: int) -> tuple[World, list[Message]]:
         visible = dataclasses.replace(task, private={}) if self._sandboxed else task
         template = self._templates.hold(self._zygote(split), split, visible)
         origin = Origin(type(self._sample), template, task, visible, seed, self._settings)
