@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import re
 import signal
 from collections.abc import Iterator, Sequence
 
@@ -41,6 +42,19 @@ def text_prompt(row_prompt: object) -> str | list[Message]:
 def after_thinking(text: str) -> str:
     """What follows the model's thinking. A thought that never ends leaves nothing."""
     return text.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def answer_pattern(option: str | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(option, re.MULTILINE) if option else None
+    except re.error as error:
+        raise GymError(f"answer_pattern is not a regular expression: {error}.") from None
+
+
+def last_match(pattern: re.Pattern[str], text: str) -> str | None:
+    """The first group of the last match, or all of it if the pattern has none."""
+    matches = list(pattern.finditer(text))
+    return matches[-1][1 if pattern.groups else 0] if matches else None
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from forkgym.errors import GymError, Ungradable
 from forkgym.tools.shapes import ToolError
 
 if TYPE_CHECKING:
+    from forkgym.apart import run_apart
     from forkgym.policy.engine import Engine, Generation, Sampling
     from forkgym.policy.engines.scripted import ScriptedEngine
     from forkgym.policy.tokenizer import Tokenizer
@@ -44,6 +45,7 @@ __all__ = [
     "ToolError",
     "Ungradable",
     "rollout",
+    "run_apart",
 ]
 
 _HOMES = {
@@ -53,6 +55,7 @@ _HOMES = {
     "ScriptedEngine": "forkgym.policy.engines.scripted",
     "Tokenizer": "forkgym.policy.tokenizer",
     "rollout": "forkgym.sampling.linear",
+    "run_apart": "forkgym.apart",
 }
 
 

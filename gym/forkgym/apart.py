@@ -8,8 +8,6 @@ from typing import Literal
 
 from forkgym.hosting.child import apart
 
-__all__ = ["Outcome", "run_apart"]
-
 
 @dataclass(frozen=True)
 class Outcome:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from inspect import getattr_static
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -232,5 +234,6 @@ def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
     return asyncio.run(coroutine)
 
 
+@functools.cache
 def overrides(environment: type[Environment], method: str) -> bool:
-    return getattr(environment, method) is not getattr(Environment, method)
+    return getattr_static(environment, method) is not getattr_static(Environment, method)

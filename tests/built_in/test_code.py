@@ -7,8 +7,7 @@ import pytest
 from tests.built_in.searching import SEARCH
 from tests.support import ROOT, eventually, served
 
-from forkgym import GymError
-from forkgym.apart import run_apart
+from forkgym import GymError, run_apart
 from forkgym.client import Client
 from forkgym_envs.code.environment import Code
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from forkgym import GymError
-from forkgym.apart import run_apart
+from forkgym import GymError, run_apart
 from forkgym_envs.code import harness
 from forkgym_envs.code.rows import called_names
 from forkgym_envs.code.values import plain_data, same_output, same_value

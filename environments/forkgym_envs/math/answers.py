@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 
 from forkgym import GymError
-from forkgym_envs.replies import after_thinking
+from forkgym_envs.replies import after_thinking, last_match
 
 MAX_LENGTH = 2000
 BRACES = re.compile(r"\\(?:boxed|fbox)\s*+\{|\\.|[{}]", re.DOTALL)
@@ -32,11 +32,7 @@ def last_box(text: str) -> str | None:
 def final_answer(reply: str, pattern: re.Pattern[str] | None) -> str | None:
     """The last box after any thinking, or else the last match of `pattern`, tidied."""
     reply = after_thinking(reply)
-    if pattern is None:
-        found = last_box(reply)
-    else:
-        matches = list(pattern.finditer(reply))
-        found = matches[-1][1 if pattern.groups else 0] if matches else None
+    found = last_match(pattern, reply) if pattern else last_box(reply)
     return (tidied(found) or None) if found and len(found) <= MAX_LENGTH else None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 from forkgym import Action, Environment, GymError, Message, Step, Task, Ungradable
 from forkgym_envs.math import answers, grading, presets
 from forkgym_envs.math.shell import Shell
-from forkgym_envs.replies import instructed, limit_cpu, require, text_prompt
+from forkgym_envs.replies import answer_pattern, instructed, limit_cpu, require, text_prompt
 
 STARTER = "starter"
 INSTRUCTION = "Reason step by step, and put your final answer in one \\boxed{}."
@@ -39,11 +38,7 @@ class Math(Environment):
         require("math_verify", "math")
         if not 0 < self.options.grade_seconds <= 3600:
             raise GymError("The option grade_seconds must be above 0, and at most 3600.")
-        pattern = self.options.answer_pattern
-        try:
-            self.pattern = re.compile(pattern, re.MULTILINE) if pattern else None
-        except re.error as error:
-            raise GymError(f"answer_pattern is not a regular expression: {error}.") from None
+        self.pattern = answer_pattern(self.options.answer_pattern)
         self.tools = [self.python] if self.options.python else []
 
     @property

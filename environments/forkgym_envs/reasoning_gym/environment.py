@@ -10,7 +10,14 @@ from typing import Any
 
 from forkgym import Action, Environment, GymError, Message, Step, Task, Ungradable
 from forkgym_envs.reasoning_gym.puzzles import Puzzle
-from forkgym_envs.replies import after_thinking, instructed, limit_cpu, require
+from forkgym_envs.replies import (
+    after_thinking,
+    answer_pattern,
+    instructed,
+    last_match,
+    limit_cpu,
+    require,
+)
 
 SEEDS_PER_SPLIT = 1 << 30
 MAX_TASKS = 1_000_000
@@ -38,6 +45,7 @@ class ReasoningGym(Environment):
         eval_size: int = 100
         seed: int = 0
         instruction: str = INSTRUCTION
+        answer_pattern: str | None = None
         grade_seconds: float = 10.0
 
     options: Options
@@ -46,6 +54,7 @@ class ReasoningGym(Environment):
         require("reasoning_gym", "reasoning-gym")
         options, chosen = self.options, self.options.datasets
         self.configs = chosen if isinstance(chosen, dict) else dict.fromkeys(chosen)
+        self.pattern = answer_pattern(options.answer_pattern)
         if not self.configs:
             raise GymError(f"The option datasets is empty. Name some, such as {DATASETS[0]}.")
         if not all(1 <= size <= MAX_TASKS for size in (options.train_size, options.eval_size)):
@@ -71,7 +80,8 @@ class ReasoningGym(Environment):
 
     def solution(self, task: Task) -> list[str] | None:
         reference = self._puzzle(**task.data).reference
-        return None if reference is None else [f"<answer>{reference}</answer>"]
+        forms = () if reference is None else (f"<answer>{reference}</answer>", str(reference))
+        return [form for form in forms if self._answer_in(form) is not None][:1]
 
     def warm(self, zygote: str) -> None:
         for name in self.configs:
@@ -87,9 +97,7 @@ class ReasoningGym(Environment):
         return instructed(self.puzzle.question, self.options.instruction)
 
     def step(self, action: Action) -> Step:
-        before, closed, _ = after_thinking(action.text).rpartition("</answer>")
-        _, opened, answer = before.rpartition("<answer>")
-        if not (opened and closed) or len(answer) > MAX_ANSWER:
+        if (answer := self._answer_in(action.text)) is None or len(answer) > MAX_ANSWER:
             return Step("No final answer was found.", done=True)
         self.answer = answer.strip()
         return Step("Answer recorded.", done=True, info={"answer": self.answer})
@@ -114,6 +122,13 @@ class ReasoningGym(Environment):
         if not 0 <= score <= 1:
             raise Ungradable(f"The grader gave {score} for {evidence!r:.200}.")
         return {"reward/success": float(score == 1), "reward/score": score, "reward/answered": 1.0}
+
+    def _answer_in(self, reply: str) -> str | None:
+        if self.pattern:
+            return last_match(self.pattern, after_thinking(reply))
+        before, closed, _ = after_thinking(reply).rpartition("</answer>")
+        _, opened, answer = before.rpartition("<answer>")
+        return answer if opened and closed else None
 
     def _puzzle(self, dataset: str, seed: int) -> Puzzle:
         with warnings.catch_warnings(action="ignore"):

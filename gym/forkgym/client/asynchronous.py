@@ -68,6 +68,9 @@ class AsyncClient:
         """Every stored run, oldest first."""
         return list((await self._send(calls.runs()))["runs"])
 
+    async def policy_version(self) -> int:
+        return int((await self._send(calls.weights()))["version"])
+
     async def update_weights(self, version: int, path: str | PathLike[str] | None = None) -> None:
         """Serve the weights in `path` as `version`. Returns once they sample."""
         await self._send(calls.update_weights(version, path))

@@ -113,6 +113,10 @@ def stream(run_id: str, **query: Any) -> Call:
     return _lasting(Call("GET", _path("runs", run_id, "stream", format="binary", **query)))
 
 
+def weights() -> Call:
+    return _lasting(Call("GET", _path("weights")))
+
+
 def update_weights(version: int, path: str | os.PathLike[str] | None) -> Call:
     body = {"version": version, "path": path and os.path.abspath(path)}
     return _lasting(_change("POST", _path("weights"), body))

@@ -68,6 +68,9 @@ class Client:
         """Every stored run, oldest first."""
         return list((self._send(calls.runs()))["runs"])
 
+    def policy_version(self) -> int:
+        return int((self._send(calls.weights()))["version"])
+
     def update_weights(self, version: int, path: str | PathLike[str] | None = None) -> None:
         """Serve the weights in `path` as `version`. Returns once they sample."""
         self._send(calls.update_weights(version, path))

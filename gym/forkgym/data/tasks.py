@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import json
 import logging
 from collections import Counter, deque
@@ -15,7 +14,7 @@ from forkgym.data.columns import Columns, is_blank
 from forkgym.data.csv_rows import read_csv
 from forkgym.data.files import File, Row
 from forkgym.data.json_rows import read_json
-from forkgym.environment import Environment, Task
+from forkgym.environment import Environment, Task, overrides
 from forkgym.errors import BadRequest, GymError
 
 log = logging.getLogger("forkgym")
@@ -42,7 +41,7 @@ def read_tasks(
         entries += _entries(file, Columns(prompt_column, answer_column))
     _check_complete(entries, "prompt")
     # An environment with its own task_from decides whether a row needs an answer.
-    if inspect.getattr_static(cls, "task_from") is vars(Environment)["task_from"]:
+    if not overrides(cls, "task_from"):
         _check_complete(entries, "answer")
     counts = Counter(entry.name for entry in entries)
     repeats: Counter[str] = Counter()

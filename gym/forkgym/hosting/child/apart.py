@@ -17,7 +17,7 @@ from os import _exit  # Agent code may patch `os`.
 from typing import Any, NoReturn
 
 from forkgym.errors import GymError
-from forkgym.hosting.child.worker import Worker
+from forkgym.hosting.child.worker import Worker, socket_from
 
 _grader: ApartWorker | None = None
 
@@ -59,8 +59,7 @@ def ask(function: Callable[[], object], stdin: bytes, seconds: float) -> Any:
 
 def main(descriptor: int) -> NoReturn:
     try:
-        os.set_inheritable(descriptor, False)
-        ApartWorker(socket.socket(fileno=descriptor)).serve()
+        ApartWorker(socket_from(descriptor)).serve()
     except ConnectionError:
         pass
     except BaseException:

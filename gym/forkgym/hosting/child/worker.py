@@ -13,11 +13,10 @@ import inspect
 import json
 import random
 import socket
-import traceback
 from os import WNOHANG, _exit, close, fork, set_inheritable, waitpid  # Agent code may patch `os`.
 from pathlib import Path
 from pickle import dumps, loads
-from typing import Any, NoReturn
+from typing import Any
 
 from forkgym.environment import Action, Environment, Task, overrides
 from forkgym.episode import message_from
@@ -154,7 +153,7 @@ class Worker:
         random.setstate(generator)  # CPython reseeds it in every child.
         self.children = set()
         self.channel.close()
-        self.channel = _socket_from(descriptor)
+        self.channel = socket_from(descriptor)
         gate = self.commands.sandbox.enter() if confine and self.commands.sandbox else None
         socket.send_fds(self.channel, [b"!"], [] if gate is None else [gate])
         if gate is not None:
@@ -180,17 +179,6 @@ class Worker:
         self.channel.sendall(len(body).to_bytes(4) + body)
 
 
-def _socket_from(descriptor: int) -> socket.socket:
+def socket_from(descriptor: int) -> socket.socket:
     set_inheritable(descriptor, False)
     return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
-
-
-def main(descriptor: int) -> NoReturn:
-    try:
-        Worker(_socket_from(descriptor)).serve()
-    except ConnectionError:
-        pass
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        _exit(0)  # Exit handlers belong to the zygote, and must not run once for every fork.
