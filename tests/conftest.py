@@ -34,7 +34,8 @@ def appworld_service():
 
 
 class ScriptedModel:
-    name, status, paused, version = "scripted", "ready", False, 0
+    name = origin = "scripted"
+    status, paused, version = "ready", False, 0
 
     def __init__(self, engine):
         self._engine = engine

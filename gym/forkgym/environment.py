@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from inspect import getattr_static
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -234,6 +232,5 @@ def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
     return asyncio.run(coroutine)
 
 
-@functools.cache
 def overrides(environment: type[Environment], method: str) -> bool:
-    return getattr_static(environment, method) is not getattr_static(Environment, method)
+    return next(cls for cls in environment.__mro__ if method in vars(cls)) is not Environment

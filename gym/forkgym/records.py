@@ -94,7 +94,7 @@ class RunStatus(TypedDict):
     error: str | None
     pause_reason: str | None
     model: str | None
-    policy_version: int
+    policy_version: int | None
     groups_total: int | None
     """Before any are dropped. None for a run with no end."""
     groups_done: int

@@ -60,6 +60,10 @@ class _Hosted:
     def name(self) -> str:
         return self.model.name
 
+    @property
+    def origin(self) -> str:
+        return self.model.name
+
     async def engine(self) -> HostedModel:
         return self.model
 

@@ -27,6 +27,8 @@ class Tally(Environment):
     async def step(self, action):
         if action.text == "hang":
             await asyncio.sleep(30)
+        if action.text == "cancel":
+            raise asyncio.CancelledError
         return self.count(action)
 
     def count(self, action):

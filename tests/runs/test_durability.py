@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import json
 import resource
+import shutil
 import subprocess
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -199,3 +201,18 @@ async def test_a_cancelled_run_records_what_it_cut_short_and_can_go_on(scripted)
         go.set()
         await run.resume()
         assert sorted(group["seed"] for group in await listed(run)) == list(range(12))
+
+
+async def test_a_nearly_full_disk_pauses_a_run_and_pruning_frees_it(scripted, monkeypatch):
+    def disk_usage(folder):
+        used = sum(file.stat().st_size for file in folder.glob("runs.*"))
+        return SimpleNamespace(total=1_000_000, free=1_000_000 - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    async with scripted(["1" * 9000], env=TALLY, max_model_len=99999) as client:
+        run = await client.start_run("tally", epochs=0, concurrency=2, max_tokens=9999)
+        full = await status_when(run, lambda s: s["pause_reason"] and s["groups_done"] > 4)
+        assert "nearly full" in full["pause_reason"]
+        await run.ack("trainer", full["groups_done"])
+        await run.prune()
+        await status_when(run, lambda status: status["groups_done"] > full["groups_done"] + 3)

@@ -32,6 +32,8 @@ async def test_ndjson_binary_and_batches_hold_the_same(scripted):
         url = f"{client._url}/v1/runs/{run.id}/stream"
         lines = [json.loads(line) for line in (await http.get(url)).content.splitlines()]
         some = (await http.get(url, params={"after": 1, "limit": 2})).content.splitlines()
+        with pytest.raises(GymError, match="no tokens"):
+            await anext((await client.start_run("tally", policy="reference")).batches(2))
         batches = [batch async for batch in run.batches(3, pad_id=999)]
     assert lines == [*groups, {"type": "end", "status": "done", "error": None}]
     assert list(map(json.loads, some)) == groups[1:3]
@@ -40,6 +42,7 @@ async def test_ndjson_binary_and_batches_hold_the_same(scripted):
         rollouts = enumerate(rollout for group in own for rollout in group["rollouts"])
         rows = [(n, r, s) for n, r in rollouts if not r["failure"] for s in r["sequences"]]
         assert batch.rollout_index.tolist() == [n for n, *_ in rows]
+        assert batch.group_index.tolist() == [n // 3 for n, *_ in rows]
         for at, (_, rollout, sequence) in enumerate(rows):
             length = len(sequence["token_ids"])
             rest = batch.token_ids.shape[1] - length

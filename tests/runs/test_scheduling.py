@@ -73,6 +73,8 @@ async def test_a_mix_keeps_its_proportions_throughout(scripted):
         ({"mix": [{"env": "tally"}]}, "either env, or mix"),
         ({"env": None, "mix": [{"env": "taly"}]}, "Did you mean 'tally'"),
         ({"env": None, "mix": [{"env": "tally", "weight": 2}, {"env": "tally"}]}, "every part"),
+        ({"max_groups": 10**18}, "less than or equal"),
+        ({"max_groups": 9, "max_staleness": 1}, "Set groups_per_version"),
         ({"drop_zero_variance": True}, "Raise group_size"),
         ({"groups_per_version": 8}, "needs max_staleness"),
         ({"groups_per_version": 8, "max_staleness": 0, "max_unacked": 7}, "never be complete"),
@@ -241,3 +243,20 @@ async def test_the_slowest_consumer_holds_a_run_back_until_it_is_deleted(scripte
         await status_when(run, lambda s: (s["status"], s["groups_done"]) == ("paused", 10))
         with pytest.raises(GymError, match="no consumer 'slow'"):
             await run.delete_consumer("slow")
+
+
+async def test_a_short_run_that_mostly_failed_is_not_done(scripted, tasks):
+    tasks("broken", "fine", "broken")
+    async with scripted(["1"], env=TALLY) as client:
+        run = await client.start_run("tally", group_size=3)
+        with pytest.raises(GymError, match=r"6 of 9 rollouts failed.*no such world"):
+            await listed(run)
+        with pytest.raises(GymError, match="Start a new run"):
+            await run.resume()
+
+
+async def test_an_environment_that_raises_a_cancellation_fails_like_any_other(scripted):
+    async with scripted(lambda p, _: "cancel" if "t0 " in p else "1", env=TALLY) as client:
+        first, second = await in_order(client, limit=2)
+    assert "CancelledError" in first["rollouts"][0]["failure"]["message"]
+    assert second["rollouts"][0]["failure"] is None

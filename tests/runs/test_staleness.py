@@ -2,12 +2,15 @@
 
 import asyncio
 import random
+import shutil
 
 import pytest
 from tests.runs.tagging import check, oldest, version_folder
 from tests.support import listed, paused, status_when
 
 from forkgym import GymError
+from forkgym.policy.engines.scripted import CHATML
+from forkgym_servers.model import service as model
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -155,3 +158,58 @@ async def test_a_run_whose_engine_has_stopped_fails_by_its_url_and_can_resume(ta
         await status_when(await client.start_run("tally", limit=1), lambda s: s["status"] == "done")
         await run.resume()
         assert sorted(group["seed"] for group in await listed(run)) == list(range(120))
+
+
+async def test_an_onlooker_changes_neither_the_counts_nor_the_length_of_a_run(tagged, update):
+    async with tagged() as client:
+        settings = {"epochs": 0, "max_groups": 8, "max_staleness": 0, "groups_per_version": 2}
+        run, version = await client.start_run("tally", **settings), 0
+        async for batch in run.batches(consumer="trainer"):
+            await update(client, version := version + 1)
+            await run.ack("trainer", batch.seq)
+            if version == 2:
+                assert (await anext(run.groups()))["seq"] == 5
+        assert await listed(run) == await listed(run, consumer="late") == []
+        assert (version, (await run.status())["dropped"]) == (4, {})
+
+
+async def test_a_restored_checkpoint_is_given_nothing_from_the_weights_it_left(tagged, update):
+    async with tagged() as client:
+        settings = {"epochs": 0, "max_staleness": 1, "groups_per_version": 2, "max_unacked": 4}
+        run = await client.start_run("tally", **settings)
+        batches = run.batches(consumer="trainer")
+        for version in (1, 2, 3):
+            seq = (await anext(batches)).seq
+            await update(client, version)
+            await run.ack("trainer", seq)
+        await run.rewind("trainer", 2)
+        await update(client, await client.policy_version() + 2)
+        batch = await anext(run.batches(consumer="trainer"))
+    assert [oldest(group) for group in batch.groups] == [5, 5]
+
+
+@pytest.mark.parametrize("said", ["other", "chat template"])
+async def test_a_run_does_not_go_on_with_another_model_of_its_name(tagged, engine, tmp_path, said):
+    async with tagged() as client:
+        await paused(run := await client.start_run("tally", max_unacked=2))
+    if said == "other":
+        engine.root = str(shutil.copytree(engine.root, tmp_path / "other"))
+    else:
+        (tmp_path / "base/chat_template.jinja").write_text(f"!{CHATML}")
+    async with tagged() as client:
+        with pytest.raises(GymError, match=f"cannot go on.*{said}"):
+            await listed(client.run(run.id))
+
+
+async def test_a_restart_without_its_engine_only_pauses_a_run(tagged, engine, monkeypatch):
+    monkeypatch.setattr(model, "REMOTE_TIMEOUT", 0.1)
+    async with tagged() as client:
+        await paused(run := await client.start_run("tally", max_unacked=2))
+    await engine.stop()
+    async with tagged() as client:
+        assert "needs its model" in (await paused(client.run(run.id)))["pause_reason"]
+    monkeypatch.undo()
+    await engine.start()
+    async with tagged() as client:
+        await (run := client.run(run.id)).ack("trainer", 2)
+        await status_when(run, lambda status: status["groups_done"] == 4)

@@ -34,7 +34,9 @@ class Batch:
     rewards: NDArray[Any]
     """`[rows]`."""
     rollout_index: NDArray[Any]
-    """`[rows]`. The sequences of one rollout have the same."""
+    """`[rows]`. The rollout's place among all those of `groups`, failed ones included."""
+    group_index: NDArray[Any]
+    """`[rows]`."""
     routed_experts: NDArray[Any] | None
     """`[rows, tokens - 1, layers, top_k]`, if the run records them."""
 
@@ -81,6 +83,13 @@ def padded(groups: list[dict[str, Any]], pad_id: int) -> Batch:
     import numpy
 
     rollouts = [rollout for group in groups for rollout in group["rollouts"]]
+    played = [r for r in rollouts if any(m["role"] == "assistant" for m in r["messages"][1:])]
+    if played and not any(rollout["has_tokens"] for rollout in played):
+        raise BadRequest(
+            "These rollouts have no tokens, as when the reference or a hosted model plays. Read "
+            "them with groups()."
+        )
+    group_of = [number for number, group in enumerate(groups) for _ in group["rollouts"]]
     rows = [
         (index, rollout, sequence)
         for index, rollout in enumerate(rollouts)
@@ -109,6 +118,7 @@ def padded(groups: list[dict[str, Any]], pad_id: int) -> Batch:
         policy_versions=versions,
         rewards=numpy.array([rollout["reward"] for _, rollout, _ in rows], "float32"),
         rollout_index=numpy.array([index for index, *_ in rows], "int64"),
+        group_index=numpy.array([group_of[index] for index, *_ in rows], "int64"),
         routed_experts=_padded_routes([sequence["routed_experts"] for *_, sequence in rows]),
     )
 

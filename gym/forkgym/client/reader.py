@@ -62,6 +62,6 @@ class Reader:
     def finished(self) -> bool:
         """Whether all that was asked for has come. Raises if the run ended before it was done."""
         if self._end and (status := self._end["status"]) != "done":
-            cause = self._end["error"] or "Its finished groups were delivered."
+            cause = self._end["error"] or "Its finished groups can still be read."
             raise GymError(f"Run {self._run_id} ended as {status}. {cause}", code=f"run_{status}")
         return self._end is not None or self._wanted == 0

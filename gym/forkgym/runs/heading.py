@@ -25,7 +25,7 @@ class Heading(BaseModel):
             "error": progress.error,
             "pause_reason": None,
             "model": progress.model,
-            "policy_version": progress.version,
+            "policy_version": progress.version if progress.model else None,
             "groups_total": self.groups_total,
             "groups_done": progress.released,
             "groups_running": len(progress.running) if progress.status == "running" else 0,

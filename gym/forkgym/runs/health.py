@@ -46,6 +46,7 @@ class Health:
     def check_at_end(self, progress: Progress) -> None:
         if not progress.rollouts_done:
             raise GymError(f"Every group was dropped. {self._last_drop}".strip())
-        if progress.rollouts_failed == progress.rollouts_done:
+        failed, done = progress.rollouts_failed, progress.rollouts_done
+        if failed == done or failed > self._request.max_failure_rate * done:
             cause = (progress.failures[-1]["failure"] or {}).get("message")
-            raise GymError(f"Every rollout failed. The last cause: {cause}")
+            raise GymError(f"{failed} of {done} rollouts failed. The last cause: {cause}")

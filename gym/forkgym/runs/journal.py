@@ -46,7 +46,9 @@ class Journal:
         )
         idle = not self._attempts and self.writer.written == self.writer.asked
         reason = self.writer.trouble or pause_reason or (self.waiting_for if idle else None)
-        if status["status"] == "running" and reason:
+        if self.writer.trouble and self.progress.status in ("cancelled", "failed"):
+            status["status"], status["error"] = self.progress.status, self.progress.error
+        elif status["status"] == "running" and reason:
             status["status"], status["pause_reason"] = "paused", reason
         return status
 
@@ -102,14 +104,18 @@ class Journal:
             self._conclude(attempt, "dropped")
         self._release()
 
-    def withhold(self, seq: int) -> None:
-        """Count a stale group, once however many readers it is kept from."""
-        at = bisect_right(self.stale, seq)
-        if self.stale[at - 1 : at] != [seq]:
-            self.stale.insert(at, seq)
-            self.progress.drop("stale")
-            self.writer.changes.stale.append((seq,))
-            self.writer.save()
+    def admit(self, seq: int, oldest: int, consumer: str | None) -> bool:
+        """Whether a group is fresh enough for a reader. Only a trainer's loss counts as a drop.
+
+        A reader without a name is taken for the trainer if no other has come before it.
+        """
+        progress = self.progress
+        first, progress.judged = seq > progress.judged, max(seq, progress.judged)
+        if not gate.is_stale(oldest, progress, self.request):
+            return True
+        if consumer or (first and not progress.consumers):
+            self._withhold(seq, counted=seq > max(progress.consumers.values(), default=0))
+        return False
 
     def advance(self, version: int) -> None:
         if version > self.progress.version:
@@ -155,10 +161,19 @@ class Journal:
             progress.released += 1
             self.writer.changes.stream.append((progress.released, index, oldest))
             if gate.is_stale(oldest, progress, self.request):
-                self.withhold(progress.released)
+                self._withhold(progress.released, counted=True)
             else:
                 progress.released_in_version += 1
         self.writer.save()
+
+    def _withhold(self, seq: int, *, counted: bool) -> None:
+        at = bisect_right(self.stale, seq)
+        if self.stale[at - 1 : at] != [seq]:
+            self.stale.insert(at, seq)
+            if counted:
+                self.progress.drop("stale")
+            self.writer.changes.stale.append((seq,))
+            self.writer.save()
 
     def _interrupt(self) -> None:
         self.progress.interrupted += len(self._attempts)

@@ -7,7 +7,6 @@ import contextlib
 import logging
 import secrets
 import time
-from typing import Protocol
 
 from forkgym.errors import Conflict, GymError, NotFound, Unavailable
 from forkgym.hosting.pool import EpisodePool
@@ -15,6 +14,7 @@ from forkgym.policy.engine import Engine
 from forkgym.policy.engines.hosted import HostedModel
 from forkgym.records import RunStatus
 from forkgym.runs.heading import Heading
+from forkgym.runs.identity import Policy, bind, changed
 from forkgym.runs.journal import Journal
 from forkgym.runs.plan import Environments, Plan
 from forkgym.runs.progress import Progress
@@ -25,21 +25,6 @@ from forkgym.runs.store import Store
 log = logging.getLogger("forkgym")
 
 MODEL_PAUSED = "The model is being updated or restarted. GET /v1/weights says more."
-
-
-class Policy(Protocol):
-    """The service's model. `name` and `version` hold once `engine()` has returned."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def version(self) -> int: ...
-
-    @property
-    def paused(self) -> bool: ...
-
-    async def engine(self) -> Engine | HostedModel: ...
 
 
 class Runs:
@@ -117,11 +102,19 @@ class Runs:
 
     async def resume(self, run_id: str) -> None:
         """Go on with a run that was cancelled, failed or was left paused."""
+        journal = self.get(run_id)
+        if run_id in self._active or journal.progress.status == "done":
+            return
+        if journal.progress.exhausted:
+            raise Conflict(
+                f"Run {run_id} has sampled all its groups, and failed ones are not sampled again. "
+                "Start a new run.",
+                code="run_over",
+            )
+        plan = await self._same_plan(journal)
+        await self._same_engine(journal, resumed=True)
         async with self._changing:
-            journal = self.get(run_id)
-            if run_id not in self._active and journal.progress.status != "done":
-                plan = await self._same_plan(journal)
-                await self._same_engine(journal)
+            if self.get(run_id) and run_id not in self._active:
                 await journal.set_status("running")
                 self._conduct(journal, plan)
 
@@ -165,7 +158,7 @@ class Runs:
     async def _see_through(self, journal: Journal, plan: Plan | None) -> None:
         try:
             resumed, plan = plan is None, plan or await self._same_plan(journal)
-            engine = await self._same_engine(journal)
+            engine = await self._same_engine(journal, resumed)
             if resumed:
                 log.info("Going on with run %s.", journal.id)
             await Scheduler(journal, plan, self._pool, engine).run()
@@ -188,26 +181,24 @@ class Runs:
         try:
             plan = await Plan.of(journal.request, self._envs)
         except NotFound as error:
-            raise _changed(journal, f"its tasks have changed. {error}") from None
+            raise changed(journal, f"its tasks have changed. {error}") from None
         if await plan.fingerprint() != journal.heading.fingerprint:
-            raise _changed(journal, "its tasks, reward keys or reward weights have changed.")
+            raise changed(journal, "its tasks, reward keys or reward weights have changed.")
         return plan
 
-    async def _same_engine(self, journal: Journal) -> Engine | HostedModel | None:
+    async def _same_engine(self, journal: Journal, resumed: bool) -> Engine | HostedModel | None:
         if journal.request.policy != "model":
             return None
         if (policy := self._policy) is None:
             raise _NotServed(f"Run {journal.id} needs a model. Serve one to go on.")
         await self.version_known.wait()
-        engine, progress = await policy.engine(), journal.progress
-        if progress.model not in (None, policy.name) or progress.version > policy.version:
-            raise _changed(
-                journal,
-                f"it was at version {progress.version} of {progress.model}, and this service has "
-                f"version {policy.version} of {policy.name}.",
-            )
-        progress.model = policy.name
-        journal.advance(policy.version)
+        try:
+            engine = await policy.engine()
+        except Unavailable as error:
+            if resumed:
+                raise _NotServed(f"Run {journal.id} needs its model. {error}") from None
+            raise
+        bind(journal, policy, engine)
         return engine
 
     async def _learn_version(self) -> None:
@@ -223,10 +214,3 @@ class Runs:
 
 class _NotServed(Conflict):
     code = "not_served"
-
-
-def _changed(journal: Journal, what: str) -> GymError:
-    return Conflict(
-        f"Run {journal.id} cannot go on: {what} Restore that and resume it, or start a new run.",
-        code="run_changed",
-    )

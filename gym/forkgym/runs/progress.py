@@ -18,6 +18,10 @@ class Progress:
     status: str = "running"
     error: str | None = None
     model: str | None = None
+    tokenizer: str | None = None
+    """A fingerprint."""
+    origin: str | None = None
+    """Where the model's own weights came from."""
     version: int = 0
 
     started: int = 0
@@ -27,6 +31,9 @@ class Progress:
     """The version of each group's oldest token."""
     released: int = 0
     released_in_version: int = 0
+    judged: int = 0
+    """The last seq that some reader was given or denied under `max_staleness`."""
+    exhausted: bool = False
     dropped: dict[str, int] = field(default_factory=dict)
 
     attempts: int = 0

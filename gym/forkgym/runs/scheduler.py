@@ -14,6 +14,7 @@ from forkgym.runs import gate
 from forkgym.runs.health import Health
 from forkgym.runs.journal import Journal, end_attempt
 from forkgym.runs.plan import Assignment, Plan
+from forkgym.runs.writer import RETRY_SECONDS
 from forkgym.sampling.advantages import advantages, has_variance
 from forkgym.sampling.hosted import HostedPlayer
 from forkgym.sampling.linear import play
@@ -50,9 +51,11 @@ class Scheduler:
                 await self._start_groups(tasks)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        assert not progress.running, "A group was lost."
         while progress.held:
             journal.waiting_for = gate.next_version_wanted(progress)
             await journal.changed()
+        progress.exhausted = True
         self._health.check_at_end(progress)
 
     async def _start_groups(self, tasks: asyncio.TaskGroup) -> None:
@@ -85,7 +88,11 @@ class Scheduler:
             if wanted <= len(progress.running):  # Unless one of them is dropped.
                 journal.waiting_for = gate.next_version_wanted(progress) if progress.held else None
             elif not journal.waiting_for:
-                return True
+                journal.waiting_for = await journal.store.lack_of_room()
+                if not journal.waiting_for:
+                    return True
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
             await journal.changed()
 
     async def _sample(self, assignment: Assignment, index: int, member: int) -> Result:
@@ -100,6 +107,11 @@ class Scheduler:
                 await asyncio.sleep(delay)
                 self._journal.retry(attempt)
             return rollout, attempt
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # A task group passes over a cancelled member, and its group would vanish.
+            raise RuntimeError(f"A rollout of {names} was cancelled from within.") from error
         finally:
             self._slots.release()
 

@@ -8,19 +8,26 @@ from forkgym.errors import BadRequest
 from forkgym.sampling.advantages import Kind
 from forkgym.sampling.settings import RolloutSettings
 
+MOST = 10**9
+
 
 class RunSettings(RolloutSettings):
     split: str | None = Field(default=None, description="Default: the environment's first.")
     task_ids: list[str] = Field(default=[], description="Only this task. Repeat for several.")
-    limit: int | None = Field(default=None, ge=1, description="Only the first so many tasks.")
+    limit: int | None = Field(
+        default=None, ge=1, le=MOST, description="Only the first so many tasks."
+    )
     shard: str = Field(default="0/1", description="i/n takes every nth task, from number i on.")
-    epochs: int = Field(default=1, ge=0, description="Passes over the tasks. 0 is no end.")
+    epochs: int = Field(default=1, ge=0, le=MOST, description="Passes over the tasks. 0 is no end.")
     shuffle: bool = Field(default=False, description="A new order in each epoch, from the seed.")
     max_groups: int | None = Field(
-        default=None, ge=1, description="End after so many groups, not counting dropped ones."
+        default=None,
+        ge=1,
+        le=MOST,
+        description="End after so many groups, not counting dropped ones.",
     )
     group_size: int = Field(default=1, ge=1, le=1024, description="Rollouts of each task.")
-    concurrency: int = Field(default=64, ge=1, description="Rollouts in flight.")
+    concurrency: int = Field(default=64, ge=1, le=MOST, description="Rollouts in flight.")
     request_rate: float | None = Field(
         default=None, gt=0, description="The most calls to the model in a second."
     )
@@ -54,7 +61,7 @@ class Part(BaseModel):
     weight: float | None = Field(default=None, gt=0, description="Default: its number of tasks.")
     split: str | None = None
     task_ids: list[str] = []
-    limit: int | None = Field(default=None, ge=1)
+    limit: int | None = Field(default=None, ge=1, le=MOST)
 
 
 class RunRequest(RunSettings):
@@ -63,16 +70,22 @@ class RunRequest(RunSettings):
     env: str | None = None
     mix: list[Part] = Field(default=[], description="Several environments, in place of env.")
     max_unacked: int | None = Field(
-        default=None, ge=1, description="The most groups ahead of the slowest consumer's ack."
+        default=None,
+        ge=1,
+        le=MOST,
+        description="The most groups begun beyond the slowest consumer's ack.",
     )
     max_staleness: int | None = Field(
-        default=None, ge=0, description="The most versions that a delivered token may be behind."
+        default=None,
+        ge=0,
+        le=MOST,
+        description="The most versions that a delivered token may be behind.",
     )
     groups_per_version: int | None = Field(
-        default=None, ge=1, description="The groups that the trainer takes for one update."
+        default=None, ge=1, le=MOST, description="The groups that the trainer takes for one update."
     )
     keep_acked: int | None = Field(
-        default=None, ge=0, description="Prune acknowledged groups but the last so many."
+        default=None, ge=0, le=MOST, description="Prune acknowledged groups but the last so many."
     )
 
     def parts(self) -> list[Part]:
@@ -90,6 +103,8 @@ class RunRequest(RunSettings):
             raise BadRequest("drop_zero_variance would drop every group of 1. Raise group_size.")
         if self.groups_per_version and self.max_staleness is None:
             raise BadRequest("groups_per_version needs max_staleness. 0 is synchronous training.")
+        if self.max_groups and self.max_staleness is not None and not self.groups_per_version:
+            raise BadRequest("Stale groups would leave max_groups short. Set groups_per_version.")
         if self.max_unacked and self.max_unacked < (self.groups_per_version or 0):
             raise BadRequest(
                 "A batch could never be complete. Raise max_unacked to groups_per_version or more."

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import fcntl
 import itertools
+import shutil
 import sqlite3
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +42,7 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 TABLES = ("runs", "progress", "groups", "stream", "stale", "attempts")
+KEPT_FREE = 256_000_000
 PAGE_BYTES = 1 << 20
 ROWS_IN_A_STATEMENT = 200
 
@@ -171,6 +174,18 @@ class Store:
         """Give the room of what was deleted back to the disk."""
         script = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
         await self._run(lambda db: db.executescript(script))
+
+    async def lack_of_room(self) -> str | None:
+        """Why no group should start. What is left is for those in flight, for acks and to prune."""
+        disk = shutil.disk_usage(self.path.parent)
+        if disk.free >= (kept := min(KEPT_FREE, disk.total // 4)):
+            return None
+        with contextlib.suppress(StoreError):
+            await self.shrink()
+        return (
+            f"The disk of {self.path} is nearly full. The run goes on by itself once it has "
+            f"{kept / 1e6:.0f} MB of room. Free some, or prune acknowledged groups."
+        )
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -9,7 +9,6 @@ from typing import Any
 import orjson
 
 from forkgym import packing
-from forkgym.runs import gate
 from forkgym.runs.journal import Journal
 
 HEARTBEAT_SECONDS = 10
@@ -30,6 +29,7 @@ async def lines(
     encode: Encoding,
     version_known: asyncio.Event,
     *,
+    consumer: str | None,
     after: int,
     limit: int | None,
     include_stale: bool,
@@ -63,8 +63,7 @@ async def lines(
             return
         chunk = []
         for after, oldest, packed in entries:
-            if judged and gate.is_stale(oldest, journal.progress, journal.request):
-                journal.withhold(after)
+            if judged and not journal.admit(after, oldest, consumer):
                 chunk.append(encode({"type": "dropped", "seq": after, "reason": "stale"}, b""))
             else:
                 left -= 1

@@ -55,10 +55,10 @@ class Writer:
     async def _write(self, progress: bytes, changes: Changes) -> bool:
         try:
             await self._store.save(self._run, progress, changes)
-        except StoreError as error:
+        except Exception as error:
             if not self.trouble:
                 self.trouble = f"{error} The run goes on by itself once it can write."
-                log.error("%s", self.trouble)
+                log.error("%s", self.trouble, exc_info=not isinstance(error, StoreError))
                 self._wake()
             return False
         self.trouble = None

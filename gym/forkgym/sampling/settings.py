@@ -14,7 +14,7 @@ class RecordingSettings(BaseModel):
 
     temperature: float = Field(default=1.0, ge=0, description="Sampling temperature.")
     top_p: float = Field(default=1.0, gt=0, le=1, description="Nucleus sampling; 1 is off.")
-    top_k: int = Field(default=-1, ge=-1, description="Top-k sampling; -1 is off.")
+    top_k: int = Field(default=-1, ge=-1, lt=2**53, description="Top-k sampling; -1 is off.")
     history: Literal["append", "template"] = Field(
         default="append",
         description="Keep earlier turns as sampled, or render them anew as the template would.",
@@ -25,16 +25,25 @@ class RecordingSettings(BaseModel):
 
 
 class RolloutSettings(RecordingSettings):
-    max_turns: int = Field(default=50, ge=1, description="Turns in an episode.")
-    max_tokens: int = Field(default=4096, ge=1, description="Tokens sampled in one turn.")
+    max_turns: int = Field(default=50, ge=1, lt=2**53, description="Turns in an episode.")
+    max_tokens: int = Field(default=4096, ge=1, lt=2**53, description="Tokens sampled in one turn.")
     max_prompt_tokens: int | None = Field(
-        default=None, ge=1, description="Tokens of the first prompt. A run drops longer ones."
+        default=None,
+        ge=1,
+        lt=2**53,
+        description="Tokens of the first prompt. A run drops longer ones.",
     )
     max_response_tokens: int | None = Field(
-        default=None, ge=1, description="Tokens after the first prompt, observations included."
+        default=None,
+        ge=1,
+        lt=2**53,
+        description="Tokens after the first prompt, observations included.",
     )
     max_observation_tokens: int | None = Field(
-        default=None, ge=1, description="Tokens of one observation; the rest is cut visibly."
+        default=None,
+        ge=1,
+        lt=2**53,
+        description="Tokens of one observation; the rest is cut visibly.",
     )
     seed: Seed = Field(default=0, description="The root of environment and sampling seeds.")
     stop: list[Annotated[str, Field(min_length=1)]] = Field(

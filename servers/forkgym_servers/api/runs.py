@@ -65,6 +65,7 @@ async def read(
         journal,
         encode,
         service_of(request).runs.version_known,
+        consumer=consumer,
         after=await consumers.place(journal, consumer, after),
         limit=limit,
         include_stale=include_stale,

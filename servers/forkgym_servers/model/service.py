@@ -63,6 +63,7 @@ class Model:
         self._devices = machine.share_gpus(settings.replicas if self._gpu else 1)
         where = without_password(settings.model_url or "")
         self.name = settings.model or where or (GPU_MODEL if self._gpu else CPU_MODEL)
+        self.origin = self.name
         self.error: str | None = None
         self._log = log_dir / f"model-{os.getpid()}.log"
         self._ledger = Ledger(log_dir.parent / "weights.json")
@@ -177,7 +178,8 @@ class Model:
             cleanup.push_async_callback(server.close)
         models = await _first_listing(servers)
         served = next((model for model in models if model.name == self._settings.model), models[0])
-        self.name, source = served.name, self._settings.model or served.root
+        self.name, self.origin = served.name, served.root
+        source = self._settings.model or served.root
         try:
             folder = await self._download(source, TOKENIZER_FILES, scratch=scratch)
         except GymError as error:
