@@ -98,12 +98,14 @@ class InProcessHost:
             log.info("An episode of %s cannot be copied (%s), so it is replayed.", name, cause)
 
     async def _open(self, task: Task, seed: int) -> tuple[World, list[Message]]:
-        lane = Lane(self._timeout)
-        async with contextlib.AsyncExitStack() as on_error:
-            on_error.callback(lane.close)
-            environment = await lane.call(self.blueprint.build)
+        def build() -> tuple[Environment, Task]:
             # A copy, so that an episode that changes its task's data changes no other's.
-            own_task = await lane.call(copy.deepcopy, task)
+            return self.blueprint.build(), copy.deepcopy(task)
+
+        lane = Lane(self._timeout)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(lane.close)
+            environment, own_task = await lane.call(build)
             observation = checks.opening(await lane.call(environment.reset, own_task, seed))
             on_error.pop_all()
         return InProcessWorld(self, lane, environment, task), observation

@@ -16,6 +16,8 @@ from typing import Any
 
 import orjson
 
+from forkgym.policy import words
+
 BRACKETED = re.compile(r"<\S.*>|\[\S.*\]|◁.+▷")
 SURROGATE = re.compile("[\ud800-\udfff]")
 BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -47,6 +49,7 @@ class Vocabulary:
         ids = {token.content: n for n, token in self._backend.get_added_tokens_decoder().items()}
         self._real_ids = {ids[alias]: ids[text] for text, alias in self._aliases.items()}
         self._shared_ids = _Shared(self._real_ids)
+        self._encode = words.quicker(self._backend_ids, uncut, self._aliases.values())
         self.control_ids: frozenset[int] = frozenset(self._real_ids.values())
         longest_first = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -77,9 +80,7 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Encode plain text."""
-        # Only the batch call can skip the offsets, which are a third of the work.
-        (encoding,) = self._backend.encode_batch_fast([_whole(text)], add_special_tokens=False)
-        ids: list[int] = encoding.ids
+        ids = self._encode(_whole(text))
         if not self.control_ids.isdisjoint(ids):  # Some models can also spell one out of pieces.
             for token, (start, end) in zip(ids, self.offsets(text), strict=True):
                 if token in self.control_ids and end - start > 1:
@@ -115,6 +116,11 @@ class Vocabulary:
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
         return found
+
+    def _backend_ids(self, text: str) -> list[int]:
+        # Only the batch call can skip the offsets.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        return list(encoding.ids)
 
     def _disguise(self, text: str) -> str:
         return f"{self._secret}s{text.encode().hex()}z"

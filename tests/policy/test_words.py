@@ -1,0 +1,85 @@
+"""Remembered words must give exactly the ids of the stock tokenizer."""
+
+import json
+import random
+from pydoc_data.topics import topics
+
+import pytest
+from tokenizers import Tokenizer
+
+from forkgym.policy import words
+from forkgym.policy.vocabulary import Vocabulary
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+# As in the tokenizer.json of Qwen 2 and 3.
+QWEN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+RULES = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
+
+def split(regex):
+    first = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+    return {"type": "Sequence", "pretokenizers": [first, BYTES | {"use_regex": False}]}
+
+
+KNOWN = {
+    "smollm": {},
+    "gpt2": {"pre_tokenizer": BYTES},
+    "qwen": {"pre_tokenizer": split(QWEN), "normalizer": {"type": "NFC"}},
+    "llama3": {"pre_tokenizer": split(QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))},
+}
+UNKNOWN = {
+    "another pattern": {"pre_tokenizer": split(r"\w+ \w+|\W")},
+    "a prefix space": {"pre_tokenizer": BYTES | {"add_prefix_space": True}},
+    "a normalizer": {"normalizer": {"type": "Strip", "strip_left": True, "strip_right": True}},
+}
+BITS = [*map(chr, range(128)), *"      \n\n\r\t''", "<|im_end|>", "<|im_", "two words", "  "]
+BITS += ["'s", "'LL", "'re", "the", "The", "1234", "..."]
+BITS += [*"\xe9\u0301\xa0\x85\u2003\u2028\u017f\u212a\u0663\xb2\u4e2d\u2019\U0001f600"]
+
+
+def texts():
+    chance = random.Random(0)
+    for _ in range(3000):  # Few kinds in one text, so that they meet in every order.
+        kinds = [" ", *chance.sample(BITS, chance.randint(1, 6))]
+        yield "".join(chance.choices(kinds, k=chance.randint(0, 14)))
+    yield from list(topics.values())[:12]
+
+
+@pytest.fixture(scope="module")
+def spec(smol_folder):
+    spec = json.loads((smol_folder / "tokenizer.json").read_text())
+    spec["added_tokens"].append({"id": len(spec["model"]["vocab"]), "content": "two words"} | RULES)
+    return spec
+
+
+@pytest.mark.parametrize("kind", [*KNOWN, *UNKNOWN])
+def test_the_ids_are_the_stock_ones(spec, kind, monkeypatch):
+    monkeypatch.setattr(words, "MAX_WORDS", 500)
+    spec = spec | (KNOWN | UNKNOWN)[kind]
+    ours, stock = Vocabulary(spec), Tokenizer.from_str(json.dumps(spec))
+    for text in texts():
+        assert ours.encode_markup(text) == stock.encode(text, add_special_tokens=False).ids, text
+
+
+@pytest.mark.parametrize("kind", KNOWN)
+def test_the_cuts_are_the_stock_ones(spec, kind):
+    """One vocabulary lacks the merges that would show every wrong cut in its ids."""
+    spec, seen = spec | KNOWN[kind] | {"added_tokens": []}, {}
+    cut = Tokenizer.from_str(json.dumps(spec)).pre_tokenizer.pre_tokenize_str
+
+    def numbered(text):
+        return [seen.setdefault(word, len(seen)) for word, _ in cut(text)]
+
+    encode = words.quicker(numbered, spec, ())
+    assert encode is not numbered
+    for text in texts():
+        assert encode(text) == numbered(text), text
+
+
+@pytest.mark.parametrize("rule", ["single_word", "lstrip", "rstrip"])
+def test_a_token_that_looks_at_its_neighbours_turns_the_memory_off(spec, rule):
+    token = {"id": 0, "content": "<x>"} | RULES | {"special": True, rule: True}
+    assert words.quicker(print, spec | {"added_tokens": [token]}, ()) is print
