@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
 
@@ -65,6 +66,7 @@ def main() -> None:
     if (options.nemo_gym or options.openenv) and not loopback.is_isolated():
         again = [sys.executable, "-m", __package__, *sys.argv[1:], "--tokenizer", options.tokenizer]
         os.execvp("unshare", loopback.isolated(again))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
     sys.stdout.reconfigure(line_buffering=True)
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {sys.version.split()[0]}")
     targets = Targets()

@@ -7,12 +7,12 @@ from argparse import Namespace
 import httpx
 import psutil
 
-from benchmarks.processes import resident_mb
+from benchmarks.processes import cpu_now, resident_mb
 from benchmarks.rollouts import servers
 from benchmarks.rollouts.figures import Targets, row
 from forkgym.client import Client
 
-STALLED_SECONDS = 20
+STALLED_SECONDS = 60
 USUAL_FILE_LIMIT = ("sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh")
 TASKS = 1000
 READINGS = 10
@@ -39,14 +39,17 @@ def measure_in_flight(options: Namespace, targets: Targets) -> None:
                 Client(ours.url) as client,
             ):
                 gate.post("/hold").raise_for_status()
+                cpu = cpu_now(ours.pid)
                 settings = {"concurrency": wanted, "max_turns": 1, "max_tokens": 16}
                 run = client.start_run(env.lower(), split="many", limit=wanted, **settings)
                 waiting = _most_waiting(gate, wanted)
-                row(f"{env.lower()}, all waiting", usage(ours.pid))
+                row(f"{env.lower()}, with {waiting:,} waiting", usage(ours.pid))
                 gate.post("/release").raise_for_status()
                 rollouts = [rollout for group in run.groups() for rollout in group["rollouts"]]
                 whole = sum(not r["failure"] and r["has_tokens"] for r in rollouts)
                 retries = run.status()["retries"]
+                cost = f"{1000 * (cpu_now(ours.pid) - cpu) / wanted:.1f} ms of CPU an episode"
+                row(f"{env.lower()}, afterwards", usage(ours.pid), cost)
             targets.check(
                 f"{env.lower()}: {wanted:,} episodes in flight",
                 waiting == whole == wanted and not retries,

@@ -53,3 +53,15 @@ async def test_one_that_raises_or_is_abandoned_costs_the_others_nothing(lanes):
     assert (one, four) == (1, 4)
     assert isinstance(raised, EnvironmentFailure)
     assert isinstance(abandoned, asyncio.CancelledError)
+
+
+async def test_a_system_that_has_no_more_threads_fails_only_the_new_lanes(lanes, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    await lanes[1].call(int)
+    monkeypatch.setattr("_thread.start_new_thread", refuse)
+    calls = [lane.call(int, "7") for lane in lanes[:3]]
+    first, old, last = await asyncio.gather(*calls, return_exceptions=True)
+    assert old == 7
+    assert "can't start new thread" in str(first) == str(last)

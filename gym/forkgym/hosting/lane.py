@@ -47,7 +47,7 @@ class Lane:
 
     def close(self) -> None:
         if self._runner:
-            self._runner.close()
+            self._runner.close(busy=self.stuck)
 
     async def _on_thread(self, work: Callable[[], Any]) -> Any:
         self._runner = self._runner or Runner()

@@ -1,12 +1,13 @@
 """Hands work to threads one after another, so that they do not fight over the GIL.
 
-Woken at once, each thread sleeps again until it gets the GIL, and then takes it from the loop.
-That costs more than a small step does. So a thread that has finished wakes the next, and the last
-wakes the loop. After `PATIENCE`, all that are left start at once, so slow work still overlaps.
+Woken at once, each thread sleeps again until it gets the GIL, and thousands of them can starve
+the loop. So a thread that has finished wakes the next, and the last wakes the loop. After
+`PATIENCE`, each wakes the next before it begins, so that slow work overlaps without limit.
 """
 
 from __future__ import annotations
 
+import _thread
 import asyncio
 import contextlib
 import queue
@@ -18,79 +19,116 @@ from typing import Any
 PATIENCE = 0.005  # As long as a thread that computes keeps the GIL anyway.
 
 Outcome = tuple[Any, BaseException | None]
-Job = tuple[Callable[[], Any], asyncio.Future[Outcome], "Relay"]
+Job = tuple[Callable[[], Any], asyncio.Future[Outcome]]
 
 _local = threading.local()
 
 
 class Runner:
-    """A thread. It is a daemon, so that work that never returns cannot hold up the exit."""
+    """A thread, from its first job on. Work that never returns does not hold up the exit."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
+        self._loop = asyncio.get_running_loop()
+        self._inbox: queue.SimpleQueue[tuple[Relay, Job | None]] = queue.SimpleQueue()
+        self._started = threading.Lock()
 
     def run(self, work: Callable[[], Any]) -> asyncio.Future[Outcome]:
-        loop = asyncio.get_running_loop()
-        relay: Relay | None = getattr(_local, "relay", None)
-        if relay is None or relay.started or relay.loop is not loop:
-            relay = _local.relay = Relay(loop)
-        outcome = loop.create_future()
-        relay.waiting.append((self._jobs, (work, outcome, relay)))
+        outcome = self._loop.create_future()
+        self._send((work, outcome))
         return outcome
 
-    def close(self) -> None:
-        self._jobs.put(None)
+    def close(self, *, busy: bool) -> None:
+        if self._loop.is_running() and not busy:  # A busy one would keep those after it waiting.
+            self._send(None)
+        else:
+            self._inbox.put((Relay(self._loop), None))
+
+    def wake(self, relay: Relay, job: Job | None) -> None:
+        if self._started.acquire(blocking=False):
+            try:  # Thread.start() would wait until the new thread has had the GIL.
+                _thread.start_new_thread(self._serve, ())
+            except RuntimeError:
+                self._started.release()
+                raise
+        self._inbox.put((relay, job))
+
+    def _serve(self) -> None:
+        while True:
+            relay, job = self._inbox.get()
+            relay.take_turn(job)
+            if job is None:
+                return
+
+    def _send(self, job: Job | None) -> None:
+        relay: Relay | None = getattr(_local, "relay", None)
+        if relay is None or relay.started or relay.loop is not self._loop:
+            relay = _local.relay = Relay(self._loop)
+            self._loop.call_soon(relay.start)
+        relay.waiting.append((self, job))
 
 
 class Relay:
-    """The work of one turn of the loop. Threads share only its deques, whose ends are atomic."""
+    """The work of one turn of the loop. Threads change only its deques, whose ends are atomic."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop, self.started = loop, False
-        self.waiting: deque[tuple[queue.SimpleQueue[Job | None], Job]] = deque()
+        self.waiting: deque[tuple[Runner, Job | None]] = deque()
         self._finished: deque[tuple[asyncio.Future[Outcome], Outcome]] = deque()
         self._watchdog: asyncio.TimerHandle | None = None
-        loop.call_soon(self._start)
+        self._late = False
 
-    def finish(self, future: asyncio.Future[Outcome], outcome: Outcome) -> None:
-        self._finished.append((future, outcome))
-        if not self._wake_next():
-            with contextlib.suppress(RuntimeError):  # The service has stopped meanwhile.
-                self.loop.call_soon_threadsafe(self._settle)
-
-    def _start(self) -> None:
+    def start(self) -> None:
         self.started = True
+        self._wake_and_watch()
+
+    def take_turn(self, job: Job | None) -> None:
+        """On the runner's thread."""
+        passed_on = self._late and self._wake_next()
+        if job:
+            work, future = job
+            try:
+                outcome: Outcome = (work(), None)
+            except BaseException as error:
+                outcome = (None, error)
+            self._finished.append((future, outcome))
+        if not (self.waiting if passed_on else self._wake_next()) and self._finished:
+            self._settle_soon()
+
+    def _wake_and_watch(self) -> None:
+        # Looked at first: the thread that is woken may pass on to the last one at once.
         if len(self.waiting) > 1:
-            self._watchdog = self.loop.call_later(PATIENCE, self._wake_all)
+            self._watchdog = self.loop.call_later(PATIENCE, self._hurry)
         self._wake_next()
 
-    def _wake_all(self) -> None:
-        while self._wake_next():
-            pass
+    def _hurry(self) -> None:
+        self._late = True
+        self._wake_and_watch()
         self._settle()
 
     def _wake_next(self) -> bool:
-        try:
-            jobs, job = self.waiting.popleft()
-        except IndexError:
-            return False
-        jobs.put(job)
-        return True
+        while True:
+            try:
+                runner, job = self.waiting.popleft()
+            except IndexError:
+                return False
+            if job and job[1].cancelled():
+                continue
+            try:
+                runner.wake(self, job)
+                return True
+            except RuntimeError as error:  # The system has no thread to spare.
+                if job:
+                    self._finished.append((job[1], (None, error)))
+                    self._settle_soon()
+
+    def _settle_soon(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The service has stopped meanwhile.
+            self.loop.call_soon_threadsafe(self._settle)
 
     def _settle(self) -> None:
-        if self._watchdog:
+        if self._watchdog and not self.waiting:
             self._watchdog.cancel()
         while self._finished:
             future, outcome = self._finished.popleft()
             if not future.done():
                 future.set_result(outcome)
-
-
-def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:
-    for work, future, relay in iter(jobs.get, None):
-        try:
-            outcome: Outcome = (work(), None)
-        except BaseException as error:
-            outcome = (None, error)
-        relay.finish(future, outcome)
