@@ -109,12 +109,14 @@ def measure(options: Namespace, targets: Targets) -> None:
         sides |= nemo_sides(options.nemo_gym, engine, stack) if options.nemo_gym else {}
         for side in sides.values():
             side.collect(min(CONCURRENCY, options.turns), options.lengths[0])  # To warm up.
-        for _ in range(options.rounds):
+        for number in range(1, options.rounds + 1):
             for length in options.lengths:
                 for name, side in sides.items():
                     milliseconds, stored = side.collect(max(options.turns // length, 1), length)
                     cpu[name, length].append(milliseconds)
                     size[name, length].append(stored)
+                each = (f"{cpu[name, length][-1]:6.2f} ms" for name in sides)
+                row(f"round {number}, length {length}", *each)
     for (name, length), costs in cpu.items():
         stored = f"{median(size[name, length]) / 1000:7.1f} KB a rollout"
         row(f"{name}, length {length}", f"{median(costs):6.2f} ms a turn", stored)
