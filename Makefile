@@ -3,6 +3,7 @@ PYTHON ?= python3
 EXTRA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,cpu)
 
 BIN := .venv/bin
+PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 # uv does not read pip's settings, so hand it the two that mirrors use.
 UV_SOURCES := $(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 # Without cached bytecode every process that we start compiles its imports again.
@@ -32,7 +33,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-slow: setup
 	$(BIN)/pytest -m slow
