@@ -48,7 +48,7 @@ class Rollout(TypedDict):
     stop_reason: str
     failure: Failure | None
     incidents: dict[str, int]
-    """Steps that the sandbox lost, by cause, and `ungraded` for each scoring made impossible."""
+    """Counts of lost sandbox steps by cause, of `cut_off` replies and of `ungraded` scorings."""
     info: dict[str, Any]
     """That of the last step. Its `answer`, if any, is what majority@k counts."""
     timings: dict[str, float]

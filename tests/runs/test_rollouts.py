@@ -268,3 +268,8 @@ async def test_a_trainer_runs_the_same_loop_with_its_own_engine_over_rest(script
             await episode.reward()
         with pytest.raises(GymError, match="Did you mean 'max_turns'"):
             await forkgym.rollout(episode, ScriptedEngine(["4"]), max_turn=5)
+
+
+async def test_replies_that_run_into_max_tokens_are_counted(scripted):
+    async with scripted(["abcdef", "1", "abcdef"]) as client:
+        assert (await one(client, max_turns=3, max_tokens=3))["incidents"] == {"cut_off": 2}

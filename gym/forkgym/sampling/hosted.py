@@ -38,7 +38,7 @@ class HostedPlayer:
         self._model, self._settings, self._tools = model, settings, tools
         self._messages: list[Message] = []
         self._limit_name = "max_tokens"
-        self._has_acted = False
+        self._has_acted, self.cut_off = False, 0
 
     def see(self, observation: list[Message]) -> list[Message]:
         self._messages += observation
@@ -59,6 +59,7 @@ class HostedPlayer:
         message, thinking = self._read(reply["choices"][0])
         self._messages.append(_acceptable(message))
         self._has_acted = True
+        self.cut_off += reply["choices"][0].get("finish_reason") == "length"
         return message | ({"reasoning_content": thinking} if thinking else {})
 
     def sequences(self) -> list[TokenSequence]:

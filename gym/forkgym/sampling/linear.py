@@ -52,6 +52,8 @@ async def play(
     timings["environment"] += time.monotonic() - began
     finished = record(first, last, messages, player.sequences(), stop_reason, failure)
     finished["timings"] = {part: round(seconds, 4) for part, seconds in timings.items()}
+    if player.cut_off:
+        finished["incidents"]["cut_off"] = player.cut_off
     return finished
 
 

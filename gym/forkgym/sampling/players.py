@@ -25,6 +25,9 @@ class PromptTooLong(BadRequest):
 
 
 class Player(Protocol):
+    cut_off: int
+    """How many of its replies ran into a limit of tokens."""
+
     def see(self, observation: list[Message]) -> list[Message]:
         """Take in an observation, and return it as the player saw it."""
         ...
@@ -51,7 +54,7 @@ class ModelPlayer:
             routed_experts=settings.routed_experts,
         )
         self._unread: list[Message] = []
-        self._turn = 0
+        self._turn = self.cut_off = 0
 
     def see(self, observation: list[Message]) -> list[Message]:
         if self._turn and (limit := self._settings.max_observation_tokens):
@@ -91,6 +94,7 @@ class ModelPlayer:
         except ContextOverflow as error:
             raise self._overflow(error) from None
         self._turn += 1
+        self.cut_off += generation.finish_reason == "length"
         return self._transcript.record(generation, settings.stop)
 
     def sequences(self) -> list[TokenSequence]:
@@ -105,7 +109,7 @@ class ReferencePlayer:
     """It samples nothing, so its rollouts have messages and rewards but no tokens."""
 
     def __init__(self, solution: Sequence[Action]) -> None:
-        self._actions = iter(solution)
+        self._actions, self.cut_off = iter(solution), 0
 
     def see(self, observation: list[Message]) -> list[Message]:
         return observation
