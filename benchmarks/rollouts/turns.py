@@ -108,7 +108,8 @@ def measure(options: Namespace, targets: Targets) -> None:
         sides = {OURS: forkgym_side(engine, stack)}
         sides |= nemo_sides(options.nemo_gym, engine, stack) if options.nemo_gym else {}
         for side in sides.values():
-            side.collect(min(CONCURRENCY, options.turns), options.lengths[0])  # To warm up.
+            for length in options.lengths:  # To warm up.
+                side.collect(max(min(CONCURRENCY, options.turns) // length, 1), length)
         for number in range(1, options.rounds + 1):
             for length in options.lengths:
                 for name, side in sides.items():

@@ -83,3 +83,12 @@ def test_the_cuts_are_the_stock_ones(spec, kind):
 def test_a_token_that_looks_at_its_neighbours_turns_the_memory_off(spec, rule):
     token = {"id": 0, "content": "<x>"} | RULES | {"special": True, rule: True}
     assert words.quicker(print, spec | {"added_tokens": [token]}, ()) is print
+
+
+def test_any_ids_decode_to_the_stock_text(spec):
+    ours, stock, chance = Vocabulary(spec), Tokenizer.from_str(json.dumps(spec)), random.Random(0)
+    for _ in range(3000):  # The low ids are single bytes, and the highest are not tokens at all.
+        ids = chance.choices(range(chance.choice([300, ours.size + 50])), k=chance.randint(0, 6))
+        assert ours.decode(ids) == stock.decode(ids, skip_special_tokens=False), ids
+    for text in texts():
+        assert ours.decode(stock.encode(text).ids) == stock.decode(stock.encode(text).ids, False)

@@ -50,6 +50,8 @@ class Vocabulary:
         self._real_ids = {ids[alias]: ids[text] for text, alias in self._aliases.items()}
         self._shared_ids = _Shared(self._real_ids)
         self._encode = words.quicker(self._backend_ids, uncut, self._aliases.values())
+        self._byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
+        self._text_of = functools.lru_cache(self.size)(lambda token: self._backend_text([token]))
         self.control_ids: frozenset[int] = frozenset(self._real_ids.values())
         longest_first = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -92,6 +94,13 @@ class Vocabulary:
         return list(self._backend.encode(_whole(text), add_special_tokens=False).offsets)
 
     def decode(self, token_ids: Sequence[int]) -> str:
+        if self._byte_level:  # Its text is that of each token, unless one splits a character.
+            text = "".join(map(self._text_of, token_ids))
+            if "\ufffd" not in text:
+                return text
+        return self._backend_text(token_ids)
+
+    def _backend_text(self, token_ids: Sequence[int]) -> str:
         # A model's embedding table is often padded, so it can sample an id that an alias took.
         known = [token for token in token_ids if token not in self._real_ids]
         return str(self._backend.decode(known, skip_special_tokens=False))
