@@ -131,6 +131,8 @@ class Fleet:
 
     def _place(self, session: str, failed: Replica | None) -> Replica:
         """Where the session's family has been, or else the replica with the fewest calls."""
+        if len(self.replicas) == 1:  # Nothing to remember.
+            return self.replicas[0]
         serving = [replica for replica in self.replicas if replica.serving]
         choices = [replica for replica in serving if replica is not failed] or serving
         family = session.partition("/")[0]
