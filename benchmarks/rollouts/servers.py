@@ -45,7 +45,9 @@ def openenv(venv: Path, *, blocking: bool) -> AbstractContextManager[Server]:
 def _uvicorn(python: str | Path, app: str) -> AbstractContextManager[Server]:
     port = free_port()
     flags = ["--loop", "uvloop", "--http", "httptools", "--no-access-log", "--port", port]
-    command = [python, "-m", "uvicorn", "--app-dir", SIDE, app, "--timeout-keep-alive", 75, *flags]
+    # Connections lie idle while the other sides take their turns.
+    flags += ["--timeout-keep-alive", 75, "--ws-ping-timeout", 3600]
+    command = [python, "-m", "uvicorn", "--app-dir", SIDE, app, *flags]
     return started(command, port, "/health", variables={"GRADIO_ANALYTICS_ENABLED": False})
 
 
