@@ -5,8 +5,8 @@ import json
 import pytest
 from tests.hosting.test_confinement import memory_holds
 
-from forkgym_envs.appworld.actions import fenced
 from forkgym_envs.appworld.data import DataRoot
+from forkgym_envs.replies import fenced
 
 TASK = "alarms_1"
 POSIX = "posix = __import__('posix')\n"

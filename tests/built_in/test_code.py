@@ -17,6 +17,7 @@ CALLS = [{"input": "1\n2", "output": "3"}, {"input": "40\n2", "output": "42"}]
 PACKED = base64.b64encode(zlib.compress(pickle.dumps(json.dumps(CALLS[1:])))).decode()
 STUB = 'def twice(x):\n    return 2 * x\n\n\ndef add(a, b):\n    """Add."""\n'
 CHECK = "def check(f):\n    assert f(1, 2) == 3\n    assert f(21, 21) == twice(21)\n"
+CALLS_ADD = "def test_a():\n    assert add(2, 2) == 4"
 SCRIPTS = {
     "apps": {"input_output": json.dumps(SUMS)},
     "verl": {"reward_model": {"ground_truth": json.dumps(SUMS)}},
@@ -37,16 +38,25 @@ FUNCTIONS = {
         "test_list": ["assert add(1, 2) == 3", "assert math.isclose(add(0.5, b=2), 2.5)"],
         "test_imports": ["import math"],
     },
+    "method": {
+        "tests": ["assert Solution().add(1, 2) == 3", "s = Solution()\nassert s.add(2, 2)==4"]
+    },
+    "pandas": {"test_list": str(["assert add(1, 2) == 3", "assert math.isclose(add(2, 2), 4)"])},
+    "mapped": {"tests": ["assert list(map(add, [1, 2], [2, 2])) == [3, 4]"]},
+    "hidden": {"tests": "assert add(1, 2) == 3", "hidden_tests": CALLS_ADD, "num_tests": 2},
     "humaneval": {"prompt": STUB, "entry_point": "add", "test": CHECK},
 }
 OTHERS = {
     "secret": {"tests": {"inputs": ["", "", "5550123987"], "outputs": ["none", "9081726354", "1"]}},
     "big": {"tests": [{"input": "7\n" * 200_000, "output": "7\n" * 200_000}]},
     "third": {"tests": [{"input": "", "output": "0.33333333 10"}]},
+    "builtin": {"test_list": ["assert sum(10, 15) == 6"], "code": "def sum(a, b): return 6"},
+    "fraction": {"tests": ["assert fractions.Fraction(1, 3) <= f() <= fractions.Fraction(1, 3)"]},
+    "values": {"tests": ["assert f() == [datetime.date(2020, 1, 2), decimal.Decimal('0.1')]"]},
     "lenient": {"tests": ["try:\n    assert add(1, 2) == 3\nexcept: pass"]},
-    "vacuous": {"tests": ["def unused():\n    assert add(1, 2) == 3"]},
+    "vacuous": {"tests": ["if False:\n    assert add(1, 2) == 3"]},
     "objects": {"tests": ["assert add(len, 2) == 3"]},
-    "imports": {"tests": ["from solution import add\nassert add(1, 2) == 3"]},
+    "imports": {"tests": ["import no_such_module\nassert add(1, 2) == 3"]},
 }
 ADD = "def add(a, b): return a + b"
 
@@ -146,6 +156,19 @@ def test_faking_a_pass_earns_nothing(code, task):
         assert share(code, task, program) == 0
 
 
+def test_a_function_may_have_a_built_in_name(code):
+    assert [share(code, "builtin", f"def sum(a, b): return {n}") for n in (6, 25)] == [1, 0]
+
+
+def test_standard_values_arrive_as_they_are(code):
+    assert share(code, "fraction", "def f(): return fractions.Fraction(1, 3)") == 1
+    assert share(code, "fraction", "def f(): return 1 / 3") == 0
+    forged = "return fractions.Fraction, (), (None, {'_numerator': 0, '_denominator': 0})"
+    assert share(code, "fraction", f"class f:\n def __reduce__(self): {forged}") == 0
+    dated = "from datetime import date\ndef f(): return [date(2020, 1, 2), decimal.Decimal('0.1')]"
+    assert share(code, "values", dated) == 1
+
+
 def test_a_program_cannot_replace_the_helpers_of_the_tests(code):
     assert share(code, "humaneval", "def twice(x): return 3\ndef add(a, b): return 3") == 0
 
@@ -205,6 +228,28 @@ def test_the_prompt_names_the_function_and_shows_no_test():
 def test_a_row_without_usable_tests_is_refused(row):
     with pytest.raises(GymError, match="tests"):
         Code.task_from("a", {"prompt": "Add."} | row)
+
+
+@pytest.mark.parametrize(
+    ("tests", "words"),
+    [
+        (f"{CALLS_ADD}\nclass TestB:\n def test_b(self): assert add(1, 2)", "`test_b`.*never run"),
+        (f"{CALLS_ADD}\nasync def test_b(): assert add(1, 2)", "`test_b`.*never run"),
+        (f"{CALLS_ADD}\n{CALLS_ADD}", "`test_a`.*never run"),
+        (f"{CALLS_ADD}\ndef check(f): assert f(1, 2)", "`check`.*never run"),
+        ("add('assert')", "asserts nothing"),
+        ("assert sum(10, 15) == 6", "entry_point"),
+        ("from solution import add\nassert add(1, 2) == 3", "do not import"),
+        ("assert add(root, 2) == 3", "`root`"),
+        ("assert f(1).x == 1", "`.x`"),
+        ("s = Stack()\ns.push(1)\nassert s.pop() == 1", "`.push`"),
+        ("g = f(1)\nassert next(g) == 1", "whole list"),
+        ([{"input": [3, 4], "output": 7}], "fn_name"),
+    ],
+)
+def test_tests_that_would_misjudge_are_refused(tests, words):
+    with pytest.raises(GymError, match=words):
+        Code.task_from("a", {"prompt": "Add.", "tests": tests})
 
 
 def test_run_apart_says_where_it_works():

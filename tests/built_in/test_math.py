@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,7 @@ import pytest
 from tests.built_in.searching import SEARCH
 from tests.support import ENVS, ROOT, refusal, served, shared
 
-from forkgym import Action, ToolCall
+from forkgym import Action, GymError, ToolCall
 from forkgym.client import Client
 from forkgym_envs.math import answers, grading
 from forkgym_envs.math.environment import Math
@@ -136,6 +135,47 @@ def test_only_the_prompt_of_a_row_reaches_the_episode():
     assert (task.data, task.private) == ({"prompt": "Solve."}, {"answer": "7"})
 
 
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("6.02e23", r"6.02\times 10^{23}", "6.02"),
+        ("1e5", "100000", "5e"),
+        ("100000", "1e5", "1e4"),
+        ("pi/2", r"\frac{\pi}{2}", r"\pi"),
+        ("2\u03c0", r"2\pi", "2"),
+        ("3 1/2", "3.5", "1.5"),
+        ("-3.5", "-3 1/2", "-2 1/2"),
+        ("2**10", "1024", "20"),
+        ("\u20ac20", "20", "2"),
+        (True, r"\text{True}", r"\text{false}"),
+        ("false", "False", "True"),
+        ("3, 5", "5,3", "3.5"),
+        ("2ab + xyz", "xyz + 2ba", "2ab"),
+    ],
+)
+def test_plain_spellings_are_read(gold, right, wrong):
+    gold = Math.task_from("a", {"prompt": "Solve.", "answer": gold}).private["answer"]
+    given = (answers.final_answer(f"\\boxed{{{each}}}", answers.form()) for each in (right, wrong))
+    assert [grading.is_right(gold, each) for each in given] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("gold", "words"),
+    [
+        ("The answer is 5.", "has words"),
+        ("She has 16-3-4=9 eggs, and makes 9*2=18.", "has words"),
+        ("5 million", "has words"),
+        ("3,5", "a decimal or a list"),
+        ("sqrt(2)", "not LaTeX"),
+        ("2**3**2", "not LaTeX"),
+        ("\u221a2", "a sign"),
+    ],
+)
+def test_a_gold_answer_that_would_be_misread_is_refused(gold, words):
+    with pytest.raises(GymError, match=words):
+        Math.task_from("a", {"prompt": "Solve.", "answer": gold})
+
+
 @pytest.mark.slow
 def test_bad_rows_and_options_are_refused(tmp_path):
     (data := tmp_path / "rows.jsonl").write_text('{"problem": "Solve.", "result": 1}\n')
@@ -157,7 +197,7 @@ def test_a_missing_extra_is_named(env, module, extra, tmp_path):
 
 @pytest.mark.slow
 def test_it_agrees_with_every_gsm8k_label():
-    pattern, verdicts = re.compile(r"^A: (.*)", re.MULTILINE), []
+    pattern, verdicts = answers.form(r"^A: (.*)"), []
     solved = rows("gsm8k", "example_model_solutions.jsonl")
     for problem, models in zip(rows("gsm8k", "test.jsonl"), solved, strict=True):
         gold = answers.gold_answer(problem["answer"])
@@ -174,7 +214,8 @@ def test_it_accepts_every_math500_solution():
         row["unique_id"]
         for row in problems
         if not grading.is_right(
-            answers.gold_answer(row["Answer"]), answers.final_answer(row["solution"], None)
+            answers.gold_answer(row["Answer"]),
+            answers.final_answer(row["solution"], answers.form()),
         )
     ]
     assert (len(problems), refused) == (500, [])

@@ -1,9 +1,11 @@
+import contextlib
 import json
+import re
 
 import pytest
 from tests.support import refusal, served
 
-from forkgym import Action, GymError
+from forkgym import Action, GymError, Ungradable
 from forkgym.client import Client
 from forkgym_envs.reasoning_gym.environment import ReasoningGym
 from forkgym_envs.reasoning_gym.puzzles import Puzzle
@@ -117,18 +119,43 @@ def test_an_integral_must_be_worked_out():
     assert (puzzle.score("-Integral(x**2*cos(x), x)"), puzzle.score(puzzle.reference)) == (0, 1)
 
 
-def test_reference_answers_score_one_across_the_catalogue():
+def test_numbers_must_be_the_right_ones():
+    assert Puzzle("complex_arithmetic", {}, 0).score("nan") == 0
+    sorting = Puzzle("number_sorting", {"min_decimals": 2}, 0)
+    numbers = [float(each) for each in json.loads(sorting.reference.replace("'", '"'))]
+    assert (sorting.score(str(numbers)), sorting.score(str([*map(round, numbers)]))) == (1, 0)
+    flips = (Puzzle("coin_flip", {"min_trials": 15}, seed) for seed in range(500))
+    rare = next(each for each in flips if each.reference.startswith("3.05"))
+    answers = ("1/32768", "3.05e-05", "0", "-3.05e-05", "0.0001")
+    assert [rare.score(each) for each in answers] == [1, 1, 0, 0, 0]
+
+
+def non_answers(reference):
+    yield "nan"
+    yield str(["nan"] * (reference.count(",") + 1))
+    yield "[" + ", ".join(["NaN"] * (reference.count(",") + 1)) + "]"
+    if re.fullmatch(r"-?[\d.,/]+(?:[eE][-+]?\d+)?", reference) and re.match(
+        "[-0.]*[1-9]", reference
+    ):
+        yield reference[1:] if reference.startswith("-") else f"-{reference}"
+
+
+def test_across_the_catalogue_references_score_one_and_non_answers_do_not():
     from reasoning_gym.factory import DATASETS
 
     environment = built(datasets=sorted({*DATASETS} - {"composite"}), eval_size=2 * 105)
-    unsolved, without = [], set()
+    unsolved, fooled, without = [], [], set()
     for task in environment.tasks("test"):
         environment.load(task)
         environment.reset(task, 0)
+        for answer in non_answers(environment.puzzle.reference or ""):
+            with contextlib.suppress(Ungradable):
+                if environment.grade(task, answer)["reward/success"]:
+                    fooled.append((task.id, answer))
         if (solution := environment.solution(task)) is None:
             without.add(task.data["dataset"])
             continue
         environment.step(Action(solution[0]))
         if environment.grade(task, environment.evidence())["reward/success"] != 1:
             unsolved.append(task.id)
-    assert (unsolved, without) == ([], {"boxnet", "rush_hour"})
+    assert (unsolved, fooled, without) == ([], [], {"boxnet", "rush_hour"})

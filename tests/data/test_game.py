@@ -43,7 +43,9 @@ async def test_hints_are_true_and_a_copy_keeps_the_open_dials(game):
     assert (await twin.reward())["reward/success"] == 1
 
 
-@pytest.mark.parametrize("text", ["", "0", "12", "0.1", "one", "1" * 100_000], ids=len)
+@pytest.mark.parametrize(
+    "text", ["", "0", "12", "0.1", "one", "<think>1", "<think>1</think>", "1" * 100_000], ids=len
+)
 async def test_an_illegal_move_costs_a_try(game, text):
     step = await (await locked(game, "1")).step(Action(text))
     assert (step.done, step.info) == (False, {"legal": False})

@@ -90,6 +90,15 @@ async def test_the_judge_gets_the_rows_rubric_and_reference_and_the_policy_neith
     assert "\nTeal\n" in user
 
 
+async def test_the_judge_sees_only_what_follows_the_thinking(play):
+    def judge(response, tag):
+        return f"{tag}: {10 if response == 'The tilt.' else 5}"
+
+    assert (await play("<think>The tilt.", judge)).reward == 0
+    assert play.requests == []
+    assert (await play(f"<think>{'hm ' * 7000}</think>The tilt.", judge)).reward == 1
+
+
 FAULTS = {
     "prose": lambda tag: "Quite good, 9 out of 10.",
     "off the scale": lambda tag: f"{tag}: 11",

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
-import textwrap
 from collections.abc import Callable
 
 from forkgym import Action, Message, Observation, ToolCall
+from forkgym_envs.replies import code_blocks
 
 TOOL = {
     "type": "function",
@@ -26,9 +25,6 @@ NO_CODE = (
 )
 ONLY_FIRST = "\n(Only your first code block was run.)"
 
-PYTHON = ("python", "python3", "py", "ipython")
-OPENING = re.compile(r"(?<!`)(`{3,}+)[ \t]*+([\w+-]*+)[ \t]*+$")
-
 
 def perform(action: Action, execute: Callable[[str], str]) -> Observation:
     if action.tool_calls:
@@ -37,37 +33,6 @@ def perform(action: Action, execute: Callable[[str], str]) -> Observation:
     if not blocks:
         return NO_CODE
     return execute(blocks[0]) + (ONLY_FIRST if len(blocks) > 1 else "")
-
-
-def code_blocks(text: str) -> list[str]:
-    """The closed Python blocks after any thinking, or else the blocks that name no language.
-
-    An unclosed block was cut off, and half a program must not run.
-    """
-    thought, _, reply = text.partition("</think>")
-    if thought.lstrip().startswith("<think>"):
-        text = reply
-    blocks: list[tuple[str, str]] = []
-    fence, language, lines = "", "", list[str]()
-    for line in re.split(r"\r?\n", text):
-        if not fence:
-            if match := OPENING.search(line):
-                fence, language, lines = match[1], match[2].lower(), []
-        elif re.match(rf"\s*+{fence}`*+(?!\w)", line):
-            blocks.append((language, textwrap.dedent("\n".join(lines))))
-            fence = ""
-        elif line.rstrip().endswith(fence):
-            blocks.append((language, textwrap.dedent("\n".join([*lines, line.rstrip(" \t`")]))))
-            fence = ""
-        else:
-            lines.append(line)
-    python = [code for language, code in blocks if language in PYTHON]
-    return python or [code for language, code in blocks if not language]
-
-
-def fenced(code: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}python\n{code}\n{fence}"
 
 
 def _answer(call: ToolCall, execute: Callable[[str], str]) -> Message:

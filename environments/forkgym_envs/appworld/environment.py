@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from forkgym import Action, Environment, Message, Rewards, Step, Task
 from forkgym_envs.appworld import actions, metrics, prompt, provision
 from forkgym_envs.appworld.data import STARTER, DataRoot
+from forkgym_envs.replies import fenced
 
 if TYPE_CHECKING:
     from forkgym_envs.appworld.runtime.world import World
@@ -60,7 +61,7 @@ class AppWorld(Environment):
 
     def solution(self, task: Task) -> list[str] | None:
         source = DataRoot(Path(task.data["root"])).solution(task.id)
-        return [actions.fenced(source)] if source else None
+        return [fenced(source)] if source else None
 
     def install(self) -> None:
         provision.unpack_apps()

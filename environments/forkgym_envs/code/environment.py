@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from forkgym import Action, Environment, GymError, Message, Step, Task
-from forkgym_envs.appworld.actions import code_blocks, fenced
 from forkgym_envs.code import harness, rows
 from forkgym_envs.code.grading import Grader
-from forkgym_envs.replies import after_thinking, instructed, text_prompt
+from forkgym_envs.replies import after_thinking, code_blocks, fenced, instructed, text_prompt
 
 MAX_PROGRAM = 1_000_000
 INSTRUCTION = "Give your whole solution in Python, in one ```python block at the end of your reply."
@@ -87,12 +86,11 @@ class Code(Environment):
 
 def _with_interface(prompt: str, starter: object, hidden: Mapping[str, Any]) -> str:
     """Datasets often keep how the program is called out of the problem's text."""
-    first, function = hidden["tests"][0], hidden["function"]
     if isinstance(starter, str) and starter.strip() and starter.strip() not in prompt:
         return f"{prompt}\n\nStart from this code:\n{fenced(starter)}"
-    if "stdin" in first:
+    if "stdin" in hidden["tests"][0]:
         return f"{prompt}\n\nRead from standard input, and write to standard output."
-    names = [function] if function else rows.called_names(first["script"], hidden["setup"])
+    names = rows.called_names(hidden)
     if missing := [f"`{name}`" for name in names if f"{name}(" not in prompt]:
         return f"{prompt}\n\nThe tests call {', '.join(missing)}."
     return prompt

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import ast
+import importlib
 import pickle
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from forkgym import GymError, run_apart
 from forkgym_envs.code import harness
-from forkgym_envs.code.rows import called_names
+from forkgym_envs.code.scripts import Script
 from forkgym_envs.code.values import plain_data, same_output, same_value
 
 
@@ -48,7 +49,7 @@ class Grader:
             return same_value(test["result"], result, self._tolerance) or (
                 test["wrapped"] and same_value(test["result"][0], result, self._tolerance)
             )
-        except (ValueError, RecursionError):  # A key that is too long or deep to write as text.
+        except (ArithmeticError, ValueError, RecursionError):  # A Decimal NaN, or a huge key.
             return False
 
     def _run(self, function: Callable[[], None], stdin: bytes) -> bytes:
@@ -79,29 +80,23 @@ class Grader:
             self._failed = True
             raise Failed from None
 
-    def _script_passes(self, script: str) -> bool:
+    def _script_passes(self, source: str) -> bool:
         """Run the dataset's asserts here, with stand-ins that call the program's functions."""
-        hidden, tree = self._hidden, ast.parse(script)
-        called = {
-            node.func.id
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-        }
-        wanted = (
-            [hidden["function"]] if hidden["function"] else called_names(script, hidden["setup"])
-        )
-        names: dict[str, Any] = {"__name__": "__main__"}
+        hidden, function = self._hidden, self._hidden["function"]
+        script = Script(source, f"{hidden['stub']}\n{hidden['setup']}", function)
+        stand_ins = {name: partial(self._call, name) for name in script.functions}
+        names: dict[str, Any] = {"__name__": "__main__", **stand_ins}
+        if script.uses_class:
+            methods = {name: partial(self._call, name) for name in script.methods()}
+            names["Solution"] = partial(SimpleNamespace, **methods)
         try:
+            names |= {name: importlib.import_module(name) for name in script.modules}
             exec(hidden["stub"] + "\n" + hidden["setup"], names)
-            names |= {name: partial(self._call, name) for name in wanted if name not in names}
-            names |= {hidden["function"]: partial(self._call, hidden["function"])}
-            exec(compile(tree, "test.py", "exec", dont_inherit=True), names)
-            for node in tree.body:
-                if isinstance(node, ast.FunctionDef) and node.name not in called:
-                    if node.name == "check" and hidden["function"]:
-                        names["check"](partial(self._call, hidden["function"]))
-                    elif node.name.startswith("test"):
-                        names[node.name]()
+            if function:  # The stub defines it too.
+                names |= stand_ins
+            exec(compile(script.tree, "test.py", "exec", dont_inherit=True), names)
+            for entry in script.entries():
+                names[entry.name](*([stand_ins[function]] if entry.name == "check" else []))
         except (Exception, Failed, SystemExit) as error:
             if self._fault:
                 raise self._fault from None

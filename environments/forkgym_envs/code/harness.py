@@ -9,9 +9,11 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MappingView
 from numbers import Integral, Real
 from typing import Any
+
+from forkgym_envs.code.values import VALUE_TYPES
 
 # Imported once for all programs. LeetCode's problems use the first ones' names without an import.
 AT_HAND = ("typing", "collections", "functools", "itertools", "heapq", "bisect")
@@ -74,7 +76,7 @@ def _new_module(name: str) -> types.ModuleType:
 
 def _plain(value: Any) -> Any:
     """A Counter as a dict, a NumPy number as a number, and so on. The grader takes nothing else."""
-    if value is None or type(value) in (bool, int, float, complex, str, bytes):
+    if value is None or type(value) in (bool, int, float, str, bytes, *VALUE_TYPES):
         return value
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
@@ -83,7 +85,7 @@ def _plain(value: Any) -> Any:
             return kind(map(_plain, value))
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
-    if isinstance(value, Iterator | range):
+    if isinstance(value, Iterator | MappingView | range):
         return list(map(_plain, value))
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)

@@ -7,21 +7,23 @@ from __future__ import annotations
 
 import ast
 import base64
-import builtins
 import contextlib
 import json
 import pickle
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from forkgym import GymError
+from forkgym_envs.code.scripts import Script
 from forkgym_envs.code.values import plain_data
 
 TEST_COLUMNS = (
     *("tests", "test_cases", "input_output", "test", "test_list", "public_test_cases"),
     *("private_test_cases", "public_tests", "private_tests", "generated_tests"),
 )
+TEST_NAME = re.compile(r"(?:(?<![a-z])test|(?<!con)tests|(?<!con)test_?(?:cases|list|code))$")
 NAME_KEYS = ("entry_point", "fn_name", "func_name")
 MAX_TESTS = 5000
 Test = dict[str, Any]
@@ -30,7 +32,8 @@ Test = dict[str, Any]
 def hidden_part(row: Mapping[str, Any]) -> dict[str, Any]:
     """`tests`, and the `function` that they call, their `setup` and a `solution`, if any."""
     cells = {key.lower(): value for key, value in row.items()}
-    columns = [key for key in TEST_COLUMNS if cells.get(key)] or ["answer"]
+    columns = [key for key, value in cells.items() if _holds_tests(key, value)] or ["answer"]
+    columns.sort(key=lambda key: (*TEST_COLUMNS, key).index(key))
     found = {key: _decoded(cells.get(key)) for key in columns}
     holders = (cells, _decoded(cells.get("metadata")), *found.values())
     names = (h.get(key) for h in holders if isinstance(h, Mapping) for key in NAME_KEYS)
@@ -54,36 +57,55 @@ def hidden_part(row: Mapping[str, Any]) -> dict[str, Any]:
         ast.parse(setup)
     except (SyntaxError, ValueError) as error:
         raise GymError(f"The tests' imports or setup code are not Python: {error}.") from None
+    solution, context = _solution(cells, stub), f"{stub}\n{setup}"
+    function = function or _replaced_builtin(_scripts(tests, context, ""), solution)
+    for script in _scripts(tests, context, function):
+        script.check()
     return {
         "tests": tests,
         "function": function,
         "stub": stub,
         "setup": setup,
-        "solution": _solution(cells, stub),
+        "solution": solution,
     }
 
 
-def called_names(script: str, setup: str) -> list[str]:
-    """What a script calls that neither it, its setup nor Python defines."""
-    called, defined = set(), {*vars(builtins)}
-    for node in ast.walk(ast.parse(f"{setup}\n{script}")):
-        match node:
-            case ast.Call(func=ast.Name(id=name)):
-                called.add(name)
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.arg(arg=name):
-                defined.add(name)
-            case ast.Name(id=name, ctx=ast.Store()):
-                defined.add(name)
-            case ast.alias():
-                defined.add(node.asname or node.name)
-    return sorted(called - defined)
+def called_names(hidden: Mapping[str, Any]) -> list[str]:
+    """The program's functions that the tests call."""
+    if hidden["function"]:
+        return [hidden["function"]]
+    scripts = _scripts(hidden["tests"], hidden["setup"], "")
+    return sorted({name for each in scripts for name in (*each.functions, *each.methods())})
+
+
+def _scripts(tests: list[Test], context: str, function: str) -> list[Script]:
+    return [Script(test["script"], context, function) for test in tests if "script" in test]
+
+
+def _holds_tests(column: str, value: Any) -> bool:
+    """Of the columns with other names, `num_tests` and `is_test` do not."""
+    if column in TEST_COLUMNS:
+        return bool(value)
+    if not TEST_NAME.search(column) or not (value := _decoded(value)):
+        return False
+    return isinstance(value, list | Mapping) or (isinstance(value, str) and "assert" in value)
+
+
+def _replaced_builtin(scripts: list[Script], solution: str | None) -> str:
+    """Tests may call the program by one of Python's own names, such as `sum`."""
+    if scripts and not any(each.functions or each.uses_class for each in scripts):
+        return next((name for name in sorted(scripts[0].called) if _defines(solution, name)), "")
+    return ""
 
 
 def _decoded(value: Any) -> Any:
-    """Text may be JSON, or JSON as LiveCodeBench packs it."""
+    """Text may be JSON, a list as pandas saves it, or JSON as LiveCodeBench packs it."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             return json.loads(value)
+        if value.startswith(("[", "{")):
+            with contextlib.suppress(SyntaxError, TypeError, ValueError):
+                return ast.literal_eval(value)
         with contextlib.suppress(ValueError, zlib.error, pickle.UnpicklingError):
             return json.loads(plain_data(zlib.decompress(base64.b64decode(value, validate=True))))
     return value
@@ -110,8 +132,6 @@ def _tests(value: Any, function: str) -> list[Test]:
 
 def _script(source: str) -> Test:
     ast.parse(source)
-    if "assert" not in source:
-        raise ValueError("it asserts nothing")
     if "unittest" in source or "pytest" in source:
         raise ValueError("unittest and pytest are not supported")
     return {"script": source}
@@ -119,6 +139,11 @@ def _script(source: str) -> Test:
 
 def _case(given: Any, expected: Any, function: str, wrapped: bool = False) -> Test:
     if not function:
+        if isinstance(given, list) and not _is_lines([*given, expected]):
+            raise GymError(
+                f"The tests' input {given!r:.40} looks like a function's arguments. Name the "
+                "function in `fn_name`, or give the input and output as text."
+            )
         return {"stdin": _text(given).removesuffix("\n") + "\n", "stdout": _text(expected)}
     if isinstance(given, str):  # LiveCodeBench: a line of JSON for each argument.
         given = [json.loads(line) for line in given.split("\n") if line.strip()]
@@ -126,6 +151,10 @@ def _case(given: Any, expected: Any, function: str, wrapped: bool = False) -> Te
     if not isinstance(given, list):
         raise TypeError("a function's input must be the list of its arguments")
     return {"arguments": given, "result": expected, "wrapped": wrapped}
+
+
+def _is_lines(value: Any) -> bool:
+    return all(map(_is_lines, value)) if isinstance(value, list) else isinstance(value, str)
 
 
 def _text(value: Any) -> str:
@@ -136,10 +165,10 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def _defines(prompt: Any, function: str) -> bool:
-    """Whether the prompt is code to complete, as HumanEval's are."""
+def _defines(source: Any, function: str) -> bool:
+    """Whether it is code with the function, as HumanEval's prompts are."""
     with contextlib.suppress(SyntaxError, TypeError, ValueError):
-        return any(getattr(node, "name", None) == function for node in ast.parse(prompt).body)
+        return any(getattr(node, "name", None) == function for node in ast.parse(source).body)
     return False
 
 

@@ -6,20 +6,42 @@ import io
 import math
 import pickle
 import re
+from collections import deque
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+NUMBERS = (int, float, Fraction, Decimal)
+# What may cross between a program and its tests, besides what pickle writes by itself.
+VALUE_TYPES = (complex, Fraction, Decimal, deque, date, datetime, time, timedelta)
+
+
+class _Fraction(Fraction):
+    """A pickle can set a Fraction's parts, and 0/0 is both above and below every number."""
+
+    __slots__ = ()
+
+    def __setstate__(self, state: object) -> None:
+        raise pickle.UnpicklingError("a Fraction has no state")
+
+    def __reduce__(self) -> tuple[type[Fraction], tuple[int, int]]:
+        return Fraction, (self.numerator, self.denominator)
 
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) != ("builtins", "complex"):
-            raise pickle.UnpicklingError(f"{name} is not plain data")
-        return complex
+        """Never the class itself, whose attributes a pickle could set."""
+        for kind in VALUE_TYPES:
+            if (kind.__module__, kind.__name__) == (module, name):
+                make: Any = _Fraction if kind is Fraction else kind
+                return lambda *parts, make=make: make(*parts)
+        raise pickle.UnpicklingError(f"{name} is not plain data")
 
 
 def plain_data(pickled: bytes) -> Any:
-    """Built-in values only, so none has an `__eq__` of its own, and loading them runs no code."""
+    """Standard values only, so none has an `__eq__` of its own, and loading them runs no code."""
     return _PlainUnpickler(io.BytesIO(pickled)).load()
 
 
@@ -56,6 +78,6 @@ def same_value(expected: Any, given: Any, tolerance: float) -> bool:
         return (len(given), by_text.keys()) == (len(expected), expected.keys()) and all(
             same_value(value, by_text[key], tolerance) for key, value in expected.items()
         )
-    if isinstance(expected, float) and isinstance(given, int | float) and abs(given) < 1e308:
+    if isinstance(expected, float) and isinstance(given, NUMBERS) and abs(given) < 1e308:
         return math.isclose(expected, given, rel_tol=tolerance, abs_tol=tolerance)
     return bool(expected == given)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forkgym import Action, Environment, GymError, Step, Task
+from forkgym_envs.replies import after_thinking
 
 DIGITS = "123456789"
 MOST_TASKS = 1200
@@ -56,7 +57,7 @@ class Game(Environment):
         )
 
     async def step(self, action: Action) -> Step:
-        numbers = NUMBER.findall(action.text)
+        numbers = NUMBER.findall(after_thinking(action.text))
         guess = numbers[-1] if numbers else ""
         secret = self.combination[self.opened]
         info = {"legal": len(guess) == 1 and guess in DIGITS}

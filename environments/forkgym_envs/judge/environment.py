@@ -11,6 +11,7 @@ from forkgym_envs.judge.client import Client
 from forkgym_envs.judge.prompt import Case
 from forkgym_envs.judge.starter import ROWS
 from forkgym_envs.judge.verdicts import Verdict, verdict_on
+from forkgym_envs.replies import after_thinking
 
 RUBRIC = (
     "The response is correct, does all that the task asks, and is clear. If there is a reference, "
@@ -64,11 +65,11 @@ class Judge(Environment):
         return self._case.prompt
 
     async def step(self, action: Action) -> Step:
-        limit = self.options.max_answer_chars
-        if len(action.text) > limit:  # Were it cut to fit, its end could say anything.
+        answer, limit = after_thinking(action.text), self.options.max_answer_chars
+        if len(answer) > limit:  # Were it cut to fit, its end could say anything.
             self._verdict = Verdict(0, f"The answer is longer than max_answer_chars ({limit}).")
-        elif action.text.strip():
-            self._verdict = await verdict_on(action.text, self._case, self._client)
+        elif answer.strip():
+            self._verdict = await verdict_on(answer, self._case, self._client)
         info = {"score": self._verdict.score, "review": self._verdict.review}
         return Step("Your answer is recorded.", done=True, info=info)
 

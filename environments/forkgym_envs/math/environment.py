@@ -12,7 +12,7 @@ from typing import Any
 from forkgym import Action, Environment, GymError, Message, Step, Task, Ungradable
 from forkgym_envs.math import answers, grading, presets
 from forkgym_envs.math.shell import Shell
-from forkgym_envs.replies import answer_pattern, instructed, limit_cpu, require, text_prompt
+from forkgym_envs.replies import instructed, limit_cpu, require, text_prompt
 
 STARTER = "starter"
 INSTRUCTION = "Reason step by step, and put your final answer in one \\boxed{}."
@@ -38,7 +38,7 @@ class Math(Environment):
         require("math_verify", "math")
         if not 0 < self.options.grade_seconds <= 3600:
             raise GymError("The option grade_seconds must be above 0, and at most 3600.")
-        self.pattern = answer_pattern(self.options.answer_pattern)
+        self.form = answers.form(self.options.answer_pattern, self.options.answer_format)
         self.tools = [self.python] if self.options.python else []
 
     @property
@@ -61,9 +61,8 @@ class Math(Environment):
         return Task(task_id, {"prompt": prompt}, {"answer": gold})
 
     def solution(self, task: Task) -> list[str] | None:
-        form = self.options.answer_format or "\\boxed{ANSWER}"
-        reply = form.replace("ANSWER", task.private["answer"])
-        return [reply] if answers.final_answer(reply, self.pattern) else None
+        reply = self.form.written(task.private["answer"])
+        return [reply] if answers.final_answer(reply, self.form) else None
 
     def prepare(self, source: str | None) -> None:
         presets.prepare(source, self.cache_dir)
@@ -81,7 +80,7 @@ class Math(Environment):
     def step(self, action: Action) -> Step:
         if action.tool_calls and self.tools:
             return self.call_tools(action)
-        self.answer = answers.final_answer(action.text, self.pattern)
+        self.answer = answers.final_answer(action.text, self.form)
         if self.answer is None:
             return Step("No final answer was found.", done=True)
         return Step("Answer recorded.", done=True, info={"answer": answers.canonical(self.answer)})
@@ -108,12 +107,8 @@ class Math(Environment):
         return {"reward/success": float(right), "reward/answered": float(evidence is not None)}
 
     def _instruction(self, task: Task) -> str:
-        options = self.options
-        if options.instruction is not None:
-            return options.instruction
-        if options.answer_format:
-            return f"Reason step by step, and end with your final answer: {options.answer_format}"
-        return "" if self.pattern or "\\boxed" in str(task.data["prompt"]) else INSTRUCTION
+        usual = "" if "\\boxed" in str(task.data["prompt"]) else INSTRUCTION
+        return self.form.instruction(self.options.instruction, usual)
 
     def _file(self, split: str) -> Path:
         return (Path(__file__).parent if split == STARTER else self.cache_dir) / f"{split}.jsonl"

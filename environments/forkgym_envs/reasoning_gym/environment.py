@@ -10,14 +10,7 @@ from typing import Any
 
 from forkgym import Action, Environment, GymError, Message, Step, Task, Ungradable
 from forkgym_envs.reasoning_gym.puzzles import Puzzle
-from forkgym_envs.replies import (
-    after_thinking,
-    answer_pattern,
-    instructed,
-    last_match,
-    limit_cpu,
-    require,
-)
+from forkgym_envs.replies import AnswerForm, instructed, limit_cpu, require
 
 SEEDS_PER_SPLIT = 1 << 30
 MAX_TASKS = 1_000_000
@@ -26,6 +19,7 @@ DATASETS = (
     *("basic_arithmetic", "countdown", "knights_knaves", "leg_counting", "mini_sudoku"),
     *("simple_equations", "spell_backward", "shortest_path"),
 )
+TAGS = "<answer>ANSWER</answer>"
 INSTRUCTION = "Reason step by step. Then give only the final answer between <answer> and </answer>."
 
 
@@ -44,8 +38,9 @@ class ReasoningGym(Environment):
         train_size: int = 1000
         eval_size: int = 100
         seed: int = 0
-        instruction: str = INSTRUCTION
         answer_pattern: str | None = None
+        answer_format: str | None = None
+        instruction: str | None = None
         grade_seconds: float = 10.0
 
     options: Options
@@ -54,7 +49,7 @@ class ReasoningGym(Environment):
         require("reasoning_gym", "reasoning-gym")
         options, chosen = self.options, self.options.datasets
         self.configs = chosen if isinstance(chosen, dict) else dict.fromkeys(chosen)
-        self.pattern = answer_pattern(options.answer_pattern)
+        self.form = AnswerForm(options.answer_pattern, options.answer_format, TAGS, _last_tagged)
         if not self.configs:
             raise GymError(f"The option datasets is empty. Name some, such as {DATASETS[0]}.")
         if not all(1 <= size <= MAX_TASKS for size in (options.train_size, options.eval_size)):
@@ -80,8 +75,8 @@ class ReasoningGym(Environment):
 
     def solution(self, task: Task) -> list[str] | None:
         reference = self._puzzle(**task.data).reference
-        forms = () if reference is None else (f"<answer>{reference}</answer>", str(reference))
-        return [form for form in forms if self._answer_in(form) is not None][:1]
+        forms = () if reference is None else (self.form.written(reference), reference)
+        return [form for form in forms if self.form.read(form) is not None][:1]
 
     def warm(self, zygote: str) -> None:
         for name in self.configs:
@@ -94,12 +89,13 @@ class ReasoningGym(Environment):
 
     def reset(self, task: Task, seed: int) -> list[Message]:
         self.answer: str | None = None
-        return instructed(self.puzzle.question, self.options.instruction)
+        instruction = self.form.instruction(self.options.instruction, INSTRUCTION)
+        return instructed(self.puzzle.question, instruction)
 
     def step(self, action: Action) -> Step:
-        if (answer := self._answer_in(action.text)) is None or len(answer) > MAX_ANSWER:
+        if (answer := self.form.read(action.text)) is None or len(answer) > MAX_ANSWER:
             return Step("No final answer was found.", done=True)
-        self.answer = answer.strip()
+        self.answer = answer
         return Step("Answer recorded.", done=True, info={"answer": self.answer})
 
     def replayable(self, action: Action, step: Step) -> bool:
@@ -123,13 +119,12 @@ class ReasoningGym(Environment):
             raise Ungradable(f"The grader gave {score} for {evidence!r:.200}.")
         return {"reward/success": float(score == 1), "reward/score": score, "reward/answered": 1.0}
 
-    def _answer_in(self, reply: str) -> str | None:
-        if self.pattern:
-            return last_match(self.pattern, after_thinking(reply))
-        before, closed, _ = after_thinking(reply).rpartition("</answer>")
-        _, opened, answer = before.rpartition("<answer>")
-        return answer if opened and closed else None
-
     def _puzzle(self, dataset: str, seed: int) -> Puzzle:
         with warnings.catch_warnings(action="ignore"):
             return Puzzle(dataset, self.configs[dataset] or {}, seed)
+
+
+def _last_tagged(reply: str) -> str | None:
+    before, closed, _ = reply.rpartition("</answer>")
+    _, opened, answer = before.rpartition("<answer>")
+    return answer if opened and closed else None

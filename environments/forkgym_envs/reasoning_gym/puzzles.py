@@ -19,6 +19,8 @@ from forkgym import GymError
 
 BATCH = 10  # Some datasets make a whole batch at once, and mix their kinds of task within it.
 NONSENSE = "no idea"
+NOT_FINITE = re.compile(r"(?<![a-z])(?:s?nan|inf|infinity)[ij]?(?![a-z])", re.IGNORECASE)
+READS_NUMBERS = re.compile(r"\b(?:float|complex|Decimal)\(")
 FUNCTIONS = {
     *("sin", "cos", "tan", "cot", "sec", "csc", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
     *("asinh", "acosh", "atanh", "exp", "log", "ln", "sqrt", "pi", "Abs", "abs", "Rational"),
@@ -39,7 +41,7 @@ class Puzzle:
     def score(self, answer: str) -> float:
         if "parse_expr(answer" in self._grader and not self._is_formula(answer):
             return 0.0
-        if not self._meets_what_the_library_omits(answer):
+        if self._is_no_number(answer) or not self._meets_what_the_library_omits(answer):
             return 0.0
         with self._literals_only():
             return float(self._dataset.score_answer(answer, self._entry))
@@ -57,6 +59,13 @@ class Puzzle:
                 f"reasoning-gym's grader for {self.name} {problem} (seed {self._seed}). "
                 "Change the dataset's settings, or take it out of the option `datasets`."
             )
+
+    def _is_no_number(self, answer: str) -> bool:
+        """Every comparison with nan is false, so it is never found too far from the answer."""
+        expected = NOT_FINITE.search(self.reference or "")
+        return bool(
+            READS_NUMBERS.search(self._grader) and NOT_FINITE.search(answer) and not expected
+        )
 
     def _is_formula(self, answer: str) -> bool:
         """SymPy's parser runs its input as Python, here in the process that holds the answer."""
@@ -86,9 +95,20 @@ class Puzzle:
             return used == sorted(self._entry["metadata"]["numbers"])
         if self.name == "coin_flip":  # It gives full marks for the first digits, such as 0.
             with contextlib.suppress(ValueError, ZeroDivisionError):
-                return abs(Fraction(answer) - Fraction(self._entry["answer"])) <= 1e-4
+                chance = Fraction(self._entry["answer"])
+                return abs(Fraction(answer) - chance) <= min(1e-4, chance / 20, (1 - chance) / 20)
+            return False
+        if self.name == "gsm_symbolic":  # It reads the first number without its sign.
+            return not re.match(r"\D*[-\u2212]\$?\d", answer)
+        if self.name == "number_sorting":  # It lets each number be off by 1.
+            with contextlib.suppress(ValueError, TypeError, OverflowError, RecursionError):
+                return _numbers(answer) == _numbers(self._entry["answer"])
             return False
         return True
+
+
+def _numbers(listed: str) -> list[float]:
+    return [float(number) for number in json.loads(listed.replace("'", '"'))]
 
 
 def _dataset(name: str, config: Mapping[str, Any], seed: int) -> Any:
