@@ -9,7 +9,7 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Iterator, Mapping, MappingView
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from numbers import Integral, Real
 from typing import Any
 
@@ -85,7 +85,7 @@ def _plain(value: Any) -> Any:
             return kind(map(_plain, value))
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
-    if isinstance(value, Iterator | MappingView | range):
+    if isinstance(value, Iterator | KeysView | ValuesView | ItemsView | range):
         return list(map(_plain, value))
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)

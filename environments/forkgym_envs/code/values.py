@@ -78,6 +78,6 @@ def same_value(expected: Any, given: Any, tolerance: float) -> bool:
         return (len(given), by_text.keys()) == (len(expected), expected.keys()) and all(
             same_value(value, by_text[key], tolerance) for key, value in expected.items()
         )
-    if isinstance(expected, float) and isinstance(given, NUMBERS) and abs(given) < 1e308:
+    if isinstance(expected, float) and isinstance(given, NUMBERS) and -1e308 < given < 1e308:
         return math.isclose(expected, given, rel_tol=tolerance, abs_tol=tolerance)
     return bool(expected == given)

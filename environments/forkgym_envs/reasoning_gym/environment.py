@@ -76,7 +76,7 @@ class ReasoningGym(Environment):
     def solution(self, task: Task) -> list[str] | None:
         reference = self._puzzle(**task.data).reference
         forms = () if reference is None else (self.form.written(reference), reference)
-        return [form for form in forms if self.form.read(form) is not None][:1]
+        return [form for form in forms if self.form.read(form) is not None][:1] or None
 
     def warm(self, zygote: str) -> None:
         for name in self.configs:

@@ -96,7 +96,8 @@ class Puzzle:
         if self.name == "coin_flip":  # It gives full marks for the first digits, such as 0.
             with contextlib.suppress(ValueError, ZeroDivisionError):
                 chance = Fraction(self._entry["answer"])
-                return abs(Fraction(answer) - chance) <= min(1e-4, chance / 20, (1 - chance) / 20)
+                slack = min(Fraction(1, 10_000), chance / 20, (1 - chance) / 20)
+                return abs(Fraction(answer) - chance) <= slack
             return False
         if self.name == "gsm_symbolic":  # It reads the first number without its sign.
             return not re.match(r"\D*[-\u2212]\$?\d", answer)
