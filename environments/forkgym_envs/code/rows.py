@@ -105,7 +105,9 @@ def _decoded(value: Any) -> Any:
             return json.loads(value)
         if value.startswith(("[", "{")):
             with contextlib.suppress(SyntaxError, TypeError, ValueError):
-                return ast.literal_eval(value)
+                literal = ast.literal_eval(value)
+                if json.loads(json.dumps(literal)) == literal:  # Tasks travel as JSON.
+                    return literal
         with contextlib.suppress(ValueError, zlib.error, pickle.UnpicklingError):
             return json.loads(plain_data(zlib.decompress(base64.b64decode(value, validate=True))))
     return value
