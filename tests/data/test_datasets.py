@@ -72,6 +72,22 @@ def test_a_copy_of_a_repository_has_its_configs_and_splits(datasets, tmp_path):
         ids(tmp_path / "empty")
 
 
+@pytest.mark.parametrize(
+    ("names", "said"),
+    [
+        (["train.csv", "hard.csv"], "which split these belong to: hard.csv"),
+        (["train.csv", "more/hard.csv"], "which split these belong to: more/hard.csv"),
+        (["a.jsonl", "b.jsonl", "c.csv"], "several formats, such as b.jsonl and c.csv"),
+    ],
+)
+def test_no_file_of_a_folder_is_left_out(datasets, tmp_path, names, said):
+    for name in names:
+        (file := tmp_path / "own" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("id\n1\n" if name.endswith(".csv") else '{"id": 1}')
+    with pytest.raises(GymError, match=f"{said}.*--data SPLIT=FILE"):
+        ids(tmp_path / "own")
+
+
 class Hub(BaseHTTPRequestHandler):
     """The few routes of the hub that `datasets` uses, for the repository me/locks."""
 

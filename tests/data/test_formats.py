@@ -123,6 +123,16 @@ BAD = {
     "blank-answer.csv": (table() + "a,\n", "line 6: This row has no answer"),
     "joined.csv": (table() * 2, "line 6: This row repeats the header"),
     "twice.csv": ("prompt,answer,answer\na,1,2", "line 1: Two columns"),
+    "array.csv": (table(rows=[(str(CHAT).replace("}, ", "}\n "), 1)]), "line 2: .*like chat"),
+    "acts.csv": ("text,act,next\nHi,a,b\nWhy?,question,answer\nSo,a,b", "line 1: .*line 3 could"),
+    "topic.csv": ("Topic,Problem\nQuestion,Answer\n1+1,2\n", "line 1: .*line 2 could be"),
+    "no-header.csv": ("Capital of Peru?,Lima\nAnd of Chad?,N'Djamena", "line 1: .*Add a header"),
+    "numbers.csv": ("two,2\nsix,6\n", "line 1: '2' looks like data"),
+    "inches.tsv": ('prompt\tanswer\n"Twas\t2\n1+1\t2\nIn cm: 5"\t12.7', "line 2: .*joins 3 lines"),
+    "constant.csv": (
+        "prompt,question,answer\nSolve.,1+1,2\nSolve.,2+2,4",
+        "line 3: .*same 'prompt' as line 2, and another 'question'.*--prompt-column",
+    ),
     "latin.csv": (table().encode("cp1252"), "line 2: This is not UTF-8"),
     "header.csv": ("prompt,answer\n", "has no rows"),
     "empty.json": ("", "has no rows"),
@@ -183,8 +193,21 @@ def test_verl_nemo_gym_and_a_cell_of_json_give_the_same_conversation(read):
         row = {"responses_create_params": request, "question": "no", "expected_answer": "025"}
         (nemo,) = read("nemo.jsonl", lines(row))
         assert (nemo.id, pairs([nemo])) == (task.id, pairs([task]))
-    (cell,) = read("chat.csv", table(rows=[(json.dumps(CHAT), "025")]))
-    assert (cell.id, pairs([cell])) == (task.id, pairs([task]))
+    for write in (json.dumps, repr):
+        (cell,) = read("chat.csv", table(rows=[(write(CHAT), "025")]))
+        assert (cell.id, pairs([cell])) == (task.id, pairs([task]))
+
+
+def test_a_usual_name_in_a_row_of_data_makes_no_header_of_it(read):
+    tasks = read("labels.csv", ",text,label\n0,Why?,question\n1,So.,statement\n")
+    assert [task.data["label"] for task in tasks] == ["question", "statement"]
+
+
+def test_naming_the_prompt_settles_what_was_ambiguous(read):
+    tasks = read("acts.csv", BAD["acts.csv"][0], prompt_column="text", answer_column="act")
+    assert pairs(tasks) == [("Hi", "a"), ("Why?", "question"), ("So", "a")]
+    tasks = read("constant.csv", BAD["constant.csv"][0], prompt_column="question")
+    assert pairs(tasks) == [("1+1", "2"), ("2+2", "4")]
 
 
 def test_ids_outlast_sorting_new_rows_and_corrected_answers(read):

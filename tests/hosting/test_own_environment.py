@@ -1,6 +1,7 @@
 """A newcomer's way through docs/environments.md, and the mistakes that they may make on it."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -8,9 +9,12 @@ import sys
 import pytest
 from tests.support import COUNTER, GYM, ROOT, clean_environment, refusal, run_gym, served
 
-from forkgym import Action, GymError, ToolCall
+from forkgym import Action, GymError, Task, ToolCall
+from forkgym.checking.actions import long_numbers
 from forkgym.client import Client
 from forkgym.hosting.discovery import find
+from forkgym.tools.toolbox import tools_of
+from forkgym_servers.cli.new import new
 
 
 def blocks(language, page="environments"):
@@ -150,3 +154,15 @@ def test_two_files_never_get_each_others_neighbour(tmp_path):
 def test_a_wrong_declaration_is_refused_at_the_start(tmp_path, addition, cause):
     (file := tmp_path / "wrong.py").write_text(f"{COUNTER.read_text()}\n{addition}\n")
     assert cause in refusal("check", file)
+
+
+def test_a_new_environment_takes_chat_prompts_and_the_long_numbers_of_the_check(tmp_path):
+    new(str(tmp_path / "times"))
+    episode = runpy.run_path(str(tmp_path / "times.py"))["Times"]()
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
+    system, user = episode.reset(Task("t", {"prompt": chat}), 0)
+    assert system == chat[0]
+    assert user["content"].startswith("2+2? End your reply")
+    calls = [a for a in long_numbers(list(tools_of(episode).values())) if a.tool_calls]
+    short, long = (episode.step(call).observation[0]["content"] for call in calls)
+    assert (len(short), long) == (800, "Error: A factor may have at most 1,000 digits.")

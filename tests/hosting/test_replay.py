@@ -3,8 +3,10 @@
 import pytest
 from tests.support import ENVS, served
 
-from forkgym import GymError
+from forkgym import Action, GymError, ToolCall
 from forkgym.client import Client
+from forkgym_servers.service import load_environments
+from forkgym_servers.settings import Settings
 
 CONNECT = (
     "import sqlite3; self.db = sqlite3.connect(':memory:'); self.db.execute('create table t(n)')"
@@ -48,7 +50,7 @@ def test_a_copy_that_later_cannot_be_copied_is_replayed_from_the_start(client):
 @pytest.mark.parametrize(
     ("action", "where"),
     [
-        ("os.urandom(8).hex()", "at turn 2: .* against "),
+        ("os.urandom(8).hex()", "at turn 2: the step is now .*, and was "),
         ("self.rewards = {'reward/style': int.from_bytes(os.urandom(6))}", "at its rewards"),
         ("os.mkdir({once!r})", "at turn 2: it raised FileExistsError"),
         ("again = os.path.exists({once!r}); open({once!r}, 'w'); Step('', again)", "'done': True"),
@@ -79,3 +81,18 @@ def test_an_environment_can_ask_to_be_replayed_and_a_diverged_replay_is_closed(t
         ):
             parent.fork()
         assert not list(tmp_path.iterdir())
+
+
+async def test_a_tool_that_is_a_closure_acts_on_its_own_branch(tmp_path):
+    def add(n):
+        return Action(tool_calls=(ToolCall("add", f'{{"n": {n}}}'),))
+
+    (env,) = load_environments([str(ENVS / "closure.py")], Settings(cache_dir=tmp_path)).values()
+    await env.start()
+    parent, _ = await env.host.open(*await env.task("t", None), 0)
+    await parent.step(add(2))
+    twin = await parent.fork()
+    await twin.step(add(3))
+    assert [(await world.score())["reward/success"] for world in (parent, twin)] == [0, 1]
+    for world in (parent, twin):
+        await world.close()

@@ -1,7 +1,9 @@
 """Typed functions as tools: their schemas, their arguments, and their life in each host."""
 
 import asyncio
+import copy
 import enum
+import functools
 import json
 from dataclasses import dataclass
 from typing import Annotated, Literal, NotRequired, TypedDict
@@ -9,10 +11,12 @@ from typing import Annotated, Literal, NotRequired, TypedDict
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import AfterValidator, Field
 from tests.support import ENVS, served
 
 from forkgym import Action, Environment, GymError, Step, ToolCall
 from forkgym.client import Client
+from forkgym.tools.toolbox import tools_of
 
 HOSTS = ("Shop", "AsyncShop", "SandboxedShop")
 
@@ -187,3 +191,61 @@ def test_functions_and_methods_are_tools_in_every_host(shops, env):
 def test_a_bug_in_a_tool_is_a_failure_and_not_an_observation(shops, env):
     state = shops.reset(env, "tea").step(calling("price", {"item": "bug"}))
     assert "ZeroDivisionError" in state.failure["message"]
+
+
+def limited(
+    n: Annotated[int, Field(ge=1, le=5, description="How many.")] = 1,
+    share: Annotated[float | None, Field(gt=0, lt=1)] = None,
+    words: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=2)] = (),
+):
+    return "ok"
+
+
+def test_limits_are_shown_to_the_model_and_enforced():
+    environment = Environment()
+    environment.tools = [limited]
+    shown = tools_of(environment)["limited"]["function"]["parameters"]["properties"]["n"]
+    limits = {"minimum": 1, "maximum": 5, "description": "How many."}
+    assert shown == {"type": "integer", "default": 1, **limits}
+    assert answer(limited, {"n": 5, "share": None, "words": ["a", "b"]}) == "ok"
+    for arguments, complaint in (
+        ({"n": -99}, "n must be at least 1, not -99"),
+        ({"n": 6}, "n must be at most 5, not 6"),
+        ({"share": 0}, "share must be more than 0, not 0"),
+        ({"words": [""]}, "words[0] must have a length of at least 1, not 0"),
+        ({"words": list("abc")}, "words must have a length of at most 2, not 3"),
+    ):
+        assert answer(limited, arguments) == f"Error: {complaint}."
+
+
+def patterned(a: Annotated[str, Field(pattern="x")]): ...
+def validated(a: Annotated[int, AfterValidator(abs)]): ...
+def unfit(a: Annotated[str, Field(ge=1)]): ...
+def defaulted(a: int = Field(ge=1)): ...
+
+
+@pytest.mark.parametrize("function", [patterned, validated, unfit, defaulted])
+def test_a_constraint_that_would_be_ignored_is_refused(function):
+    with pytest.raises(GymError, match=r"parameter 'a'.*(ToolError|Remove it|Write Annotated)"):
+        answer(function, {})
+
+
+@functools.cache
+def cached(n: int): ...
+
+
+def test_only_tools_that_belong_to_no_episode_are_shared_by_copies():
+    class Counting(Environment):
+        def add(self, n: int): ...
+
+    def copied(make):
+        environment = Counting()
+        environment.tools = [make(environment)]
+        environment.tools = list(tools_of(environment).values())
+        return copy.deepcopy(environment)
+
+    twin = copied(lambda environment: environment.add)
+    assert twin.tools[0].function.__self__ is twin
+    assert copied(lambda _: cached).tools[0].function is cached
+    with pytest.raises(GymError, match="add is a closure"):
+        copied(lambda environment: functools.cache(environment.add))

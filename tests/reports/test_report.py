@@ -175,3 +175,30 @@ def test_a_bad_line_is_named(gym, text, said):
     message = gym.refusal("report", "bad.jsonl")
     assert "bad.jsonl, line 2," in message
     assert said in message
+
+
+def asked(prompt, reward=0):
+    return rollout(reward, messages=[{"role": "user", "content": prompt}, {"role": "assistant"}])
+
+
+def test_replies_that_were_cut_off_have_a_row_of_their_own(gym):
+    found = gym.summary(save([group("a", [rollout(0, incidents={"cut_off": 2, "ungraded": 1})])]))
+    assert (found["cut_off"], found["incidents"]) == (2, {"ungraded": 1})
+    assert not found.keys() & found["lengths"].keys()
+    table = gym("report", "groups.jsonl").stdout
+    assert re.search(r"^cut off +2 replies.*\nincidents +ungraded 1", table, re.M)
+
+
+def test_a_hashed_id_is_shown_with_what_sets_its_prompt_apart(gym):
+    lead = "Think step by step, and then put your answer in a box. " * 2
+    save([group(digit * 16, [asked(f"{lead}{digit} squared?")]) for digit in "23"])
+    assert f"{'3' * 16}  ...3 squared?" in gym("report", "groups.jsonl").stdout
+
+
+def test_a_comparison_says_when_an_id_stands_for_another_problem(gym):
+    old = save([group(task, [asked("4 dials")], seed=0) for task in "abc"], "old")
+    cases = (("a", "6 dials", 0), ("b", "4 dials", 0), ("c", "6 dials", 1))
+    new = save([group(task, [asked(text)], seed=seed) for task, text, seed in cases], "new")
+    assert gym.report(new, "--baseline", old)["comparisons"][0]["began_differently"] == ["a"]
+    assert "compares different problems" in gym("report", new, "--baseline", old).stdout
+    assert gym.report(old, "--baseline", old)["notes"] == []

@@ -167,3 +167,19 @@ def test_advantages_never_change_their_kind_unasked(gym, sample):
     gym(*command("--advantage", "centered"))
     found = [rollout["advantage"] for rollout in members(read_groups("new.jsonl"))]
     assert found == pytest.approx([rollout["advantage"] * 5 / 6 for rollout in members(played)])
+
+
+def test_a_failed_rollout_with_no_tokens_is_recovered_if_its_play_was_over(gym, sample):
+    (played,) = sample(SUMMING, ["4", "0"], limit=1)
+    whole = without(played["rollouts"][0], ["advantage"]) | {"incidents": {"cut_off": 1}}
+    failure = {"kind": "environment_error", "message": "ValueError: the grader broke"}
+    failed = whole | {"failure": failure, "stop_reason": "failed", "reward": 0.0}
+    bare = [failed | {"sequences": [], "messages": whole["messages"][:n]} for n in (7, 6, 5, 4)]
+    save([played | {"rollouts": [*bare, bare[2] | {"failure": FAILURE}, failed]}])
+    assert "3 failed before, 3 recovered" in gym(*command()).stderr
+    new = members(read_groups("new.jsonl"))
+    endings = [(rollout["stop_reason"], rollout["reward"]) for rollout in new]
+    assert endings == [("done", 1), ("done", 1), ("closed", 1), *[("failed", 0)] * 3]
+    assert (new[1]["messages"], new[1]["failure"]) == (whole["messages"], None)
+    assert new[0]["incidents"] == {"cut_off": 1}
+    assert "6 failed before" in gym(*command(crash_at=4)).stderr

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from math import inf
 from typing import Any
 
 from forkgym.environment import Action, ToolCall
@@ -34,8 +35,9 @@ def huge_actions(tools: Tools) -> list[Action]:
 
 
 def long_numbers(tools: Tools) -> list[Action]:
-    """Beyond what `float` can hold, and beyond what `int` will read."""
-    return [Action("9" * 400), Action("9" * 5000)]
+    """Beyond what `float` can hold, and beyond what `int` will read, or write of a product."""
+    calls = [*_filled(tools, "9" * 400, 10**400 - 1), *_filled(tools, "9" * 5000, 10**4000 - 1)]
+    return [Action("9" * 400), Action("9" * 5000), *calls]
 
 
 def malformed_actions(tools: Tools) -> list[Action]:
@@ -83,7 +85,7 @@ def _filled(tools: Tools, text: str, number: int) -> list[Action]:
             case "array":
                 return [value(schema.get("items", {}))] if number else []
             case "integer" | "number":
-                return number
+                return min(max(number, schema.get("minimum", number)), schema.get("maximum", inf))
             case "boolean":
                 return bool(number)
         return text

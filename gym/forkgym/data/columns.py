@@ -52,6 +52,7 @@ class Columns:
         }
         self.known = {folded(name) for names in self._wanted.values() for name in names}
         self._shapes: dict[tuple[str, ...], dict[str, list[Path]]] = {}
+        self._first_with: dict[tuple[Path, int], tuple[str, int]] = {}
         self.found: dict[str, Path] = {}
         """Each role's column, in the first row that has one."""
 
@@ -67,6 +68,7 @@ class Columns:
             taken["prompt"] = prompt_from(
                 value if listed else _text(row, prompt), _lead(row, prompt)
             )
+            self._check_rivals(row, prompt, taken["prompt"])
         if answer and (text := _text(row, answer)):
             taken["answer"] = text
         name = own_id and _text(row, own_id).strip()
@@ -76,6 +78,19 @@ class Columns:
             if path:
                 _remove(values, path)
         return name or None, taken | values
+
+    def _check_rivals(self, row: Row, chosen: Path, prompt: Any) -> None:
+        """A column that tells equal prompts apart is the real question, beside an instruction."""
+        for path in self._shapes[tuple(row.values)]["prompt"]:
+            if len(path) > 1 or path == chosen:
+                continue
+            own = hash(_text(row, path))
+            place, other = self._first_with.setdefault((path, hash(str(prompt))), (row.place, own))
+            if own != other:
+                raise BadRequest(
+                    f"This row has the same {'.'.join(chosen)!r} as {place}, and another "
+                    f"{path[0]!r}. Say which of the two is the prompt with --prompt-column."
+                )
 
     def _paths(self, values: dict[str, Any]) -> dict[str, Path]:
         shape = tuple(values)

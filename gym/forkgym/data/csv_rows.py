@@ -24,7 +24,10 @@ KEPT_AS_TEXT = (
     "%s, line %d: %r and its like are kept as text. If the comma is a decimal mark, save the file "
     "with points, which graders expect."
 )
+COLUMN_NAME = re.compile(r"(?![-+$]?[\d.,]+$)[^\s?!=]+(\s+[^\s?!=]+){0,3}")
 LINE = re.compile(r".*\n|.+")
+
+Sample = list[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class _Header:
     names: list[str]
     fit: tuple[int, ...]
     """How well the start of the file reads with this delimiter."""
+    rival: int | None
+    """The line of another row that could as well be the header."""
 
     @property
     def spaced(self) -> bool:
@@ -50,6 +55,7 @@ def read_csv(file: File, known: Collection[str]) -> Iterator[Row]:
     if not headers:
         return
     header = max(headers, key=lambda found: found.fit)
+    _check_header(file, header, known)
     rows = _cells(text, header.delimiter, spaced=header.spaced)
     names: list[str] = []
     watch_commas = header.delimiter == ";"
@@ -60,6 +66,8 @@ def read_csv(file: File, known: Collection[str]) -> Iterator[Row]:
             elif not names:
                 names = _names(file, line, cells)
             else:
+                if file.suffix == ".tsv":
+                    _check_not_merged(file, line, cells)
                 yield _row(file, line, names, cells, header.delimiter)
                 if watch_commas and (number := next(filter(DECIMAL_COMMA.fullmatch, cells), None)):
                     watch_commas = False
@@ -70,6 +78,38 @@ def read_csv(file: File, known: Collection[str]) -> Iterator[Row]:
             f"A quote in the row that begins here is misplaced or never closed ({error.args[0]}). "
             'Put the whole cell in quotes, and write each quote in it as "".',
         ) from None
+
+
+def _check_header(file: File, header: _Header, known: Collection[str]) -> None:
+    if header.rival:
+        first, second = sorted((header.line, header.rival))
+        raise file.error(
+            f"line {first}",
+            f"Both this row and line {second} could be the header. If this is a title, remove it. "
+            "If it is the header, name its columns with --prompt-column and --answer-column.",
+        )
+    names = [name for cell in header.names if (name := cell.strip(' "'))]
+    if any(folded(name) in known for name in names):
+        return
+    if odd := next((name for name in names if not COLUMN_NAME.fullmatch(name.strip())), None):
+        raise file.error(
+            f"line {header.line}",
+            f"{odd!r:.60} looks like data, not like a column's name. Add a header above it, such "
+            "as prompt,answer. If this is the header, name a column with --prompt-column.",
+        )
+    log.info("%s, line %d is taken for the header: %.200s", file.name, header.line, names)
+
+
+def _check_not_merged(file: File, line: int, cells: list[str]) -> None:
+    """Many programs write TSV with no quoting, so a quote may be a cell's own."""
+    parts = [part for part in "\t".join(cells).split("\n") if part.strip()]
+    if len(parts) > 1 and {part.count("\t") for part in parts} == {len(cells) - 1} != {0}:
+        raise file.error(
+            f"line {line}",
+            f"A quote here joins {len(parts)} lines, each of which could be a row of its own. If "
+            'they are, put each cell that has a quote in quotes, and write the quote as "". If '
+            "they are one row, end the file's name in .csv.",
+        )
 
 
 def _cells(
@@ -90,7 +130,7 @@ def _cells(
 
 def _header(text: str, delimiter: str, known: Collection[str]) -> _Header | None:
     """The first row that is no title. A title is narrower, or lacks the names that we know."""
-    sample: list[tuple[int, list[str]]] = []
+    sample: Sample = []
     with contextlib.suppress(csv.Error):
         sample += itertools.islice(_cells(text, delimiter, strict=False), SAMPLE_ROWS)
     if not sample:
@@ -100,7 +140,7 @@ def _header(text: str, delimiter: str, known: Collection[str]) -> _Header | None
     plausible = (
         index
         for index, count in enumerate(named)
-        if count >= 2 or (count and all(width < filled[index] for width in filled[:index]))
+        if count >= 2 or (count and not _as_wide_above(sample, index, lone=filled[index] <= 2))
     )
     index = next(plausible, None)
     if index is None or filled[index] == 1:
@@ -111,7 +151,31 @@ def _header(text: str, delimiter: str, known: Collection[str]) -> _Header | None
     index = index or 0
     line, names = sample[index]
     even = all(len(cells) == len(names) for _, cells in sample[index:])
-    return _Header(delimiter, line, names, (named[index], filled[index] > 1, even, filled[index]))
+    fit = (named[index], filled[index] > 1, even, filled[index])
+    rival = None
+    if named[index] >= 2 and not _is_set_apart(sample, index):
+        rival = _as_wide_above(sample, index, lone=False)
+    elif named[index] < 2 and index + 1 < len(sample) and named[index + 1] == filled[index + 1] > 1:
+        rival = sample[index + 1][0]
+    return _Header(delimiter, line, names, fit, rival)
+
+
+def _as_wide_above(sample: Sample, index: int, *, lone: bool) -> int | None:
+    """The first line above a row that reaches as far right. With `lone`, one cell is enough."""
+    filled = [[at for at, cell in enumerate(cells) if cell.strip()] for _, cells in sample]
+    for (line, _), places in zip(sample[:index], filled, strict=False):
+        if places[-1] >= filled[index][-1] and (lone or len(places) > 1):
+            return line
+    return None
+
+
+def _is_set_apart(sample: Sample, index: int) -> bool:
+    """Whether a blank row stands above this one, and none below it."""
+    gaps = [
+        below - line > 1 + "".join(cells).count("\n")
+        for (line, cells), (below, _) in itertools.pairwise(sample[max(index - 1, 0) : index + 2])
+    ]
+    return gaps == [True, False]
 
 
 def _names(file: File, line: int, cells: list[str]) -> list[str]:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from forkgym.errors import BadRequest, GymError
 
+JSON, CSV, ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
+
 
 class Row(NamedTuple):
     """`spelled` gives the values again, with each number as the text that the file has for it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import json
 import re
@@ -13,13 +14,12 @@ from forkgym.errors import BadRequest
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 EMPTY = "The prompt is empty. Fill it in, or remove the row."
-MESSAGES_IN_A_CELL = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\]\s*""", re.S)
 
 
 def prompt_from(value: Any, instructions: Any = None) -> Observation:
-    if isinstance(value, str) and MESSAGES_IN_A_CELL.match(value):
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
+    if isinstance(value, str) and MESSAGES_IN_A_CELL.fullmatch(value):
+        value = _parsed(value.strip())
     if not value:
         raise BadRequest(EMPTY)
     if isinstance(value, str):
@@ -41,6 +41,17 @@ def prompt_from(value: Any, instructions: Any = None) -> Observation:
     if isinstance(last := messages[-1]["content"], str) and not last.strip():
         raise BadRequest(EMPTY)
     return messages
+
+
+def _parsed(cell: str) -> Any:
+    """pandas saves a list as Python writes it."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell)
+    raise BadRequest(
+        "The prompt looks like chat messages, but is neither JSON nor a Python list. Save the "
+        "file as JSONL or Parquet. If it is meant as text, make it the content of a user message."
+    )
 
 
 def _message(message: Any) -> Message:

@@ -10,11 +10,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from forkgym.data.files import File, extra
+from forkgym.data.files import ARROW, CSV, JSON, File, extra
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
 
 HUB = "hf:"
 DEFAULT_SPLIT = "train"
+TABLES = (*JSON, *CSV, *ARROW, ".xlsx", ".xls", ".ods")
+METADATA = ("config.json", "dataset_info.json", "dataset_infos.json")
+NAME_THE_FILES = "Give each file that you want as --data SPLIT=FILE."
+CARD_NAMES_FILES = re.compile(rb"^[ -]*data_(files|dir):", re.M)
 
 
 def files_by_split(specs: Sequence[str]) -> dict[str, list[File]]:
@@ -63,8 +67,11 @@ def _dataset(name: str, config: str | None) -> dict[str, list[File]]:
     """`datasets` only finds the files. Its readers would turn "025" into 25."""
     datasets = _quiet(extra("datasets", f"the dataset {name}"))
     folder = Path(name).expanduser()
+    is_saved = (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
+    if is_guessed := folder.is_dir() and not is_saved and not _has_card(folder):
+        _check_one_format(folder)
     with _explained(name):
-        if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
+        if is_saved:
             saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
             parts = saved if isinstance(saved, dict) else {DEFAULT_SPLIT: saved}
             found = {s: [file["filename"] for file in p.cache_files] for s, p in parts.items()}
@@ -73,12 +80,48 @@ def _dataset(name: str, config: str | None) -> dict[str, list[File]]:
             found = datasets.load_dataset_builder(where, config).config.data_files
             if not found:  # It has fallen back on what it converted earlier.
                 raise ConnectionError("the hub cannot be reached")
+    if is_guessed:
+        _check_all_read(folder, {Path(url).resolve() for urls in found.values() for url in urls})
 
     def file(url: str) -> File:
         return File(url, functools.partial(_download, datasets, url) if "://" in url else None)
 
     order = sorted(found, key=lambda split: split != DEFAULT_SPLIT)
     return {str(split): [file(url) for url in found[split]] for split in order}
+
+
+def _has_card(folder: Path) -> bool:
+    """Whether a README says which files are the data, so that others are left out on purpose."""
+    card = folder / "README.md"
+    return card.is_file() and bool(CARD_NAMES_FILES.search(card.read_bytes()))
+
+
+def _tables(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if File(path.name).suffix in TABLES
+        and path.name not in METADATA
+        and not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+        and path.is_file()
+    ]
+
+
+def _check_one_format(folder: Path) -> None:
+    formats = {File(path.name).suffix: path.relative_to(folder) for path in _tables(folder)}
+    if len(formats) > 1:
+        raise BadRequest(
+            f"{folder} has files of several formats, such as "
+            f"{' and '.join(map(str, formats.values()))}. {NAME_THE_FILES}"
+        )
+
+
+def _check_all_read(folder: Path, read: set[Path]) -> None:
+    if left := [str(p.relative_to(folder)) for p in _tables(folder) if p.resolve() not in read]:
+        raise BadRequest(
+            f"In {folder}, it is not clear which split these belong to: {', '.join(left):.200}. "
+            f"{NAME_THE_FILES}"
+        )
 
 
 def _quiet(datasets: Any) -> Any:

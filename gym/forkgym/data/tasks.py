@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 from forkgym.data.arrow_rows import read_arrow
 from forkgym.data.columns import Columns, is_blank
 from forkgym.data.csv_rows import read_csv
-from forkgym.data.files import File, Row
+from forkgym.data.files import ARROW, CSV, JSON, File, Row
 from forkgym.data.json_rows import read_json
 from forkgym.environment import Environment, Task, overrides
 from forkgym.errors import BadRequest, GymError
 
 log = logging.getLogger("forkgym")
-
-JSON, CSV, ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
 
 
 class _Entry(NamedTuple):

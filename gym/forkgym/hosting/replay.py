@@ -19,6 +19,12 @@ class Uncopyable(Exception):
     """Raised by a world's `fork` to have it replayed instead."""
 
 
+class Diverged(Conflict):
+    """The same actions led elsewhere, so a branch or a score would be of another episode."""
+
+    code = "replay_diverged"
+
+
 @dataclass(frozen=True)
 class _Script:
     """What a replay must play and see. `start` opens an episode of the same task and seed."""
@@ -63,20 +69,29 @@ class ReplayableWorld:
         twin, where = None, "the reset"
         try:
             twin, opening = await self._script.start()
-            _compare(where, self._script.opening, opening)
+            compare("the first observation", self._script.opening, opening)
             for turn, (action, outcome) in enumerate(self._script.turns, 1):
                 where = f"turn {turn}"
-                _compare(where, outcome, _outcome(await twin.step(action)))
+                compare("the step", outcome, _outcome(await twin.step(action)))
             # State that no observation has shown yet may still show in the rewards.
-            _compare("its rewards", await _rewards(self._world), await _rewards(twin))
+            where = "its rewards"
+            compare("the score", await _rewards(self._world), await _rewards(twin))
         except BaseException as error:
             if twin:
                 with contextlib.suppress(EnvironmentFailure):
                     await twin.close()
             if isinstance(error, EnvironmentFailure):
                 raise _diverged(where, f"it raised {error!s:.300}") from None
+            if isinstance(error, Diverged):
+                raise _diverged(where, str(error).removesuffix(".")) from None
             raise
         return twin
+
+
+def compare(what: str, before: Any, now: Any) -> None:
+    if before != now:
+        was, found = _excerpts(before, now)
+        raise Diverged(f"{what} is now {found}, and was {was}.")
 
 
 def difference(first: Any, second: Any) -> str:
@@ -85,12 +100,16 @@ def difference(first: Any, second: Any) -> str:
     >>> difference("x" * 99 + "a", "x" * 99 + "b")
     "...xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxa' against ...xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxb'"
     """
+    return " against ".join(_excerpts(first, second))
+
+
+def _excerpts(first: Any, second: Any) -> list[str]:
     texts = [repr(first), repr(second)]
     start = max(0, len(os.path.commonprefix(texts)) - 30)  # noqa: RUF071
-    return " against ".join(
+    return [
         f"{'...' * bool(start)}{text[start : start + 90]}{'...' * (len(text) > start + 90)}"
         for text in texts
-    )
+    ]
 
 
 def _outcome(step: Step) -> dict[str, Any]:
@@ -107,15 +126,9 @@ async def _rewards(world: World) -> str:
         return str(error)
 
 
-def _compare(where: str, expected: Any, found: Any) -> None:
-    if expected != found:
-        raise _diverged(where, difference(expected, found))
-
-
-def _diverged(where: str, how: str) -> Conflict:
-    return Conflict(
+def _diverged(where: str, how: str) -> Diverged:
+    return Diverged(
         f"This episode is branched by replaying its actions, and the replay diverged at {where}: "
         f"{how}. Make the environment depend only on its task, seed and actions, or give it a "
-        "__deepcopy__. `gym check` tests this.",
-        code="replay_diverged",
+        "__deepcopy__. `gym check` tests this."
     )

@@ -22,7 +22,25 @@ def compare(baseline: Report, report: Report) -> list[dict[str, Any]]:
             f"The baseline ({had}) and this run ({has}) share no scored task. Compare runs of the "
             "same environment, split and tasks."
         )
-    return [{"env": key[0], "split": key[1], **_paired(before[key], after[key])} for key in shared]
+    return [
+        {
+            "env": key[0],
+            "split": key[1],
+            **_paired(before[key], after[key]),
+            "began_differently": report.openings(*key).differing(baseline.openings(*key)),
+        }
+        for key in shared
+    ]
+
+
+def doubts(comparisons: list[dict[str, Any]]) -> list[str]:
+    return [
+        f"In {found['env']} {found['split']}, {len(tasks)} tasks began with another observation "
+        "than in the baseline, though with the same id and seed. Unless only the wording changed, "
+        "this compares different problems: give both runs the same options and --data."
+        for found in comparisons
+        if (tasks := found["began_differently"])
+    ]
 
 
 def _paired(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, Any]:

@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from forkgym.environment import Message
 from forkgym.episode import Episode, State, action_from
-from forkgym.errors import GymError
+from forkgym.hosting.replay import Diverged, compare
 from forkgym.policy.tokenizer import CUT_MARKER
 from forkgym.runs.saved import Saved
 
 CUT = re.compile(re.escape(CUT_MARKER).replace(re.escape("{}"), r"(\d{1,15})"))
 OWN_ENDINGS = ("done", "truncated")
-
-
-class Diverged(GymError):
-    """The environment is not the one that the policy played in, so a score would mean nothing."""
-
-    code = "replay_diverged"
 
 
 async def replay(
@@ -40,6 +33,11 @@ async def replay(
         state = await episode.step(action_from(messages[at - 1]))
         if state.failure:
             break
+        if at == len(messages) and rollout["failure"]:  # This is the step that had failed.
+            if not state.done:
+                raise Diverged(f"The policy never saw what follows turn {state.turn}.")
+            messages = [*messages, *state.observation]
+            break
         try:
             _check(messages[at:end], state.observation, f"The observation after turn {state.turn}")
         except Diverged as error:
@@ -53,7 +51,7 @@ async def replay(
             messages = [*messages[:at], *state.observation]
             end = len(messages)
     before = rollout["stop_reason"] if rollout["stop_reason"] in OWN_ENDINGS else None
-    if not state.failure and state.stop_reason != before:
+    if not state.failure and not rollout["failure"] and state.stop_reason != before:
         raise Diverged(
             f"After turn {state.turn} the episode is now {state.stop_reason or 'not over'}, "
             f"and it was {before or 'not over'}."
@@ -67,15 +65,10 @@ def _next_action(messages: Sequence[Message], start: int) -> int:
 
 
 def _check(saved: Sequence[Message], fresh: Sequence[Message], what: str) -> None:
-    if (old := [m["role"] for m in saved]) != (new := [m["role"] for m in fresh]):
-        raise Diverged(f"{what} now has messages from {new}, and had them from {old}.")
+    compare(f"{what}'s list of roles", [m["role"] for m in saved], [m["role"] for m in fresh])
     for before, now in zip(saved, fresh, strict=True):
-        was, text = _text(before), _text(now)
-        if was != text and not _is_cut_from(was, text):
-            pairs = enumerate(zip_longest(was, text))
-            start = max(0, next(at for at, (a, b) in pairs if a != b) - 20)
-            shown = (f"{'...' * bool(start)}{each[start : start + 80]!r}" for each in (text, was))
-            raise Diverged("{} is now {}, and was {}.".format(what, *shown))
+        if not _is_cut_from(was := _text(before), text := _text(now)):
+            compare(what, was, text)
 
 
 def _text(message: Message) -> str:

@@ -14,6 +14,7 @@ import orjson
 
 from forkgym.hosting.discovery import installed
 from forkgym.runs import estimates
+from forkgym.runs.openings import Openings
 from forkgym.runs.saved import Saved, is_solved
 
 
@@ -34,6 +35,7 @@ class _Tally:
         self.incidents: Counter[str] = Counter()
         self.lengths: dict[str, array[int]] = defaultdict(lambda: array("q"))
         self.timings: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.openings = Openings()
         self.groups = self.groups_without_variance = 0
 
     def scored(self) -> dict[str, list[_Outcome]]:
@@ -56,6 +58,7 @@ class Report:
         for rollout in group["rollouts"]:
             tally.stop_reasons[rollout["stop_reason"]] += 1
             tally.incidents.update(rollout.get("incidents", {}))
+            tally.openings.add(group["task_id"], group.get("seed"), rollout)
             if failure := rollout["failure"]:
                 tally.failure_kinds[failure.get("kind", "unknown")] += 1
                 tally.failures[failure.get("message", "")] += 1
@@ -79,6 +82,9 @@ class Report:
             key: {task: fmean(o.reward for o in each) for task, each in tally.scored().items()}
             for key, tally in self._tallies.items()
         }
+
+    def openings(self, env: str, split: str) -> Openings:
+        return self._tallies[env, split].openings
 
     def _outcome(self, rollout: Saved, seed: int | None) -> _Outcome:
         answer = rollout.get("info", {}).get("answer")
@@ -136,12 +142,13 @@ def _summary(env: str, split: str, tally: _Tally, ks: Sequence[int]) -> dict[str
         "always_solved": sorted(t for t, each in tasks.items() if all(o.solved for o in each)),
         "never_solved": sorted(t for t, each in tasks.items() if not any(o.solved for o in each)),
         "never_scored": sorted(tally.tasks.keys() - tasks.keys()),
-        "turns": fmean(tally.lengths["turns"]) if means else None,
-        "sampled_tokens": sum(tally.lengths.get("sampled_tokens", ())),
+        "prompts": tally.openings.prompts(),
+        "total_sampled_tokens": sum(tally.lengths.get("sampled_tokens", ())),
         "lengths": {name: estimates.spread(each) for name, each in tally.lengths.items()},
         "timings": {name: estimates.spread(each) for name, each in tally.timings.items()},
         "stop_reasons": dict(tally.stop_reasons.most_common()),
-        "incidents": dict(tally.incidents.most_common()),
+        "cut_off": tally.incidents["cut_off"],
+        "incidents": {name: n for name, n in tally.incidents.most_common() if name != "cut_off"},
         "failure_kinds": dict(tally.failure_kinds.most_common()),
         "failures": dict(tally.failures.most_common(5)),
         "metrics": _own_metrics(env, split, tally),

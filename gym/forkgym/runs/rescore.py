@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable, Mapping
@@ -11,9 +12,11 @@ from typing import Any
 
 from forkgym.episode import Failure
 from forkgym.errors import BadRequest, GymError, NotFound
+from forkgym.hosting.host import EnvironmentFailure
 from forkgym.hosting.pool import EpisodePool
+from forkgym.hosting.replay import Diverged
 from forkgym.hosting.served import ServedEnvironment
-from forkgym.runs.replay import Diverged, replay
+from forkgym.runs.replay import replay
 from forkgym.runs.saved import Saved
 from forkgym.sampling.advantages import Kind, advantages
 
@@ -66,7 +69,8 @@ class Rescorer:
                 f"These groups are of {', '.join(sorted(names))}, not of {self.saved_as}. If the "
                 "environment was renamed, give its old name with --saved-as."
             )
-        if self.counts["failed now"] and not self.counts["changed"] + self.counts["unchanged"]:
+        scored = sum(self.counts[how] for how in ("changed", "unchanged", "recovered"))
+        if self.counts["failed now"] and not scored:
             raise GymError(f"Every replay failed. The last cause: {self._last_failure}")
 
     async def _group(self, group: Saved) -> Saved:
@@ -99,7 +103,13 @@ class Rescorer:
         return kind
 
     async def _rollout(self, group: Saved, rollout: Saved) -> Saved:
-        if rollout["failure"]:  # Its loss mask is gone, so a score could not make it trainable.
+        if rollout["failure"]:
+            if _is_recoverable(rollout):
+                async with self._slots:
+                    with contextlib.suppress(GymError):
+                        fresh = await self._replayed(group, rollout)
+                        self.counts["recovered"] += 1
+                        return fresh
             self.counts["failed before"] += 1
             return self._failed(rollout, rollout["failure"])
         async with self._slots:
@@ -121,8 +131,12 @@ class Rescorer:
                     episode, rollout, new_last_observation=self.new_last_observation
                 )
             if not last.failure:
-                scores = {"reward": last.reward, "rewards": last.rewards, "info": last.info}
-                return rollout | scores | {"messages": messages, "incidents": last.incidents}
+                scores: Saved = {"reward": last.reward, "rewards": last.rewards, "info": last.info}
+                if rollout["failure"]:
+                    scores |= {"failure": None, "stop_reason": last.stop_reason}
+                # Replies that were cut off are the model's doing, which no replay shows.
+                kept = {k: n for k, n in rollout.get("incidents", {}).items() if k == "cut_off"}
+                return rollout | scores | {"messages": messages, "incidents": last.incidents | kept}
             if not delays:
                 raise GymError(last.failure["message"], code=last.failure["kind"])
             await asyncio.sleep(delays.pop(0))
@@ -150,6 +164,11 @@ class Rescorer:
         scores = {"reward": self.env.total(defaults), "rewards": dict(defaults), "info": {}}
         ending = {"stop_reason": "failed", "failure": failure}
         return rollout | scores | ending | {"sequences": sequences}
+
+
+def _is_recoverable(rollout: Saved) -> bool:
+    """With tokens, its loss mask is gone. After a fault of the model's, its play is unfinished."""
+    return not rollout["sequences"] and rollout["failure"].get("kind") == EnvironmentFailure.code
 
 
 def _rewards(rollouts: list[Saved]) -> list[float | None]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import json
 import math
 import re
+import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -14,6 +16,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from forkgym.errors import GymError
+from forkgym.tools.limits import UnusableNote, refuse_field
 from forkgym.tools.shapes import SUPPORTED, Shape, ToolError, record, shape_of
 
 ARGS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:[ \t]+.*\n|\n)+)", re.M)
@@ -27,9 +30,17 @@ _described: WeakKeyDictionary[Any, tuple[dict[str, Any], Shape]] = WeakKeyDictio
 class Tool(Mapping[str, Any]):
     """A function that reads as its OpenAI schema. A copy of a method acts on the copied owner."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], *, of_class: bool = False) -> None:
+        self.function, self._of_class = function, of_class
         self.name: str = self["function"]["name"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tool:
+        """Python shares a closure between copies. Refusing has the episode replayed instead."""
+        if not self._of_class and _is_closure(self.function):
+            raise GymError(f"its tool {self.name} is a closure, which would act on the original")
+        twin = memo[id(self)] = copy.copy(self)
+        twin.function = copy.deepcopy(self.function, memo)
+        return twin
 
     def __getitem__(self, key: str) -> Any:
         return self._description()[0][key]
@@ -57,6 +68,17 @@ class Tool(Mapping[str, Any]):
         if key not in _described:
             _described[key] = _describe(self.function)
         return _described[key]
+
+
+def _is_closure(tool: Any) -> bool:
+    """Whether it holds values that a copy would share, and is not its module's one and only."""
+    function = getattr(tool, "__func__", tool)
+    if inspect.isfunction(function) and not function.__closure__:
+        return False
+    found: Any = sys.modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return getattr(found, "__func__", found) is not function
 
 
 def _finite(digits: str) -> float:
@@ -100,7 +122,10 @@ def _shape(function: Callable[..., Any], parameter: inspect.Parameter) -> Shape:
     alone = SimpleNamespace(__annotations__={"it": parameter.annotation})
     names = getattr(inspect.unwrap(function), "__globals__", {})
     try:
+        refuse_field(parameter.default)
         return shape_of(typing.get_type_hints(alone, names, include_extras=True)["it"])
+    except UnusableNote as error:
+        raise GymError(f"{where}: {error}.") from None
     except NameError as error:
         raise GymError(f"{where}: {error}. Define its type at the top of the file.") from None
     except TypeError as error:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from forkgym.errors import GymError, suggest
+from forkgym.tools import limits
 
 SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 SUPPORTED = "str, int, float, bool, Literal, Enum, list, dict, a union, a dataclass or a TypedDict"
@@ -43,8 +44,12 @@ def shape_of(kind: Any, within: tuple[Any, ...] = ()) -> Shape:
     """
     origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (Annotated, typing.Required, typing.NotRequired):
-        notes = [note for note in inner[1:] if isinstance(note, str)]
-        shape = shape_of(inner[0], within)
+        shape, notes = shape_of(inner[0], within), []
+        for name, setting in limits.settings(inner[1:]):
+            if name == "description":
+                notes.append(setting)
+            else:
+                shape = _limited(shape, name, setting)
         return shape.noted(description=" ".join(notes)) if notes else shape
     if kind is Any:
         return Shape({}, lambda value, where: value)
@@ -87,6 +92,16 @@ def record(
         return make(**{name: fields[name].read(value[name], prefix + name) for name in value})
 
     return Shape(schema, read)
+
+
+def _limited(shape: Shape, name: str, bound: float) -> Shape:
+    def read(value: Any, where: str) -> Any:
+        result = shape.read(value, where)
+        if problem := limits.breach(name, bound, value):
+            raise ToolError(f"{where} {problem}.")
+        return result
+
+    return Shape(shape.schema | {limits.keyword(name, shape.schema): bound}, read)
 
 
 def _scalar(kind: type) -> Shape:
@@ -169,6 +184,8 @@ def _class(kind: Any, within: tuple[Any, ...]) -> Shape:
         }
     else:
         fields = [field for field in dataclasses.fields(kind) if field.init]
+        for field in fields:
+            limits.refuse_field(field.default)
         needs = {f.name: f.default is f.default_factory is dataclasses.MISSING for f in fields}
     shapes = {name: shape_of(hints[name], within) for name in needs}
     return record(shapes, [name for name in needs if needs[name]], kind)

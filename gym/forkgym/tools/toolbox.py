@@ -20,8 +20,12 @@ def tools_of(environment: Any) -> dict[str, Mapping[str, Any]]:
     if not isinstance(environment.tools, list | tuple):
         raise GymError("tools must be a list, such as `tools = [add]`.")
     tools: dict[str, Mapping[str, Any]] = {}
+    listed = getattr(type(environment), "tools", ())
     for entry in environment.tools:
-        tool = Tool(_bound(entry, environment)) if callable(entry) else entry
+        tool = entry
+        if callable(entry):
+            of_class = isinstance(listed, list | tuple) and entry in listed
+            tool = Tool(_bound(entry, environment), of_class=of_class)
         match tool:
             case {"function": {"name": str(name)}}:
                 if name in tools:

@@ -8,7 +8,7 @@ import typer
 from rich.table import Table
 
 from forkgym.errors import BadRequest
-from forkgym.runs.comparison import compare
+from forkgym.runs.comparison import compare, doubts
 from forkgym.runs.report import Report
 from forkgym.runs.saved import SavedGroups
 from forkgym_servers.cli.flags import with_settings
@@ -17,7 +17,6 @@ from forkgym_servers.cli.terminal import results
 from forkgym_servers.settings import Settings
 
 SHOWN_TASKS = 5
-LABELS = {"sampled_tokens": "reply tokens", "context_tokens": "context tokens"}
 
 Row = tuple[str, Any]
 
@@ -57,14 +56,17 @@ def report(
     if earlier:
         found["comparisons"] = compare(_filled(Report(), earlier), tally)
         found["notes"] += [f"Baseline: {note}" for note in earlier.notes]
+        found["notes"] += doubts(found["comparisons"])
     if as_json:
         print(json.dumps(found, indent=2))
         return
     show(found["summaries"])
+    prompts = {(each["env"], each["split"]): each["prompts"] for each in found["summaries"]}
     for comparison in found.get("comparisons", ()):
         results.print()
         heading = f"split {comparison['split']}, against the baseline"
-        _print(comparison["env"], heading, _comparison_rows(comparison))
+        rows = _comparison_rows(comparison, prompts[comparison["env"], comparison["split"]])
+        _print(comparison["env"], heading, rows)
     for note in found["notes"]:
         results.print(note, style="yellow", soft_wrap=True)
 
@@ -94,32 +96,36 @@ def _summary_rows(summary: dict[str, Any]) -> Iterator[Row]:
                 only = f"  (of the {at['tasks']} tasks with enough scored rollouts)"
                 yield f"{name}@{k}", f"{at['value']:.3f}{only * (at['tasks'] < summary['tasks'])}"
     for key in ("always_solved", "never_solved", "never_scored"):
-        yield key.replace("_", " "), _some(summary[key])
+        yield key.replace("_", " "), _some(summary[key], summary["prompts"])
     if flat := summary["groups_without_variance"]:
         yield "no variance", f"{flat} of {summary['groups']} groups"
-    yield "sampled tokens", summary["sampled_tokens"]
+    yield "total sampled tokens", summary["total_sampled_tokens"]
     for name, spread in summary["lengths"].items():
-        yield LABELS.get(name, name), _spread(spread, "{:.0f}", mean="{:.1f}")
+        yield name.replace("_", " "), _spread(spread, "{:.0f}", mean="{:.1f}")
     for name, spread in summary["timings"].items():
         yield "env time" if name == "environment" else f"{name} time", _spread(spread, "{:.2f} s")
     yield "stop reasons", _counts(summary["stop_reasons"])
-    yield "sandbox incidents", _counts(summary["incidents"])
+    if cut_off := summary["cut_off"]:
+        yield "cut off", f"{cut_off} replies reached a limit of tokens"
+    yield "incidents", _counts(summary["incidents"])
     yield "failure kinds", _counts(summary["failure_kinds"])
     yield from ((f"failed {count} times", cause) for cause, count in summary["failures"].items())
     yield from summary["metrics"].items()
 
 
-def _comparison_rows(found: dict[str, Any]) -> Iterator[Row]:
+def _comparison_rows(found: dict[str, Any], prompts: dict[str, str]) -> Iterator[Row]:
     yield "shared tasks", found["tasks"]
     yield "mean reward", f"{found['baseline']:.3f} -> {found['reward']:.3f}"
     yield "change", _estimate(found["change"], found["change_interval"], "+.3f")
     counts = _counts({key: found[key] for key in ("better", "worse", "same")})
     yield "tasks", f"{counts}  (sign test: p = {found['sign_test_p']:.2g})"
-    yield "only in baseline", _some(found["only_in_baseline"])
-    yield "not in baseline", _some(found["not_in_baseline"])
+    yield "only in baseline", _some(found["only_in_baseline"], prompts)
+    yield "not in baseline", _some(found["not_in_baseline"], prompts)
+    yield "began differently", _some(found["began_differently"], prompts)
     for name, tasks in (("worse", found["by_task"]), ("better", found["by_task"][::-1])):
         for task in tasks[: min(found[name], SHOWN_TASKS)]:
-            yield name, f"{task['baseline']:.3f} -> {task['reward']:.3f}  {task['task_id']}"
+            change = f"{task['baseline']:.3f} -> {task['reward']:.3f}"
+            yield name, f"{change}  {_named(task['task_id'], prompts)}"
 
 
 def _print(env: str, heading: str, rows: Iterable[Row]) -> None:
@@ -146,7 +152,14 @@ def _spread(spread: dict[str, float], form: str, **special: str) -> str:
     return ", ".join(f"{key} {special.get(key, form).format(n)}" for key, n in spread.items())
 
 
-def _some(tasks: Sequence[str]) -> str | None:
+def _named(task: str, prompts: dict[str, str]) -> str:
+    return f"{task}  {prompts[task]}" if task in prompts else task
+
+
+def _some(tasks: Sequence[str], prompts: dict[str, str]) -> str | None:
+    if any(task in prompts for task in tasks[:SHOWN_TASKS]):
+        lines = [str(len(tasks)), *(_named(task, prompts) for task in tasks[:SHOWN_TASKS])]
+        return "\n".join(lines + ["..."] * (len(tasks) > SHOWN_TASKS))
     more = ", ..." * (len(tasks) > SHOWN_TASKS)
     return f"{len(tasks)}  ({', '.join(tasks[:SHOWN_TASKS])}{more})" if tasks else None
 
