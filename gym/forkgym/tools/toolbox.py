@@ -72,7 +72,8 @@ def _plain(value: Any) -> Any:
 
 def _bound(function: Any, environment: Any) -> Any:
     """A method that its class lists by name acts on this instance, as a subclass defines it."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    if inspect.ismethod(function) or not code or code.co_varnames[:1] != ("self",):
+    inner = inspect.unwrap(function, stop=inspect.ismethod)
+    code = getattr(inner, "__code__", None)
+    if inspect.ismethod(inner) or not code or code.co_varnames[:1] != ("self",):
         return function
     return getattr(environment, function.__name__, None) or function.__get__(environment)
