@@ -43,6 +43,8 @@ test-integrations: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.appworld
+	$(BIN)/python -m benchmarks.rollouts
+	$(BIN)/python -m benchmarks.data
 
 constraints: | $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --python-version 3.11 \

@@ -133,6 +133,8 @@ BAD = {
         "prompt,question,answer\nSolve.,1+1,2\nSolve.,2+2,4",
         "line 3: .*same 'prompt' as line 2, and another 'question'.*--prompt-column",
     ),
+    "formula.csv": ("prompt,answer\na,1\nb,#N/A", "line 3: .*spreadsheet's error"),
+    "splits.json": ('{"train": [{"prompt": "a"}], "test": []}', "line 1: .*holds the splits"),
     "latin.csv": (table().encode("cp1252"), "line 2: This is not UTF-8"),
     "header.csv": ("prompt,answer\n", "has no rows"),
     "empty.json": ("", "has no rows"),

@@ -12,6 +12,7 @@ from typing import Any
 from forkgym.data.files import File, Row
 
 WRAPPERS = ("data", "rows", "records", "examples", "items", "tasks", "questions", "problems")
+SPLITS = ("train", "validation", "dev")  # One task may have a list called "test".
 SPACE = re.compile("[ \t\n\ufeff]*")  # Files that were joined have a BOM in the middle.
 SPELLING = json.JSONDecoder(parse_float=str)
 
@@ -77,7 +78,7 @@ def read_json(file: File) -> Iterator[Row]:
         else:
             row = cursor.row()
             whole = first and not cursor.peek() and file.suffix == ".json"
-            yield from _unwrapped(row) if whole else [row]
+            yield from _unwrapped(file, row) if whole else [row]
         first = False
 
 
@@ -90,14 +91,19 @@ def _listed(file: File, cursor: _Cursor) -> Iterator[Row]:
             )
 
 
-def _unwrapped(whole: Row) -> list[Row]:
-    keys = [
+def _unwrapped(file: File, whole: Row) -> list[Row]:
+    lists = [
         key
         for key, rows in whole.values.items()
-        if key.lower() in WRAPPERS
-        and isinstance(rows, list)
-        and all(isinstance(row, dict) for row in rows)
+        if isinstance(rows, list) and all(isinstance(row, dict) for row in rows)
     ]
+    if splits := [key for key in lists if key.lower() in SPLITS]:
+        raise file.error(
+            whole.place,
+            f"This file holds the splits {', '.join(splits)}. Save each as a file of its own, and "
+            "give it as --data SPLIT=FILE.",
+        )
+    keys = [key for key in lists if key.lower() in WRAPPERS]
     if len(keys) != 1:
         return [whole]
     assert whole.spelled

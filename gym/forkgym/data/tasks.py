@@ -19,6 +19,8 @@ from forkgym.errors import BadRequest, GymError
 
 log = logging.getLogger("forkgym")
 
+SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!")
+
 
 class _Entry(NamedTuple):
     file: File
@@ -86,6 +88,8 @@ def _entries(file: File, columns: Columns) -> Iterator[_Entry]:
             if not row.values:
                 raise BadRequest("This row is empty. Remove it.")
             own_id, values = columns.renamed(row)
+            if (answer := values.get("answer")) in SPREADSHEET_ERRORS:
+                raise BadRequest(f"The answer is a spreadsheet's error, {answer}. Fix the cell.")
         except GymError as error:
             raise file.error(row.place, str(error)) from None
         count += 1

@@ -37,7 +37,9 @@ class Lane:
                 if inspect.isawaitable(result):
                     result = await result
                 return then(result) if then else result
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _caller_is_cancelled():
+                raise
             if deadline.expired():
                 raise EnvironmentFailure(
                     f"{method.__name__}() did not return within {self.timeout:g} s. "
@@ -50,12 +52,21 @@ class Lane:
             self._runner.close(busy=self.stuck)
 
     async def _on_thread(self, work: Callable[[], Any]) -> Any:
-        self._runner = self._runner or Runner()
+        if was_stuck := self.stuck:  # A step that timed out still has the thread.
+            self.close()
+        if was_stuck or self._runner is None:
+            self._runner = Runner()
         self.stuck = True
         result, error = await self._runner.run(work)
-        self.stuck = False
+        self.stuck = was_stuck
         if isinstance(error, Exception):
             raise error
         if error:
             raise RuntimeError(f"The environment raised {error!r}.")
         return result
+
+
+def _caller_is_cancelled() -> bool:
+    """If not, the environment has awaited something that was cancelled, which is its own error."""
+    task = asyncio.current_task()
+    return task is None or task.cancelling() > 0

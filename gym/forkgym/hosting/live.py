@@ -104,7 +104,7 @@ class LiveEpisode:
             step = await world.step(action)
         except asyncio.CancelledError:
             if not isinstance(world, SandboxedWorld):  # Only that one can undo half a step.
-                self._fail(EnvironmentFailure("step() was interrupted before it returned."))
+                self.state = replace(self.state, truncated=True, stop_reason="timeout")
             raise
         assert isinstance(step.observation, list)
         self.state = replace(self.state, observation=step.observation, info=dict(step.info))
@@ -125,7 +125,8 @@ class LiveEpisode:
             try:
                 rewards = checks.complete(await self._world.score(), self.env.reward_defaults)
             except EnvironmentFailure as error:
-                if error.kind != "ungradable":
+                # Half a step may have left nothing to score, and must not be a way around a zero.
+                if error.kind != "ungradable" and self.state.stop_reason != "timeout":
                     raise
                 self._warn("cannot be graded, and gets the default rewards", error)
                 rewards = dict(self.env.reward_defaults)
