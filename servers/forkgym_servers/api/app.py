@@ -9,6 +9,7 @@ from forkgym_servers.api.access import Access
 from forkgym_servers.api.idempotency import Replies
 from forkgym_servers.api.openai import chat, completions, hosted, responses, tokens
 from forkgym_servers.api.shortcut import StepShortcut
+from forkgym_servers.compat import mcp, nemo, openenv
 from forkgym_servers.service import Service
 
 
@@ -23,6 +24,8 @@ def create_app(service: Service) -> FastAPI:
     guards = [Depends(hosted.refuse)] if service.hosted else []
     for routes in (chat, completions, responses, tokens, recording, weights):
         app.include_router(routes.router, dependencies=guards, include_in_schema=not guards)
+    for protocol in (openenv, mcp, nemo):
+        protocol.install(app)
     app.add_middleware(StepShortcut, service=service)
     errors.install(app)
     key = service.settings.api_key

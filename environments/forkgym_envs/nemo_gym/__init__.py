@@ -1,0 +1,1 @@
+"""A running NeMo Gym resources server as an environment."""

@@ -1,0 +1,7 @@
+"""nemo."""
+
+from fastapi import FastAPI
+
+
+def install(app: FastAPI) -> None:
+    pass

@@ -1,0 +1,16 @@
+"""NeMo Gym's protocols: the service as its agent, or as a resources server under its agents.
+
+NeMo Gym's addresses have no path, so these routes stand at the root.
+"""
+
+from fastapi import FastAPI
+
+from forkgym_servers.compat.nemo import agent, gymnasium, metrics, rows, tools
+from forkgym_servers.compat.nemo.results import Results
+
+
+def install(app: FastAPI) -> None:
+    app.state.nemo_results = results = Results()
+    for routes in (agent, gymnasium, tools, metrics, rows):
+        app.include_router(routes.router, tags=["nemo"])
+    app.add_middleware(tools.ToolSessions, service=app.state.service, results=results)

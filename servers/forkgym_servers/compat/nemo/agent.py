@@ -1,0 +1,143 @@
+"""`/run`: the service as one of NeMo Gym's agents, over the one episode loop."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from forkgym.errors import BadRequest
+from forkgym.hosting.live import LiveEpisode
+from forkgym.records import Rollout
+from forkgym.runs.scheduler import RETRY_DELAYS, TOO_LONG
+from forkgym.sampling.hosted import HostedPlayer, check_needs_no_tokens
+from forkgym.sampling.linear import play
+from forkgym.sampling.players import ModelPlayer
+from forkgym.sampling.settings import RolloutSettings
+from forkgym.validation import validated
+from forkgym_servers.api.replies import JsonReply, service_of
+from forkgym_servers.compat.nemo import tokens
+from forkgym_servers.compat.nemo.items import Item, flat_tools, input_items, output_items
+from forkgym_servers.compat.nemo.model import ModelServer
+from forkgym_servers.compat.nemo.rows import Metadata, Params, Row
+from forkgym_servers.compat.nemo.sessions import while_connected
+from forkgym_servers.service import Service
+
+router = APIRouter()
+
+USE_ITS_MODEL = (
+    "Start the service on NeMo Gym's model server: --engine openai --model policy_model "
+    "--model-url http://HOST:PORT."
+)
+NOT_RETRIED = (BadRequest.code, tokens.NotContiguous.code, *TOO_LONG)
+
+
+@router.post("/run")
+async def run(request: Request, row: Row) -> Response:
+    """Play the row's task to its end. One that fails is returned with `mask_sample` set."""
+    service = service_of(request)
+    settings = _settings(service, row.responses_create_params)
+    _check_policy(service, row, settings)
+    rollout, played = await while_connected(request, _attempts(service, row, settings))
+    if (failure := rollout["failure"]) and failure["kind"] == BadRequest.code:
+        raise BadRequest(failure["message"])
+    asked = await request.json()
+    params = (asked.get("responses_create_params") or {}) | played["responses_create_params"]
+    whole = asked | played | {"responses_create_params": params}
+    results = request.app.state.nemo_results
+    return JsonReply(results.scored(whole, rollout["reward"], rollout["rewards"], failure))
+
+
+def _settings(service: Service, params: Params) -> RolloutSettings:
+    """The service's defaults for runs, under the row's sampling values."""
+    values = {
+        name: value
+        for name, value in service.settings.run_defaults().items()
+        if name in RolloutSettings.model_fields
+    }
+    values |= params.model_dump(include={"temperature", "top_p"}, exclude_none=True)
+    if (limit := params.max_output_tokens) is not None:
+        values["max_tokens"] = min(limit, values.get("max_tokens", limit))
+    if params.metadata and (variables := params.metadata.chat_template_kwargs):
+        values["chat_template_kwargs"] = values.get("chat_template_kwargs", {}) | variables
+    # A group is the same row several times, so no seed that follows from the row would do.
+    values["seed"] = secrets.randbits(32)
+    return validated(RolloutSettings, values, where="responses_create_params")
+
+
+def _check_policy(service: Service, row: Row, settings: RolloutSettings) -> None:
+    if settings.history != "append":
+        raise BadRequest("NeMo RL needs contiguous tokens. Serve without --history template.")
+    if service.hosted:
+        check_needs_no_tokens(settings)
+    elif service.model is None:
+        raise BadRequest(f"/run needs a model. {USE_ITS_MODEL}", code="no_model")
+    elif "_rowidx" in (row.model_extra or {}):
+        raise BadRequest(
+            f"This row is from NeMo RL, whose updates never reach our own model. {USE_ITS_MODEL}"
+        )
+    elif _extra_body(row):
+        raise BadRequest(f"Leave out metadata.extra_body, or else: {USE_ITS_MODEL}")
+
+
+def _extra_body(row: Row) -> Item:
+    return (row.responses_create_params.metadata or Metadata()).extra_body or {}
+
+
+async def _attempts(service: Service, row: Row, settings: RolloutSettings) -> tuple[Rollout, Item]:
+    task = await row.task(service)
+    for delay in (*RETRY_DELAYS, None):
+        async with service.pool.borrowed(*task) as episode:
+            opening = len(episode.state.observation)
+            rollout, turns = await _play(service, row, episode, settings)
+        if not (delay and rollout["failure"]) or rollout["failure"]["kind"] in NOT_RETRIED:
+            break
+        await asyncio.sleep(delay)
+    tools, policy = flat_tools(episode.tools), service.hosted or service.model
+    assert policy
+    response = {
+        "id": f"resp_{rollout['id']}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": policy.name,
+        "output": output_items(rollout["messages"][opening:], turns),
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": tools,
+        "usage": _usage(turns),
+    }
+    params = {"input": input_items(rollout["messages"][:opening]), "tools": tools}
+    played = {"responses_create_params": params, "response": response}
+    return rollout, played | {"stop_reason": rollout["stop_reason"], "info": rollout["info"]}
+
+
+async def _play(
+    service: Service, row: Row, episode: LiveEpisode, settings: RolloutSettings
+) -> tuple[Rollout, list[Item]]:
+    """The rollout, and the token fields of each of its turns."""
+    if service.model:
+        player = ModelPlayer(await service.model.engine(), settings, episode.tools, episode.id)
+        rollout = await play(episode, player, settings)
+        return rollout, [turn for each in player.sequences() for turn in tokens.turns_of(each)]
+    model = ModelServer(service.settings, _extra_body(row))
+    try:
+        rollout = await play(episode, HostedPlayer(model, settings, episode.tools), settings)
+    finally:
+        await model.close()
+    return rollout, model.turns
+
+
+def _usage(turns: list[Item]) -> Item | None:
+    """Summed over the turns, as NeMo Gym's agents do."""
+    if not any(turns):
+        return None
+    read, written = (sum(len(t[name]) for t in turns) for name in (tokens.PROMPT, tokens.SAMPLED))
+    return {
+        "input_tokens": read,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens": written,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": read + written,
+    }

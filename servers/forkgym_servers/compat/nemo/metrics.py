@@ -1,0 +1,46 @@
+"""`/aggregate_metrics`, which NeMo Gym calls when a collection has ended."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Field
+
+router = APIRouter()
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    reward: float
+    rewards: dict[str, float] = {}
+    mask_sample: bool = False
+    task: int = Field(default=0, alias="_ng_task_index")
+
+
+class Collection(BaseModel):
+    verify_responses: list[Result]
+
+
+@router.post("/aggregate_metrics")
+async def aggregate_metrics(body: Collection) -> dict[str, Any]:
+    """The mean of each reward, over all and for each task. Failures are only counted."""
+    by_task = defaultdict(list)
+    for result in body.verify_responses:
+        by_task[result.task].append(result)
+    groups = [{"_ng_task_index": task} | _summary(by_task[task]) for task in sorted(by_task)]
+    overall = _summary(body.verify_responses)
+    return {"agent_metrics": overall, "key_metrics": overall, "group_level_metrics": groups}
+
+
+def _summary(results: list[Result]) -> dict[str, float]:
+    columns = defaultdict(list)
+    for result in results:
+        if not result.mask_sample:
+            for key, value in (result.rewards | {"reward": result.reward}).items():
+                columns[f"mean/{key}"].append(value)
+    counts = {"rollouts": len(results), "failed": sum(result.mask_sample for result in results)}
+    return {name: fmean(values) for name, values in columns.items()} | counts

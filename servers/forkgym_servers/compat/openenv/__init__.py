@@ -1,0 +1,7 @@
+"""openenv."""
+
+from fastapi import FastAPI
+
+
+def install(app: FastAPI) -> None:
+    pass
