@@ -12,11 +12,13 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 
 from forkgym.errors import GymError
+from forkgym_servers.api.access import MAX_MESSAGE_BYTES
 from forkgym_servers.api.app import create_app
 from forkgym_servers.service import Service
 from forkgym_servers.settings import Settings
 
 KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so they never use a closing one.
+PONG_SECONDS = 600  # A trainer that generates on its event loop answers no ping meanwhile.
 
 
 class _Server(uvicorn.Server):
@@ -53,7 +55,10 @@ async def serving(service: Service) -> AsyncIterator[str]:
         config = uvicorn.Config(
             create_app(service),
             http="httptools",
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,  # It costs more CPU than a small environment's step.
+            ws_ping_timeout=PONG_SECONDS,
             lifespan="off",
             log_config=None,
             access_log=False,

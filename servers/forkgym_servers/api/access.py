@@ -14,6 +14,7 @@ from forkgym_servers.api.errors import error_reply
 OPEN_PATHS = ("/healthz", "/readyz")
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 AGENTS = "/agents/"
+MAX_MESSAGE_BYTES = 16 * 2**20  # Of one message over WebSocket or MCP.
 
 
 def agent_key(api_key: str, episode_id: str) -> str:

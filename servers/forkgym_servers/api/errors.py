@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 
 from fastapi import FastAPI, Request, Response
@@ -79,6 +80,10 @@ class LastResort:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":  # Its protocol has errors of its own.
+            with contextlib.suppress(asyncio.CancelledError):
+                await self.app(scope, receive, send)
+            return
         started = False
 
         async def watched(message: Message) -> None:

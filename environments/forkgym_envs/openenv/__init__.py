@@ -1,0 +1,1 @@
+"""A running OpenEnv server as an environment."""

@@ -1,0 +1,57 @@
+"""What OpenEnv's clients ask over HTTP. Episodes are played over the WebSocket."""
+
+import secrets
+from importlib.metadata import version
+
+from fastapi import APIRouter, Request, Response
+
+from forkgym.errors import GymError, Unavailable
+from forkgym_servers.api.replies import JsonReply, service_of
+from forkgym_servers.compat import mcp
+from forkgym_servers.compat.openenv import shapes
+from forkgym_servers.compat.openenv.session import Session
+
+router = APIRouter(prefix="/openenv/{env}", tags=["openenv"])
+
+
+@router.get("/health")
+async def health(request: Request, env: str) -> Response:
+    if not service_of(request).env(env).ready:
+        raise Unavailable(f"{env} is still starting. Ask again in a moment.")
+    return JsonReply({"status": "healthy"})
+
+
+@router.get("/metadata")
+async def metadata(request: Request, env: str) -> Response:
+    name = service_of(request).env(env).name
+    description = f"The forkgym environment {name}."
+    return JsonReply({"name": name, "description": description, "version": version("forkgym")})
+
+
+@router.get("/schema")
+async def schema(request: Request, env: str) -> Response:
+    service_of(request).env(env)
+    return JsonReply(
+        {
+            "action": shapes.Act.model_json_schema(),
+            "observation": shapes.Observation.model_json_schema(),
+            "state": shapes.Progress.model_json_schema(),
+        }
+    )
+
+
+@router.post("/mcp")
+async def tools(request: Request, env: str) -> Response:
+    """For OpenEnv's MCPToolClient. A session is only a name until a WebSocket takes it."""
+    service = service_of(request)
+    try:
+        served, rpc = service.env(env), await mcp.read_rpc(request)
+    except GymError as error:
+        return mcp.refusal(error)
+    if rpc.method in ("openenv/session/create", "openenv/session/close"):
+        result = {"session_id": secrets.token_hex(12)} if rpc.method.endswith("create") else {}
+        return JsonReply({"jsonrpc": "2.0", "id": rpc.id, "result": result})
+    session = request.app.state.openenv_sessions.get(str((rpc.params or {}).get("session_id")))
+    if session is None or session.env is not served:
+        session = Session(service.pool, served)  # It lists tools, and refuses to call them.
+    return JsonReply(await session.rpc(rpc))

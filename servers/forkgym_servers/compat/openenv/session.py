@@ -1,0 +1,96 @@
+"""One client's connection, which holds one episode at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from dataclasses import replace
+from itertools import islice
+
+from forkgym.environment import Action, Task
+from forkgym.episode import State
+from forkgym.errors import BadRequest, Conflict, NotFound
+from forkgym.hosting.live import LiveEpisode
+from forkgym.hosting.pool import EpisodePool
+from forkgym.hosting.served import ServedEnvironment
+from forkgym.validation import validated
+from forkgym_servers.compat import mcp
+from forkgym_servers.compat.openenv import shapes
+from forkgym_servers.compat.openenv.shapes import Json
+
+
+class Session:
+    def __init__(self, pool: EpisodePool, env: ServedEnvironment) -> None:
+        self._pool, self.env = pool, env
+        self._episode_id: str | None = None
+        self._max_turns: int | None = None
+
+    async def reset(self, data: Json) -> Json:
+        asked = validated(shapes.Reset, data)
+        split, task, seed = await self._choose(asked)
+        await self.release()  # Not before, so that a mistyped reset loses nothing.
+        state = await self._pool.reset(self.env, split, task, seed)
+        self._episode_id, self._max_turns = state.episode_id, asked.max_turns
+        about = {"episode_id": state.episode_id, "task_id": task.id, "split": split, "seed": seed}
+        reply = shapes.observation(mcp.sound(state), None, about)
+        if self.env.tools:
+            reply["observation"]["tools"] = self.env.tools
+        return reply
+
+    async def step(self, data: Json) -> Json:
+        if "type" not in data:
+            return shapes.after_step(await self._play(shapes.action_of(data)))
+        if data["type"] == "list_tools":
+            return {"observation": {"tools": mcp.tools_of(self.env)}, "reward": 0.0, "done": False}
+        asked = validated(shapes.CallTool, data)
+        call = mcp.Call(name=asked.tool_name, arguments=asked.arguments)
+        reply = shapes.after_step(await self._play(mcp.action_of(self.env, call)))
+        reply["observation"] |= {"tool_name": call.name, "result": reply["observation"]["text"]}
+        return reply
+
+    def state(self) -> Json:
+        if self._episode_id is None:
+            return shapes.Progress().model_dump()
+        return shapes.progress(self._episode().state)
+
+    async def rpc(self, rpc: mcp.Rpc) -> Json:
+        reply = await mcp.answer(rpc, self.env, self._play)
+        if rpc.method == "tools/call" and (result := reply.get("result")):
+            # What OpenEnv's call_tool() returns.
+            result["data"] = "\n\n".join(p["text"] for p in result["content"] if "text" in p)
+        return reply
+
+    async def release(self) -> None:
+        """Free the episode. Nobody is left to read a score, so none is computed."""
+        episode_id, self._episode_id = self._episode_id, None
+        if episode_id:
+            with contextlib.suppress(NotFound):  # It expired, or was deleted over REST.
+                if not (episode := self._pool.get(episode_id)).busy:
+                    await episode.discard()
+                await self._pool.delete(episode_id)
+
+    async def _play(self, action: Action) -> State:
+        episode = self._episode()
+        state = await mcp.play_on(episode, action)
+        if self._max_turns and state.turn >= self._max_turns and not state.done:
+            return replace(mcp.sound(await episode.close()), stop_reason="max_turns")
+        return state
+
+    def _episode(self) -> LiveEpisode:
+        if self._episode_id is None:
+            raise Conflict(
+                "This connection has no episode. Call reset() first, also after a reconnect.",
+                code="no_episode",
+            )
+        return self._pool.get(self._episode_id)
+
+    async def _choose(self, asked: shapes.Reset) -> tuple[str, Task, int]:
+        """OpenEnv's callers seldom name a task, and expect the seed to choose one."""
+        if asked.task_id is not None:
+            return *await self.env.task(asked.task_id, asked.split), asked.seed or 0
+        split = self.env.split(asked.split)
+        tasks = await self.env.tasks(split)
+        if not tasks:
+            raise BadRequest(f"{self.env.name} has no tasks in {split}. Name another split.")
+        seed = secrets.randbits(31) if asked.seed is None else asked.seed
+        return split, next(islice(tasks.values(), seed % len(tasks), None)), seed
