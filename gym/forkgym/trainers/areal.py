@@ -1,0 +1,135 @@
+"""A rollout workflow for AReaL, which samples through AReaL's inference engine."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from forkgym.client import AsyncClient
+from forkgym.client.calls import DEFAULT_URL, checked_url
+from forkgym.policy.engine import EngineError, Generation, Sampling
+from forkgym.policy.tokenizer import Tokenizer
+from forkgym.records import Rollout
+from forkgym.trainers import playing
+from forkgym.trainers.playing import EpisodeFailed, from_trainer
+from forkgym.trainers.turns import to_its_end, tokenizer_of
+
+__all__ = ["Workflow"]
+
+THEIRS = {
+    **{name: f"AReaL has gconfig.{name}" for name in ("temperature", "top_p", "top_k", "stop")},
+    "seed": "AReaL seeds its servers",
+    "max_tokens": "AReaL has gconfig.max_new_tokens",
+    "history": "AReaL finds a group by counting rows, so an episode must be one",
+    "routed_experts": "AReaL's trainers replay no routes",
+}
+
+
+class _Workflow:
+    """`tokenizer` is a name, a folder or a transformers tokenizer. `settings` are a run's."""
+
+    def __init__(
+        self, gconfig: Any, tokenizer: Any, url: str = DEFAULT_URL, **settings: Any
+    ) -> None:
+        self._url, self._gconfig = checked_url(url), gconfig
+        self._tokenizer = tokenizer_of(tokenizer)
+        self._settings = playing.own_settings(settings, THEIRS) | {
+            "max_tokens": gconfig.max_new_tokens,
+            "stop": list(gconfig.stop or ()),
+        }
+        self._defaults: dict[str, float] = {}
+
+    async def arun_episode(self, engine: Any, data: Mapping[str, Any]) -> dict[str, Any] | None:
+        """One row. In training a failure is raised, on which AReaL rejects the whole group.
+
+        None would leave the group a row short. AReaL normalises rewards over every `n_samples`
+        rows, so each later group of the batch would get a baseline from its neighbour.
+        """
+        context = from_trainer("areal.infra").workflow_context
+        stats = from_trainer("areal.utils.stats_tracker").get(context.stat_scope())
+        task = playing.task_in(data.get("extra_info"), "The dataset's extra_info")
+        ours = _Engine(engine, self._gconfig, self._tokenizer)
+        try:
+            played = await playing.play_task(self._url, task, ours, **self._settings)
+        except EpisodeFailed:
+            stats.scalar(failed=1)
+            if context.get().is_eval:
+                return None
+            raise
+        stats.scalar(failed=0, **{**played["rewards"], "reward": played["reward"]})
+        return _row(played, await self._every_default() | played["rewards"])
+
+    async def _every_default(self) -> dict[str, float]:
+        """A batch's rows must have the same columns, whichever environments they are from."""
+        if not self._defaults:
+            async with AsyncClient(self._url) as client:
+                envs = await client.envs()
+            self._defaults = {k: v for env in envs for k, v in env["reward_defaults"].items()}
+        return self._defaults
+
+
+class _Engine:
+    def __init__(self, engine: Any, gconfig: Any, tokenizer: Tokenizer) -> None:
+        self._engine, self._gconfig, self.tokenizer = engine, gconfig, tokenizer
+        self.max_model_len: int = gconfig.max_tokens
+
+    async def generate(
+        self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str
+    ) -> Generation:
+        ends = sorted({*self._gconfig.stop_token_ids, *self.tokenizer.end_of_turn_ids})
+        gconfig = self._gconfig.new(
+            n_samples=1, max_new_tokens=sampling.max_tokens, stop_token_ids=ends
+        )
+        request = from_trainer("areal.api").ModelRequest(
+            rid=session, input_ids=list(prompt_ids), gconfig=gconfig
+        )
+        response = await self._engine.agenerate(request)
+        versions = response.output_versions
+        if response.stop_reason == "abort" or not versions:
+            raise EngineError("AReaL's engine aborted a reply before its end.")
+        reply = Generation(
+            token_ids=list(response.output_tokens),
+            logprobs=list(response.output_logprobs),
+            finish_reason="length" if response.stop_reason == "length" else "stop",
+            version=versions[0],
+            version_changes=tuple(
+                (at, new) for at, new in enumerate(versions) if at and new != versions[at - 1]
+            ),
+        )
+        return to_its_end(reply, sampling, self.tokenizer)
+
+
+def _row(played: Rollout, rewards: Mapping[str, float]) -> dict[str, Any]:
+    torch = from_trainer("torch")
+    (sequence,) = played["sequences"]
+    versions = [-1] * len(sequence["token_ids"])
+    for span in sequence["policy_versions"]:
+        versions[span["start"] : span["end"]] = [span["version"]] * (span["end"] - span["start"])
+    columns = {
+        **{key: (value, torch.float32) for key, value in rewards.items()},
+        "rewards": (played["reward"], torch.float32),
+        "input_ids": (sequence["token_ids"], torch.int32),
+        "loss_mask": (sequence["loss_mask"], torch.int32),
+        "logprobs": (sequence["logprobs"], torch.float32),
+        "versions": (versions, torch.int32),
+        "attention_mask": ([True] * len(versions), torch.bool),
+    }
+    return {key: torch.tensor([value], dtype=dtype) for key, (value, dtype) in columns.items()}
+
+
+@functools.cache
+def _subclass() -> type:
+    """AReaL takes any other class for an agent that needs its OpenAI proxy."""
+    bases = (_Workflow, from_trainer("areal.api").RolloutWorkflow)
+    return type("Workflow", bases, {"__module__": __name__, "__doc__": _Workflow.__doc__})
+
+
+if TYPE_CHECKING:
+    Workflow = _Workflow
+else:
+
+    def __getattr__(name: str) -> type:
+        if name != "Workflow":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _subclass()

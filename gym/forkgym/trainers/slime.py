@@ -1,0 +1,136 @@
+"""slime's hooks: a generate function over its SGLang router, and the reward hook to go with it."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forkgym.client import routed_experts
+from forkgym.client.calls import DEFAULT_URL
+from forkgym.errors import BadRequest, GymError
+from forkgym.records import Rollout, TokenSequence
+from forkgym.sampling.advantages import advantages
+from forkgym.trainers import playing
+from forkgym.trainers.playing import ABORTED, EpisodeFailed
+from forkgym.trainers.router import Router
+
+__all__ = ["generate", "post_process_rewards"]
+
+THEIRS = {
+    "temperature": "slime has --rollout-temperature",
+    "top_p": "slime has --rollout-top-p",
+    "top_k": "slime has --rollout-top-k",
+    "seed": "slime has --rollout-seed",
+    "stop": "slime has --rollout-stop",
+    "max_response_tokens": "slime has --rollout-max-response-len",
+    "chat_template_kwargs": "slime has --apply-chat-template-kwargs",
+    "routed_experts": "slime has --use-rollout-routing-replay",
+}
+SCALED = ("grpo", "gspo", "cispo")
+CENTERED = (*SCALED, "reinforce_plus_plus_baseline")
+
+
+async def generate(
+    args: Any, sample: Any, sampling_params: Mapping[str, Any], evaluation: bool = False
+) -> Any:
+    """For --custom-generate-function-path. With `history: template` it returns a list."""
+    given = dict(getattr(args, "forkgym", None) or {})
+    url = given.pop("url", DEFAULT_URL)
+    task = playing.task_in(sample.metadata, "The sample's metadata (--metadata-key extra_info)")
+    if sampling_params["top_p"] != 1 and not evaluation:
+        raise BadRequest(
+            "Set --rollout-top-p 1: below that slime wants each token's candidates, which "
+            "forkgym does not record."
+        )
+    routed = bool(args.use_rollout_routing_replay) and not evaluation
+    settings = playing.own_settings(given, THEIRS) | {
+        **{name: sampling_params[name] for name in ("temperature", "top_p", "top_k")},
+        "stop": sampling_params.get("stop") or [],
+        "max_response_tokens": sampling_params["max_new_tokens"],
+        "chat_template_kwargs": args.apply_chat_template_kwargs or {},
+        "routed_experts": routed,
+    }
+    router = Router(args, sampling_params, sample.session_id, evaluation)
+    try:
+        played = await playing.play_task(url, task, router, **settings)
+    except EpisodeFailed as failed:
+        samples = [_left_out(args, sample, failed, min(router.tokenizer.end_of_turn_ids), routed)]
+    else:
+        samples = [_trained(args, sample, played, part, router) for part in played["sequences"]]
+    finally:
+        await router.close()
+    # An evaluation averages over samples, so there an episode must be one.
+    return samples if given.get("history") == "template" and not evaluation else samples[-1]
+
+
+def post_process_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:
+    """For --custom-reward-post-process-path: each sample's raw reward, and the one to train on.
+
+    An episode counts once in its group, however many samples it has, and a removed one not at all.
+    """
+    if samples and all(sample.remove_sample for sample in samples):
+        cause = (samples[0].metadata.get("failure") or {}).get("message", "")
+        raise GymError(f"Every sample of the batch was removed, so training stops. {cause}")
+    raw = [s.reward[args.reward_key] if args.reward_key else s.reward for s in samples]
+    if not (args.rewards_normalization and args.advantage_estimator in CENTERED):
+        return raw, [0.0 if s.remove_sample else r for s, r in zip(samples, raw, strict=True)]
+    if any(sample.group_index is None for sample in samples):
+        raise BadRequest("A sample has no group_index. Set one in the data source.")
+    groups: dict[int, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for row, sample in enumerate(samples):
+        if not sample.remove_sample:
+            episode = (row,) if sample.rollout_id is None else sample.rollout_id
+            groups[sample.group_index][episode].append(row)
+    scaled = args.grpo_std_normalization and args.advantage_estimator in SCALED
+    trained = [0.0] * len(samples)
+    for episodes in groups.values():
+        rewards = [raw[rows[0]] for rows in episodes.values()]
+        gains = advantages(rewards, "std" if scaled else "centered")
+        for rows, gain in zip(episodes.values(), gains, strict=True):
+            for row in rows:
+                trained[row] = gain
+    return raw, trained
+
+
+def _trained(args: Any, asked: Any, played: Rollout, part: TokenSequence, router: Router) -> Any:
+    start = playing.prompt_length(part)
+    sample = _copied(asked, played["rewards"], played["stop_reason"], None)
+    sample.status = asked.Status["COMPLETED" if played["stop_reason"] == "done" else "TRUNCATED"]
+    keyed = args.reward_key or args.eval_reward_key
+    sample.reward = {"reward": played["reward"], **played["rewards"]} if keyed else played["reward"]
+    sample.tokens, sample.response_length = part["token_ids"], len(part["token_ids"]) - start
+    sample.response = router.tokenizer.decode(part["token_ids"][start:])
+    sample.loss_mask, sample.rollout_log_probs = part["loss_mask"][start:], part["logprobs"][start:]
+    sample.weight_versions = list(router.versions[played["id"]])
+    sample.non_generation_time = played["timings"]["environment"]
+    if part["routed_experts"]:
+        sample.rollout_routed_experts = routed_experts(part).astype("int32")
+    return sample
+
+
+def _left_out(args: Any, asked: Any, failed: EpisodeFailed, filler: int, routed: bool) -> Any:
+    """slime wants a whole group, and reads from its first sample which fields all of them have."""
+    sample = _copied(asked, {}, "failed", {"kind": failed.code, "message": str(failed)})
+    sample.status = asked.Status["ABORTED" if failed.code == ABORTED else "FAILED"]
+    keys = [key for key in (args.reward_key, args.eval_reward_key) if key]
+    sample.reward = dict.fromkeys(["reward", *keys], 0.0) if keys else 0.0
+    sample.tokens, sample.response_length, sample.response = [filler, filler], 1, ""
+    sample.loss_mask, sample.rollout_log_probs, sample.weight_versions = [0], [0.0], []
+    if routed:  # A router cannot replay a token that names one expert twice.
+        import numpy
+
+        experts = numpy.arange(args.moe_router_topk, dtype="int32")
+        sample.rollout_routed_experts = numpy.tile(experts, (1, args.num_layers, 1))
+    return sample
+
+
+def _copied(asked: Any, rewards: dict[str, float], stop_reason: str, failure: object) -> Any:
+    """Under --partial-rollout, `asked` can be what an earlier call left out."""
+    sample = copy.copy(asked)
+    sample.rollout_id = asked.index if asked.rollout_id is None else asked.rollout_id
+    sample.remove_sample, sample.rollout_routed_experts = failure is not None, None
+    outcome = {"rewards": rewards, "stop_reason": stop_reason, "failure": failure}
+    sample.metadata = asked.metadata | outcome
+    return sample

@@ -1,0 +1,91 @@
+"""`python -m forkgym.trainers.tasks`: a split as the Parquet that verl, slime and AReaL read."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forkgym.client import AsyncClient
+from forkgym.client.calls import DEFAULT_URL
+from forkgym.errors import BadRequest, GymError
+from forkgym.policy.tokenizer import with_text_content
+from forkgym.runs.export.files import replacing
+from forkgym.trainers.playing import TaskRef, listed, reset
+
+__all__: list[str] = []
+
+CONCURRENCY = 8
+PATIENCE = 600.0  # Seconds to wait for room in a full service.
+
+
+def main(
+    env: Annotated[str, typer.Argument(help="An environment of the service.")],
+    out: Annotated[Path, typer.Option(help="The .parquet file to write.")],
+    split: Annotated[str | None, typer.Option(help="By default, the environment's first.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first tasks.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Rows for a task, each with a seed.")] = 1,
+    url: Annotated[str, typer.Option(help="The service.")] = DEFAULT_URL,
+) -> None:
+    """Write a split's tasks as a dataset for verl, slime or AReaL."""
+    try:
+        if out.suffix != ".parquet":
+            raise BadRequest(f"Trainers know the format by its name. End {out} with .parquet.")
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise GymError("Parquet needs pyarrow. Run: pip install pyarrow") from None
+        with replacing(out) as file:
+            rows = asyncio.run(_rows(url, env, split, limit, repeats))
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    except GymError as error:
+        sys.exit(str(error))
+    print(f"Wrote {len(rows)} rows to {out}.")
+
+
+async def _rows(
+    url: str, env: str, split: str | None, limit: int | None, repeats: int
+) -> list[dict[str, Any]]:
+    async with AsyncClient(url) as client:
+        task_ids = (await client.tasks(env, split))[:limit]
+        # By name, since the default can be another on the service that trains.
+        split = split or next(e["splits"][0] for e in await client.envs() if e["name"] == env)
+        tasks = listed(env, split, task_ids, repeats)
+        waiting = iter(enumerate(tasks))
+        rows: list[dict[str, Any]] = [{}] * len(tasks)
+        errors: list[str] = []
+
+        async def work() -> None:
+            for index, task in waiting:
+                try:
+                    rows[index] = await _row(client, index, task)
+                except GymError as error:
+                    errors.append(f"Cannot export the task {task.task_id!r}: {error}")
+                if errors:
+                    return
+
+        await asyncio.gather(*(work() for _ in range(CONCURRENCY)))
+    if errors:
+        raise GymError(errors[0])
+    return rows
+
+
+async def _row(client: AsyncClient, index: int, task: TaskRef) -> dict[str, Any]:
+    """The prompt is the real first observation, so that a trainer's length filter measures it."""
+    episode = await reset(client, task, PATIENCE)
+    async with episode:
+        messages = [with_text_content(message) for message in episode.state.observation]
+    return {
+        "prompt": [{"role": m["role"], "content": m["content"]} for m in messages],
+        "data_source": task.env,
+        "agent_name": "forkgym",
+        "reward_model": {"style": "rule", "ground_truth": ""},  # verl reads it when it validates.
+        "extra_info": {"index": index, **task.model_dump()},
+    }
+
+
+if __name__ == "__main__":
+    typer.run(main)

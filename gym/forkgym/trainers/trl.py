@@ -1,0 +1,161 @@
+"""TRL's `GRPOTrainer`: a dataset of tasks, a `rollout_func` that plays them, and their reward."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from forkgym.client import Client
+from forkgym.client.calls import DEFAULT_URL, checked_url
+from forkgym.errors import BadRequest, GymError
+from forkgym.policy.engine import Generation
+from forkgym.records import Rollout
+from forkgym.trainers import playing
+from forkgym.trainers.playing import EpisodeFailed, TaskRef, from_trainer
+from forkgym.trainers.rounds import Request, Rounds
+from forkgym.trainers.turns import tokenizer_of
+
+__all__ = ["episode_reward", "make_rollout_func", "task_dataset"]
+
+THEIRS = {
+    **{
+        name: f"GRPOConfig has {name}"
+        for name in ("temperature", "top_p", "top_k", "seed", "chat_template_kwargs")
+    },
+    "max_response_tokens": "GRPOConfig has max_completion_length",
+    "history": "TRL takes one sequence for an episode",
+    "routed_experts": "TRL replays no routes",
+}
+
+
+def task_dataset(
+    env: str, split: str | None = None, *, url: str = DEFAULT_URL, repeats: int = 1
+) -> Any:
+    """A row for each task and each of `repeats` environment seeds.
+
+    TRL hands a `rollout_func` nothing but the prompt, so that names the task, as JSON.
+    """
+    with Client(url) as client:
+        tasks = playing.listed(env, split, client.tasks(env, split), repeats)
+    prompts = [task.model_dump_json() for task in tasks]
+    return from_trainer("datasets").Dataset.from_dict({"prompt": prompts})
+
+
+def make_rollout_func(
+    url: str = DEFAULT_URL, **settings: Any
+) -> Callable[[Sequence[Any], Any], dict[str, Any]]:
+    """`settings` are a run's, such as `max_turns`, but for those that `GRPOConfig` has."""
+    return functools.partial(_rollouts, checked_url(url), playing.own_settings(settings, THEIRS))
+
+
+def episode_reward(
+    episode: Sequence[dict[str, Any]], log_metric: Callable[[str, float], None], **_: Any
+) -> list[float | None]:
+    """Each episode's reward. None, for a failed one, keeps it out of its group's baseline."""
+    for one in episode:
+        log_metric("forkgym/failed", float(one["failure"] is not None))
+        for key, value in one["rewards"].items():
+            log_metric(f"forkgym/{key}", value)
+    return [one["reward"] for one in episode]
+
+
+def _rollouts(
+    url: str, settings: dict[str, Any], prompts: Sequence[Any], trainer: Any
+) -> dict[str, Any]:
+    """One row for each of `prompts`, which TRL has already repeated `num_generations` times."""
+    if trainer.tools:
+        raise BadRequest("Give GRPOTrainer no tools: with them it trains on observations too.")
+    if trainer.use_vllm and trainer.vllm_generation.return_sampling_mask:
+        raise BadRequest(
+            "A rollout_func cannot return the candidate sets that TRL's importance correction "
+            "needs under top_p, top_k or min_p. Turn those off, or that correction."
+        )
+    tasks = [_task(prompt) for prompt in prompts]
+    tokenizer = tokenizer_of(
+        getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    )
+    tokenizer.end_of_turn_ids |= set(trainer.eos_token_ids)
+    engine = Rounds(tokenizer, _context(trainer))
+    settings = settings | {
+        "max_response_tokens": trainer.args.max_completion_length,
+        "chat_template_kwargs": trainer.chat_template_kwargs,
+    }
+    episodes = [playing.play_task(url, task, engine, **settings) for task in tasks]
+    results = engine.play(episodes, functools.partial(_answer, trainer, engine.max_model_len))
+    failures = [result for result in results if isinstance(result, BaseException)]
+    for error in failures:
+        if not isinstance(error, EpisodeFailed):
+            raise error
+    if all(_of_every_rank(len(failures) == len(results))):
+        raise GymError(f"Every episode of the batch failed, so training stops. {failures[0]}")
+    rows = [_row(result, trainer.eos_token_ids[0]) for result in results]
+    columns: dict[str, Any] = {key: [row[key] for row in rows] for key in rows[0]}
+    # Without vLLM the model that samples is the one that trains, and TRL has no logprobs either.
+    return columns if trainer.use_vllm else columns | {"logprobs": None}
+
+
+def _task(prompt: Any) -> TaskRef:
+    try:
+        return TaskRef.model_validate(json.loads(prompt))
+    except (TypeError, ValueError):
+        raise BadRequest(
+            f"The prompt {prompt!r:.80} names no task. Make the dataset with task_dataset()."
+        ) from None
+
+
+def _context(trainer: Any) -> int:
+    trained = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
+    served = trainer.args.vllm_max_model_length if trainer.use_vllm else None
+    return int(served or trained or 2**31)
+
+
+def _of_every_rank(value: Any) -> list[Any]:
+    return list(from_trainer("accelerate.utils").gather_object([value]))
+
+
+def _answer(trainer: Any, context: int, requests: list[Request]) -> bool:
+    """Sample as TRL does. Sharded weights and vLLM need every rank in every call, at one limit."""
+    asked = _of_every_rank([(len(r.prompt_ids), r.max_tokens) for r in requests])
+    if not (sizes := [size for rank in asked for size in rank]):
+        return False
+    limit = min(max(wanted for _, wanted in sizes), context - max(length for length, _ in sizes))
+    holder, name = (
+        (trainer.vllm_generation, "max_completion_length")
+        if trainer.use_vllm
+        else (trainer.generation_config, "max_new_tokens")
+    )
+    usual = getattr(holder, name)
+    setattr(holder, name, limit)
+    try:
+        prompts = [request.prompt_ids for request in requests] or [trainer.eos_token_ids[:1]]
+        replies, logprobs, *_ = trainer._generate_single_turn(prompts, None, {}, 1)
+    finally:
+        setattr(holder, name, usual)
+    for at, (_, wanted, reply) in enumerate(requests):
+        token_ids = list(replies[at][:wanted])
+        given = list(logprobs[at][:wanted]) if trainer.use_vllm else [0.0] * len(token_ids)
+        reply.set_result(Generation(token_ids=token_ids, logprobs=given, finish_reason="length"))
+    return True
+
+
+def _row(played: Rollout | BaseException, filler: int) -> dict[str, Any]:
+    episode: dict[str, Any]
+    if isinstance(played, BaseException):
+        token_ids, mask, logprobs, start = [filler, filler], [0, 0], [0.0, 0.0], 1
+        episode = {"reward": None, "rewards": {}, "messages": [], "stop_reason": "failed"}
+        episode["failure"] = {"kind": getattr(played, "code", None), "message": str(played)}
+    else:
+        (only,) = played["sequences"]
+        token_ids, mask, logprobs = only["token_ids"], only["loss_mask"], only["logprobs"]
+        start = playing.prompt_length(only)
+        kept = ("reward", "rewards", "messages", "stop_reason", "failure")
+        episode = {key: value for key, value in played.items() if key in kept}
+    return {
+        "prompt_ids": token_ids[:start],
+        "completion_ids": token_ids[start:],
+        "env_mask": mask[start:],
+        "logprobs": logprobs[start:],
+        "episode": episode,
+    }

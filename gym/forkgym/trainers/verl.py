@@ -1,0 +1,153 @@
+"""An agent loop for verl's V1 trainer, which samples through verl's server manager."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forkgym.client import routed_experts
+from forkgym.client.calls import DEFAULT_URL
+from forkgym.errors import BadRequest
+from forkgym.policy.engine import EngineError, Generation, Sampling
+from forkgym.policy.tokenizer import Tokenizer
+from forkgym.records import Rollout, TokenSequence
+from forkgym.sampling.settings import RolloutSettings
+from forkgym.trainers import playing
+from forkgym.trainers.playing import EpisodeFailed, from_trainer
+from forkgym.trainers.turns import routes_in, to_its_end, tokenizer_of
+
+__all__ = ["AgentLoop"]
+
+SAMPLING = ("temperature", "top_p", "top_k")
+THEIRS = {
+    **{name: f"verl has actor_rollout_ref.rollout.{name}" for name in (*SAMPLING, "seed")},
+    "max_prompt_tokens": "verl has data.max_prompt_length",
+    "max_response_tokens": "verl has data.max_response_length",
+    "chat_template_kwargs": "verl has data.apply_chat_template_kwargs",
+    "routed_experts": "verl has actor_rollout_ref.rollout.enable_rollout_routing_replay",
+}
+
+# verl starts a prompt's episodes together in one worker, each with an `AgentLoop` of its own.
+_groups: dict[str, list[asyncio.Task[Rollout]]] = {}
+
+
+class AgentLoop:
+    """verl makes one for each episode, from an entry of its `agent_loop_config_path`.
+
+    It needs nothing of `AgentLoopBase`, which would build a tokenizing state for every episode.
+    """
+
+    def __init__(
+        self,
+        trainer_config: Any,
+        server_manager: Any,
+        tokenizer: Any,
+        url: str = DEFAULT_URL,
+        settings: Mapping[str, Any] | None = None,
+        **others: Any,
+    ) -> None:
+        config = trainer_config.config
+        if not config.trainer.use_v1:
+            raise BadRequest(
+                "Set trainer.use_v1=True: verl's older trainer cannot leave a failed episode out."
+            )
+        for name in others.keys() & RolloutSettings.model_fields.keys():
+            raise BadRequest(f"Move {name} under `settings:` in the agent loop's config.")
+        rollout = config.actor_rollout_ref.rollout
+        self._url = url
+        self._engine = _Engine(server_manager, tokenizer_of(tokenizer), rollout)
+        self._settings = playing.own_settings(_plain(settings), THEIRS) | {
+            "max_prompt_tokens": rollout.prompt_length,
+            "max_response_tokens": rollout.response_length,
+            "chat_template_kwargs": _plain(config.data.get("apply_chat_template_kwargs")),
+            "routed_experts": rollout.enable_rollout_routing_replay,
+        }
+
+    async def run(self, sampling_params: Mapping[str, Any], **row: Any) -> list[Any]:
+        """An `AgentLoopOutput` for each sequence, and none for a failed episode."""
+        task = playing.task_in(row.get("extra_info"), "The dataset's extra_info")
+        settings = self._settings | {name: sampling_params[name] for name in SAMPLING}
+        episode = asyncio.create_task(playing.play_task(self._url, task, self._engine, **settings))
+        group = _groups.setdefault(row["uid"], [])
+        group.append(episode)
+        try:
+            played = await episode
+            await asyncio.wait(group)
+        except EpisodeFailed:
+            return []
+        finally:
+            _groups.pop(row["uid"], None)
+        # verl gives a group of one the baseline 0, which would reinforce any positive reward.
+        scored = sum(not (member.cancelled() or member.exception()) for member in group)
+        trained = scored > 1 or len(group) == 1
+        steps = self._engine.steps[played["id"]] or {int(row["global_steps"])}
+        return [_output(played, sequence, steps, trained) for sequence in played["sequences"]]
+
+
+class _Engine:
+    def __init__(self, server_manager: Any, tokenizer: Tokenizer, rollout: Any) -> None:
+        self._servers, self.tokenizer = server_manager, tokenizer
+        self._vllm = rollout.name == "vllm"
+        self.max_model_len: int = rollout.prompt_length + rollout.response_length
+        if served := rollout.max_model_len:  # verl keeps one token back from SGLang.
+            self.max_model_len = min(self.max_model_len, served if self._vllm else served - 1)
+        self.steps: dict[str, set[int]] = defaultdict(set)
+        """For each episode, the training steps of the weights that sampled it."""
+
+    async def generate(
+        self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str
+    ) -> Generation:
+        params = {name: getattr(sampling, name) for name in (*SAMPLING, "max_tokens")}
+        params |= {"repetition_penalty": 1.0, "logprobs": True}
+        params["stop_token_ids"] = sorted(self.tokenizer.end_of_turn_ids)
+        if sampling.stop and self._vllm:  # verl starts the others without a tokenizer.
+            params["stop"] = list(sampling.stop)
+        output = await self._servers.generate(
+            session, prompt_ids=list(prompt_ids), sampling_params=params
+        )
+        if output.stop_reason in ("aborted", "abort"):
+            raise EngineError("verl's server aborted a reply before its end.")
+        steps = (output.extra_fields.get(f"{end}_global_steps") for end in ("min", "max"))
+        self.steps[session].update(step for step in steps if step is not None)
+        reply = Generation(
+            token_ids=list(output.token_ids),
+            logprobs=list(output.log_probs or ()),
+            finish_reason="length" if len(output.token_ids) >= sampling.max_tokens else "stop",
+            routes=routes_in(output.routed_experts, sampling),
+        )
+        return to_its_end(reply, sampling, self.tokenizer)
+
+
+def _output(played: Rollout, sequence: TokenSequence, steps: set[int], trained: bool) -> Any:
+    start = playing.prompt_length(sequence)
+    mask = sequence["loss_mask"][start:]
+    cut_short = played["stop_reason"] != "done"
+    return from_trainer("verl.experimental.agent_loop").AgentLoopOutput(
+        prompt_ids=sequence["token_ids"][:start],
+        response_ids=sequence["token_ids"][start:],
+        response_mask=mask if trained else [0] * len(mask),
+        response_logprobs=sequence["logprobs"][start:],
+        routed_experts=(
+            routed_experts(sequence).astype("int16") if sequence["routed_experts"] else None
+        ),
+        reward_score=played["reward"],
+        num_turns=len(played["messages"]),
+        metrics={
+            "generate_sequences": played["timings"]["model"],
+            "tool_calls": played["timings"]["environment"],
+        },
+        extra_fields={
+            "reward_extra_info": played["rewards"] | {"cut_short": float(cut_short)},
+            "min_global_steps": min(steps),
+            "max_global_steps": max(steps),
+        },
+    )
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    omega = from_trainer("omegaconf").OmegaConf
+    if omega.is_config(config):
+        config = omega.to_container(config, resolve=True)
+    return dict(config or {})

@@ -1,0 +1,35 @@
+import pytest
+from tests.model.reference import SMOL, save_tiny_model
+from tests.support import served
+from tests.trainers import sglang as stand_in
+from tests.trainers.sides import HERE
+
+from forkgym import Tokenizer
+from forkgym.policy.hub import TOKENIZER_FILES, model_folder
+
+
+@pytest.fixture(scope="session")
+def gym():
+    with served("game", HERE / "side/flaky.py", "--no-model") as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    return model_folder(SMOL, TOKENIZER_FILES)
+
+
+@pytest.fixture(scope="session")
+def smol(smol_folder):
+    return Tokenizer.load(smol_folder)
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory, smol_folder):
+    return save_tiny_model(tmp_path_factory.mktemp("random"), smol_folder, "qwen3")
+
+
+@pytest.fixture
+def sglang(smol):
+    with stand_in.serving(smol) as server:
+        yield server

@@ -1,0 +1,60 @@
+"""Each trainer in a pinned environment of its own, which holds only what the tests import."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+from tests import venvs
+from tests.support import ROOT, clean_environment
+
+HERE = Path(__file__).parent
+OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "OMP_NUM_THREADS": 1}
+
+
+def python(trainer):
+    pins = HERE / f"{trainer}.txt"
+    links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
+    torch = [*links, "--constraint", pins, "torch"]  # What it depends on differs by build.
+    rest = [*links, "--no-deps", "--requirement", pins, "--editable", ROOT]
+    return venvs._built(f".venv-{trainer}", pins, {}, [torch, rest]) / "bin/python"
+
+
+def start(trainer, folder, job, **env):
+    """Start side/with_TRAINER.py on `job`. The function that this returns waits for its report."""
+    folder.mkdir(exist_ok=True)
+    (folder / "job.json").write_text(json.dumps(job, default=str))
+    with open(folder / "log", "w") as log:
+        process = subprocess.Popen(
+            [python(trainer), HERE / "side" / f"with_{trainer}.py"],
+            cwd=folder,
+            env=clean_environment(OFFLINE | {"HOME": folder, "HF_HOME": folder / "hf"} | env),
+            stdout=log,
+            stderr=log,
+        )
+
+    def report():
+        try:
+            assert process.wait(500) == 0, (folder / "log").read_text()[-6000:]
+        finally:
+            process.kill()
+        return json.loads((folder / "report.json").read_text())
+
+    return report
+
+
+def export(url, *arguments):
+    command = [sys.executable, "-m", "forkgym.trainers.tasks", "--url", url, *map(str, arguments)]
+    return subprocess.run(
+        command, env=clean_environment(), capture_output=True, text=True, timeout=300
+    )
+
+
+def task(task_id, seed, env="flaky"):
+    return {"env": env, "task_id": task_id, "split": "train", "seed": seed}
+
+
+def live_episodes(service):
+    return httpx.get(f"{service.url}/healthz", trust_env=False).json()["live_episodes"]
