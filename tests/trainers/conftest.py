@@ -1,5 +1,5 @@
 import pytest
-from tests.model.reference import SMOL, save_tiny_model
+from tests.model.reference import SMOL
 from tests.support import served
 from tests.trainers import sglang as stand_in
 from tests.trainers.sides import HERE
@@ -16,17 +16,12 @@ def gym():
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    return model_folder(SMOL, TOKENIZER_FILES)
+    return model_folder(SMOL, [*TOKENIZER_FILES, "config.json"])
 
 
 @pytest.fixture(scope="session")
 def smol(smol_folder):
     return Tokenizer.load(smol_folder)
-
-
-@pytest.fixture(scope="session")
-def random_model(tmp_path_factory, smol_folder):
-    return save_tiny_model(tmp_path_factory.mktemp("random"), smol_folder, "qwen3")
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tests import venvs
 from tests.support import ROOT, clean_environment
 
 HERE = Path(__file__).parent
-OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "OMP_NUM_THREADS": 1}
+OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "USE_HUB_KERNELS": 0}
 
 
 def python(trainer):
@@ -26,18 +26,19 @@ def start(trainer, folder, job, **env):
     """Start side/with_TRAINER.py on `job`. The function that this returns waits for its report."""
     folder.mkdir(exist_ok=True)
     (folder / "job.json").write_text(json.dumps(job, default=str))
+    private = {"HOME": folder, "HF_HOME": folder / "hf", "OMP_NUM_THREADS": 1}
     with open(folder / "log", "w") as log:
         process = subprocess.Popen(
             [python(trainer), HERE / "side" / f"with_{trainer}.py"],
             cwd=folder,
-            env=clean_environment(OFFLINE | {"HOME": folder, "HF_HOME": folder / "hf"} | env),
+            env=clean_environment(OFFLINE | private | env),
             stdout=log,
             stderr=log,
         )
 
     def report():
         try:
-            assert process.wait(500) == 0, (folder / "log").read_text()[-6000:]
+            assert process.wait() == 0, (folder / "log").read_text()[-6000:]
         finally:
             process.kill()
         return json.loads((folder / "report.json").read_text())

@@ -16,9 +16,9 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def run(gym, smol, random_model, tmp_path_factory):
+def run(gym, smol, smol_folder, tmp_path_factory):
     with stand_in.serving(smol) as sglang:
-        job = {"url": gym.url, "model": random_model, "sglang": f"127.0.0.1:{sglang.port}"}
+        job = {"url": gym.url, "model": smol_folder, "sglang": f"127.0.0.1:{sglang.port}"}
         report = sides.start("areal", tmp_path_factory.mktemp("areal"), job | {"cases": CASES})()
         yield report, sglang
 

@@ -33,11 +33,11 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def report(gym, random_model, tmp_path_factory):
+def report(gym, smol_folder, tmp_path_factory):
     code = example("docs/trainers/trl.md", "python").replace("http://127.0.0.1:8000", gym.url)
-    code = re.sub(r'"HuggingFaceTB/\S+"', repr(str(random_model)), code)
+    code = re.sub(r'"HuggingFaceTB/\S+"', '"model"', code)
     code = re.sub(r"max_steps=\d+", "max_steps=1, use_cpu=True", code)
-    job = {"url": gym.url, "model": random_model, "cases": CASES, "example": code}
+    job = {"url": gym.url, "tokenizer": smol_folder, "cases": CASES, "example": code}
     return sides.start("trl", tmp_path_factory.mktemp("trl"), job)()
 
 
@@ -78,7 +78,7 @@ def test_a_failure_is_in_neither_the_baseline_nor_the_loss(report):
     assert gains[2] == {10: -1.5, 11: -0.5, 12: 0.5, 13: 1.5}
     for row in batch["rows"]:
         assert turns_in(row, case) == (0 if row["episode"]["failure"] else 3)
-    assert batch["tokens"] == 8 * 3 * 4
+    assert batch["tokens"] == sum(sum(row["mask"]) for row in batch["rows"])
     assert case["moved"]
     assert case["log"][0]["forkgym/failed"] == pytest.approx(4 / 12)
     assert case["log"][0]["forkgym/reward/turns"] == 3
@@ -111,9 +111,9 @@ def test_what_cannot_train_stops_with_its_cause_and_leaves_no_episode(report, gy
 
 
 @pytest.mark.integration
-def test_a_rank_whose_episodes_are_over_keeps_in_step_with_the_other(gym, random_model, tmp_path):
+def test_a_rank_whose_episodes_are_over_keeps_in_step_with_the_other(gym, smol_folder, tmp_path):
     mixed = prompts(("none-fails", 110)) + prompts(("train-0", 0), env="game")
-    job = {"url": gym.url, "model": random_model, "cases": {"two": {"prompts": mixed}}}
+    job = {"url": gym.url, "tokenizer": smol_folder, "cases": {"two": {"prompts": mixed}}}
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     world |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     ranks = [

@@ -30,21 +30,19 @@ def say(prompt):
 
 
 @pytest.fixture(scope="module")
-def run(smol, random_model, tmp_path_factory):
+def run(smol, smol_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("verl data")
     with (
         served("appworld", sides.HERE / "side/flaky.py", "--no-model") as gym,
         stand_in.serving(smol) as sglang,
     ):
         sglang.say = say
-        for name in ("train", "dev"):
-            done = sides.export(
-                gym.url, "appworld", "--limit", 2, "--out", folder / f"{name}.parquet"
-            )
-            assert done.returncode == 0, done.stderr
+        done = sides.export(gym.url, "appworld", "--limit", 2, "--out", folder / "train.parquet")
+        assert done.returncode == 0, done.stderr
+        (folder / "dev.parquet").symlink_to("train.parquet")
         scripts = {}
         for name in SCRIPTS:
-            done = run_script(name, folder, MODEL=random_model, DATA=folder, FORKGYM_URL=gym.url)
+            done = run_script(name, folder, MODEL=smol_folder, DATA=folder, FORKGYM_URL=gym.url)
             assert done.stdout.startswith("-m\nverl.trainer.main_ppo\n"), done.stderr
             scripts[name] = done.stdout.splitlines()[2:]
         (loop,) = yaml.safe_load((CONFIGS / "agent_loop.yaml").read_text())

@@ -2,17 +2,28 @@
 
 import json
 import os
+import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 from datasets import Dataset
+from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from forkgym import GymError
 from forkgym.trainers.trl import episode_reward, make_rollout_func, task_dataset
 
 job = json.loads(Path("job.json").read_text())
+# SmolLM2's template and control tokens, with a vocabulary that makes a step cheap.
+whole = AutoTokenizer.from_pretrained(job["tokenizer"], padding_side="left")
+text = f"{whole.chat_template} Turn is over. That is not a number from to. Tries left. Guess again."
+tokenizer = whole.train_new_from_iterator([text], 512)
+tokenizer.save_pretrained("tokenizer")
+tokenizer.save_pretrained("model")
+reference = runpy.run_path(str(Path(__file__).parents[2] / "model/reference.py"))
+reference["save_tiny_model"](Path("model"), Path("tokenizer"), "qwen3", vocab_size=len(tokenizer))
 
 
 class Watched(GRPOTrainer):
@@ -43,7 +54,8 @@ def pretend_vllm(trainer):
     """TRL's own vLLM branch, over a stand-in that counts up from the prompt's length."""
 
     def generate(prompts, **_):
-        replies = [[len(p) + n for n in range(vllm.max_completion_length)] for p in prompts]
+        count = vllm.max_completion_length
+        replies = [[20 + (len(p) + n) % 200 for n in range(count)] for p in prompts]
         return prompts, replies, [[[-token / 128] for token in r] for r in replies], None, None
 
     vllm = SimpleNamespace(generate=generate, sync_weights=lambda: None, return_sampling_mask=False)
@@ -56,7 +68,8 @@ def train(case):
     config |= {"num_generations": 4, "per_device_train_batch_size": 4, "max_steps": 1}
     config |= {"logging_steps": 1, "learning_rate": 0.01, "shuffle_dataset": False}
     trainer = Watched(
-        job["model"],
+        "model",
+        processing_class=tokenizer,
         reward_funcs=episode_reward,
         rollout_func=make_rollout_func(job["url"], **{"max_tokens": 4} | case.get("settings", {})),
         train_dataset=Dataset.from_dict({"prompt": case["prompts"]})
@@ -68,7 +81,7 @@ def train(case):
     if case.get("vllm"):
         pretend_vllm(trainer)
     if case.get("out_of_memory"):
-        trainer.model.generate = lambda **_: exec("raise MemoryError('no room')")
+        trainer.model.generate = Mock(side_effect=MemoryError("no room"))
     before = [weight.detach().clone() for weight in trainer.model.parameters()]
     try:
         trainer.train()

@@ -1,6 +1,7 @@
 """verl's own config, dataset, V1 worker, server client and GRPO, with Ray's parts left out."""
 
 import asyncio
+import functools
 import json
 from base64 import b64decode
 from pathlib import Path
@@ -11,16 +12,21 @@ import hydra
 import numpy
 import torch
 import verl
+from omegaconf import OmegaConf
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.trainer.ppo.v1 import agent_loop_tq
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
+from verl.workers.config import model
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 
 job = json.loads(Path("job.json").read_text())
+# Each case has a worker, which would load these again.
+model.hf_tokenizer = functools.cache(model.hf_tokenizer)
+model.hf_processor = functools.cache(model.hf_processor)
 
 
 class Servers(LLMServerClient):
@@ -108,7 +114,7 @@ def add_advantages(rows, config):
 
 
 async def played(case):
-    config = configured(job["scripts"]["appworld_grpo.sh"] + case["overrides"])
+    config = OmegaConf.merge(configs["appworld_grpo.sh"], OmegaConf.from_dotlist(case["overrides"]))
     queue = agent_loop_tq.tq = Queue()
     servers = Servers(config)
     worker = agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__(config, servers)
@@ -129,6 +135,7 @@ async def played(case):
     return {"status": queue.status, "rows": queue.rows}
 
 
-report = {name: described(configured(overrides)) for name, overrides in job["scripts"].items()}
+configs = {name: configured(overrides) for name, overrides in job["scripts"].items()}
+report = {name: described(config) for name, config in configs.items()}
 report |= {name: asyncio.run(played(case)) for name, case in job["cases"].items()}
 Path("report.json").write_text(json.dumps(report))
