@@ -1,0 +1,109 @@
+"""GRPO on a service's stream. The next batch is sampled while this one is trained on.
+
+gym serve reasoning_gym --config examples/sums.yaml
+python examples/train_grpo.py reasoning_gym
+"""
+
+import csv
+import shutil
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import typer
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from forkgym.client import Batch, Client, mask_logprob_errors
+
+MAX_RATIO = 2.0
+
+
+def learn(model: PreTrainedModel, batch: Batch, rows_at_once: int) -> list[float]:
+    """Add the batch's gradient to the model's, and return each sequence's logprob error."""
+    errors = []
+    for start in range(0, len(batch.token_ids), rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        first = int(batch.loss_mask[rows].any(0).argmax())  # No logits are needed before it.
+        ids = torch.as_tensor(batch.token_ids[rows], device=model.device)
+        sampled, advantages, trained = (
+            torch.as_tensor(array[rows, first:], device=model.device)
+            for array in (batch.logprobs, batch.advantages, batch.loss_mask)
+        )
+        # Padding is on the right, where no real token attends to it.
+        logits = model(ids[:, :-1], logits_to_keep=ids.shape[1] - first).logits
+        logprobs = logits.float().log_softmax(-1).gather(-1, ids[:, first:, None])[..., 0]
+        mask, error = mask_logprob_errors(sampled, logprobs, trained)
+        ratio = (logprobs.detach() - sampled).exp().clamp(max=MAX_RATIO)  # They are a step old.
+        loss = -(ratio * advantages * logprobs)[mask].sum() / int(batch.loss_mask.sum())
+        loss.backward()
+        errors += error.tolist()
+    return errors
+
+
+def evaluate(gym: Client, env: str, split: str) -> tuple[float, float]:
+    """The share of held-out tasks solved, and half the width of its 95% interval."""
+    rollouts = [group["rollouts"][0] for group in gym.start_run(env, split=split).groups()]
+    solved = [r["rewards"]["reward/success"] for r in rollouts if not r["failure"]]
+    return statistics.fmean(solved), 1.96 * statistics.stdev(solved) / len(solved) ** 0.5
+
+
+def main(
+    env: str,
+    url: str = "http://127.0.0.1:8000",
+    model_name: str = typer.Option("HuggingFaceTB/SmolLM2-135M-Instruct", "--model"),
+    steps: int = 24,
+    groups: int = 4,
+    group_size: int = 8,
+    learning_rate: float = 2e-5,
+    rows_at_once: int = 16,
+    eval_split: str = "test",
+    eval_every: int = 8,
+    out: Path = Path("grpo"),
+) -> None:
+    began, gym = time.monotonic(), Client(url)
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0, fused=True)
+    start = gym.policy_version() + 1
+
+    def publish(step: int) -> None:
+        model.save_pretrained(folder := out / f"version-{start + step}")
+        gym.update_weights(start + step, folder)
+        shutil.rmtree(out / f"version-{start + step - 1}", ignore_errors=True)
+
+    def record(step: int, reward: float | None = None, error: float | None = None) -> None:
+        due = step % eval_every == 0 or step == steps
+        held_out, margin = evaluate(gym, env, eval_split) if due else (None, None)
+        row = [step, time.monotonic() - began, reward, error, held_out, margin]
+        curve.writerow(shown := [value and round(value, 3) for value in row])
+        print(", ".join(f"{n} {v}" for n, v in zip(columns, shown, strict=True) if v is not None))
+
+    publish(0)  # So that the service samples from this model, whatever it held before.
+    with (out / "curve.csv").open("w", buffering=1) as file:
+        columns = ["step", "seconds", "reward", "logprob_error", "held_out", "margin"]
+        (curve := csv.writer(file, lineterminator="\n")).writerow(columns)
+        record(0)
+        run = gym.start_run(
+            env,
+            epochs=0,
+            shuffle=True,
+            max_groups=steps * groups,
+            group_size=group_size,
+            groups_per_version=groups,
+            max_staleness=1,
+            temperature=1.0,
+        )
+        for step, batch in enumerate(run.batches(consumer="trainer"), 1):
+            errors = learn(model, batch, rows_at_once)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            publish(step)
+            run.ack("trainer", batch.seq)
+            means = (float(batch.rewards.mean()), statistics.median(errors)) if errors else ()
+            record(step, *means)
+
+
+if __name__ == "__main__":
+    typer.run(main)
