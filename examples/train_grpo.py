@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import typer
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel, logging
 
 from forkgym.client import Batch, Client, mask_logprob_errors
 
@@ -61,6 +61,7 @@ def main(
     eval_every: int = 8,
     out: Path = Path("grpo"),
 ) -> None:
+    logging.disable_progress_bar()
     began, gym = time.monotonic(), Client(url)
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
