@@ -78,11 +78,12 @@ def answer(action: Action, text: str) -> list[Message]:
 
 def step_from(result: Mapping[str, Any], action: Action, *, confined: bool = False) -> Step:
     observation = result["observation"]
-    if isinstance(observation, str):
+    if isinstance(observation, str) and action.tool_calls:
         observation = answer(action, observation)
     try:
-        # Nested as deep as any reply will nest it, so that it can always be sent on.
-        (((info,),),) = orjson.loads(orjson.dumps([[[dict(result["info"])]]]))
+        info = dict(result["info"])
+        if info:  # Nested as deep as any reply will nest it, so that it can always be sent on.
+            (((info,),),) = orjson.loads(orjson.dumps([[[info]]]))
     except TypeError as error:
         raise EnvironmentFailure(f"Step.info must hold only JSON values: {error}.") from None
     return Step(

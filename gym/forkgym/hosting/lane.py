@@ -23,13 +23,19 @@ class Lane:
         self.timeout = timeout
         self.stuck = False
         self._runner: Runner | None = None
+        self._due: dict[asyncio.Timeout, float] = {}  # The calls under way, oldest first.
+        self._alarm: asyncio.TimerHandle | None = None
 
     async def call(
         self, method: Callable[..., Any], *arguments: Any, then: Callable[[Any], Any] | None = None
     ) -> Any:
         """The result of `method`, passed through `then`. Any error in either is a failure."""
+        loop = asyncio.get_running_loop()
+        deadline = asyncio.timeout(None)
+        self._due[deadline] = loop.time() + self.timeout
+        self._alarm = self._alarm or loop.call_later(self.timeout, self._expire)
         try:
-            async with asyncio.timeout(self.timeout) as deadline:
+            async with deadline:
                 if inspect.iscoroutinefunction(method):
                     result = method(*arguments)
                 else:
@@ -46,10 +52,25 @@ class Lane:
                     "Raise --env-timeout if it needs longer."
                 ) from None
             raise EnvironmentFailure.reported(plain_error(error)) from None
+        finally:
+            self._due.pop(deadline, None)
 
     def close(self) -> None:
+        if self._alarm and not self._due:
+            self._alarm.cancel()
+            self._alarm = None
         if self._runner:
             self._runner.close(busy=self.stuck)
+
+    def _expire(self) -> None:
+        """One timer serves all calls, since one for each would cost more than a small step."""
+        loop, self._alarm = asyncio.get_running_loop(), None
+        for deadline, due in list(self._due.items()):
+            if due > loop.time():
+                self._alarm = loop.call_at(due, self._expire)
+                return
+            del self._due[deadline]
+            deadline.reschedule(due)
 
     async def _on_thread(self, work: Callable[[], Any]) -> Any:
         if was_stuck := self.stuck:  # A step that timed out still has the thread.

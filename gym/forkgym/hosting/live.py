@@ -30,6 +30,7 @@ class LiveEpisode:
 
     def __init__(self, env: ServedEnvironment, on_end: Callable[[LiveEpisode], None]) -> None:
         self.env = env
+        self._default_reward = env.total(env.reward_defaults)
         self.id = secrets.token_hex(12)
         self.state = State(episode_id=self.id, turn=0, observation=[], **self._unscored())
         self.last_used = time.monotonic()
@@ -56,11 +57,14 @@ class LiveEpisode:
             if turn is not None and turn != self.state.turn:
                 return self._answer_again(action, turn)
             world = self._playing()
-            self.state = replace(
-                self.state, turn=self.state.turn + 1, observation=[], info={}, **self._unscored()
-            )
-            async with self._failing():
+            self._change(turn=self.state.turn + 1, observation=[], info={}, **self._unscored())
+            try:  # As `_failing` does, which would cost more than a small step.
                 await self._advance(world, action)
+            except (GymError, OSError) as error:
+                self._fail(error)
+                await self.discard()
+            finally:
+                self.last_used = time.monotonic()
             self._answers.append((action, self.state))
             return self.state
 
@@ -107,7 +111,7 @@ class LiveEpisode:
                 self.state = replace(self.state, truncated=True, stop_reason="timeout")
             raise
         assert isinstance(step.observation, list)
-        self.state = replace(self.state, observation=step.observation, info=dict(step.info))
+        self._change(observation=step.observation, info=dict(step.info))
         if isinstance(world, SandboxedWorld) and (cause := step.info.get("lost")) in LOSSES:
             self._count(cause)
         if step.done or step.truncated:
@@ -156,7 +160,13 @@ class LiveEpisode:
 
     def _unscored(self) -> dict[str, Any]:
         defaults = self.env.reward_defaults
-        return {"rewards": dict(defaults), "reward": self.env.total(defaults), "scored": False}
+        return {"rewards": dict(defaults), "reward": self._default_reward, "scored": False}
+
+    def _change(self, **changes: Any) -> None:
+        """`dataclasses.replace` at a tenth of its cost."""
+        state = object.__new__(State)
+        vars(state).update(vars(self.state), **changes)
+        self.state = state
 
     def _count(self, incident: str) -> None:
         so_far = self.state.incidents
