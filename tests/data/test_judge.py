@@ -31,7 +31,7 @@ def play(tmp_path, monkeypatch):
     monkeypatch.setattr(client, "RETRY_DELAYS", (0, 0))
     monkeypatch.setenv("GYM_JUDGE_API_KEY", KEY)
 
-    async def play(answer, script, *options, **flags):
+    async def play(answer, script, *options, step_timeout=None, **flags):
         async def complete(request):
             assert request.headers["Authorization"] == f"Bearer {KEY}"
             play.requests.append(body := await request.json())
@@ -52,7 +52,9 @@ def play(tmp_path, monkeypatch):
             episode = LiveEpisode(env, lambda _: None)
             await episode.reset("train", next(iter((await env.tasks("train")).values())), 0)
             play.opening = episode.state.observation
-            return await episode.step(Action(answer))
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(episode.step(Action(answer)), step_timeout)
+            return await episode.close()
 
     play.requests = []
     return play
@@ -156,6 +158,11 @@ async def test_a_judge_that_is_down_is_a_failure(play):
         deaf.bind(("127.0.0.1", 0))
         state = await play("The tilt.", None, f"url=http://127.0.0.1:{deaf.getsockname()[1]}")
     assert "cannot be reached" in state.failure["message"]
+
+
+async def test_a_judge_that_outlasts_the_step_timeout_is_a_failure(play):
+    state = await play("The tilt.", lambda *_: None, step_timeout=0.3)
+    assert "no verdict within step_timeout" in state.failure["message"]
 
 
 async def test_passing_trouble_is_retried(play):

@@ -16,6 +16,7 @@ from forkgym.environment import Action, Task
 from forkgym.episode import State
 from forkgym.errors import Conflict, GymError
 from forkgym.hosting import checks
+from forkgym.hosting.channel import Lost
 from forkgym.hosting.host import EnvironmentFailure, World
 from forkgym.hosting.sandboxed import LOSSES, SandboxedWorld
 from forkgym.hosting.served import ServedEnvironment
@@ -129,8 +130,9 @@ class LiveEpisode:
             try:
                 rewards = checks.complete(await self._world.score(), self.env.reward_defaults)
             except EnvironmentFailure as error:
-                # Half a step may have left nothing to score, and must not be a way around a zero.
-                if error.kind != "ungradable" and self.state.stop_reason != "timeout":
+                # A step that timed out takes its process along, which must not avoid a zero.
+                hung = isinstance(error, Lost) and self.state.stop_reason == "timeout"
+                if error.kind != "ungradable" and not hung:
                     raise
                 self._warn("cannot be graded, and gets the default rewards", error)
                 rewards = dict(self.env.reward_defaults)
