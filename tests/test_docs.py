@@ -8,7 +8,7 @@ import sys
 import pytest
 from tests.support import ROOT, served
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("environments/*/*/README.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("environments/*/*/README.md")]
 
 
 def example(page, language):

@@ -77,7 +77,9 @@ class Judge(Environment):
 
     async def reward(self) -> dict[str, float]:
         if self._verdict is None:
-            raise GymError("The judge gave no verdict within step_timeout. Check it, or raise that.")
+            raise GymError(
+                "The judge gave no verdict within step_timeout. Check it, or raise that."
+            )
         if self._verdict.score is None:
             raise Ungradable(self._verdict.review)
         return {"reward/success": self._verdict.score / self._case.scale}
