@@ -3,7 +3,7 @@ PYTHON ?= python3
 EXTRA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,cpu)
 
 BIN := .venv/bin
-PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
+PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadfile --no-loadscope-reorder
 # uv does not read pip's settings, so hand it the two that mirrors use.
 UV_SOURCES := $(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 # Without cached bytecode every process that we start compiles its imports again.
@@ -36,7 +36,7 @@ test: lint
 	$(BIN)/pytest $(PARALLEL)
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow $(PARALLEL)
 
 test-integrations: setup
 	$(BIN)/pytest -m integration
@@ -44,6 +44,7 @@ test-integrations: setup
 bench: setup
 	$(BIN)/python -m benchmarks.appworld
 	$(BIN)/python -m benchmarks.rollouts
+	$(BIN)/python -m benchmarks.openenv
 	$(BIN)/python -m benchmarks.data
 
 constraints: | $(BIN)/uv

@@ -1,6 +1,6 @@
 """GRPO on a service's stream. The next batch is sampled while this one is trained on.
 
-gym serve reasoning_gym --config examples/sums.yaml
+OMP_NUM_THREADS=1 gym serve reasoning_gym --config examples/sums.yaml
 python examples/train_grpo.py reasoning_gym
 """
 
@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, logging
 
 from forkgym.client import Batch, Client, mask_logprob_errors
 
-MAX_RATIO = 2.0
+MAX_RATIO = MAX_ERROR = 2.0
+COLUMNS = ("step", "seconds", "reward", "logprob_error", "masked", "held_out", "low", "high")
 
 
 def learn(model: PreTrainedModel, batch: Batch, rows_at_once: int) -> list[float]:
@@ -33,7 +34,7 @@ def learn(model: PreTrainedModel, batch: Batch, rows_at_once: int) -> list[float
         # Padding is on the right, where no real token attends to it.
         logits = model(ids[:, :-1], logits_to_keep=ids.shape[1] - first).logits
         logprobs = logits.float().log_softmax(-1).gather(-1, ids[:, first:, None])[..., 0]
-        mask, error = mask_logprob_errors(sampled, logprobs, trained)
+        mask, error = mask_logprob_errors(sampled, logprobs, trained, MAX_ERROR)
         ratio = (logprobs.detach() - sampled).exp().clamp(max=MAX_RATIO)  # They are a step old.
         loss = -(ratio * advantages * logprobs)[mask].sum() / int(batch.loss_mask.sum())
         loss.backward()
@@ -41,11 +42,14 @@ def learn(model: PreTrainedModel, batch: Batch, rows_at_once: int) -> list[float
     return errors
 
 
-def evaluate(gym: Client, env: str, split: str) -> tuple[float, float]:
-    """The share of held-out tasks solved, and half the width of its 95% interval."""
+def evaluate(gym: Client, env: str, split: str) -> dict[str, float]:
+    """The share of held-out tasks solved, and Wilson's 95% interval around it."""
     rollouts = [group["rollouts"][0] for group in gym.start_run(env, split=split).groups()]
     solved = [r["rewards"]["reward/success"] for r in rollouts if not r["failure"]]
-    return statistics.fmean(solved), 1.96 * statistics.stdev(solved) / len(solved) ** 0.5
+    share, pull = statistics.fmean(solved), 1.96**2 / len(solved)
+    half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+    low, high = ((share + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1))
+    return {"held_out": share, "low": abs(low), "high": high}
 
 
 def main(
@@ -73,17 +77,16 @@ def main(
         gym.update_weights(start + step, folder)
         shutil.rmtree(out / f"version-{start + step - 1}", ignore_errors=True)
 
-    def record(step: int, reward: float | None = None, error: float | None = None) -> None:
-        due = step % eval_every == 0 or step == steps
-        held_out, margin = evaluate(gym, env, eval_split) if due else (None, None)
-        row = [step, time.monotonic() - began, reward, error, held_out, margin]
-        curve.writerow(shown := [value and round(value, 3) for value in row])
-        print(", ".join(f"{n} {v}" for n, v in zip(columns, shown, strict=True) if v is not None))
+    def record(step: int, **row: float) -> None:
+        if step % eval_every == 0 or step == steps:
+            row |= evaluate(gym, env, eval_split)
+        row = {"step": step, "seconds": round(time.monotonic() - began), **row}
+        curve.writerow(row := {name: round(value, 3) for name, value in row.items()})
+        print(", ".join(f"{name} {value}" for name, value in row.items()))
 
     publish(0)  # So that the service samples from this model, whatever it held before.
     with (out / "curve.csv").open("w", buffering=1) as file:
-        columns = ["step", "seconds", "reward", "logprob_error", "held_out", "margin"]
-        (curve := csv.writer(file, lineterminator="\n")).writerow(columns)
+        (curve := csv.DictWriter(file, COLUMNS, lineterminator="\n")).writeheader()
         record(0)
         run = gym.start_run(
             env,
@@ -102,8 +105,10 @@ def main(
             optimizer.zero_grad()
             publish(step)
             run.ack("trainer", batch.seq)
-            means = (float(batch.rewards.mean()), statistics.median(errors)) if errors else ()
-            record(step, *means)
+            if errors:  # A batch has no rows if all its rollouts failed.
+                masked = sum(not error <= MAX_ERROR for error in errors)
+                reward, error = float(batch.rewards.mean()), statistics.median(errors)
+                record(step, reward=reward, logprob_error=error, masked=masked)
 
 
 if __name__ == "__main__":

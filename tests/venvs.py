@@ -1,5 +1,6 @@
 """Python environments for what the tests run beside forkgym: vLLM, and other people's clients."""
 
+import fcntl
 import hashlib
 import os
 import re
@@ -49,6 +50,12 @@ def _with_vllm(name, wheel, pins, overrides, links):
 
 def _built(name, requirements, files, installs):
     """The environment, built unless the one that is there came from the same inputs."""
+    with (ROOT / f"{name}.lock").open("w") as lock:  # Tests run in several processes.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _build(name, requirements, files, installs)
+
+
+def _build(name, requirements, files, installs):
     venv = ROOT / name
     inputs = (files, installs, requirements.read_text(), (ROOT / "pyproject.toml").read_text())
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()

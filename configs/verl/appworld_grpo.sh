@@ -17,8 +17,8 @@ if [[ ! -f $DATA/train.parquet || ! -f $DATA/dev.parquet ]]; then
     # AppWorld has 90 training tasks, and verl needs at least a batch of rows.
     cat >&2 <<END
 $DATA lacks train.parquet or dev.parquet. With the service running, write them:
-  python3 -m forkgym.trainers.tasks appworld --url $FORKGYM_URL --split train --repeats 10 --out $DATA/train.parquet
-  python3 -m forkgym.trainers.tasks appworld --url $FORKGYM_URL --split dev --out $DATA/dev.parquet
+  forkgym tasks appworld --url $FORKGYM_URL --split train --repeats 10 --out $DATA/train.parquet
+  forkgym tasks appworld --url $FORKGYM_URL --split dev --out $DATA/dev.parquet
 END
     exit 1
 fi

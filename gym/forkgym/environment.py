@@ -80,6 +80,9 @@ class Environment:
     branching: ClassVar[Literal["copy", "replay"]] = "copy"
     """How an episode is forked. Replay one whose state is partly in files or on a server."""
 
+    step_timeout_is_failure: ClassVar[bool] = False
+    """Set it if `step` waits for another service: a timeout is then not the policy's doing."""
+
     requirements: ClassVar[Sequence[str]] = ()
     """Packages for a Python environment of its own. Import them inside methods."""
 

@@ -7,6 +7,8 @@ import pytest
 from tests.compat.nemo_support import SHOP, row, service_for, trained_turns
 from tests.support import COUNTER
 
+from forkgym_servers.api.access import agent_key
+
 TOKENS = {"prompt_token_ids": [5], "generation_token_ids": [6], "generation_log_probs": [-0.5]}
 OVERFLOW = {"incomplete_details": {"reason": "max_output_tokens"}}
 
@@ -163,3 +165,26 @@ async def test_the_api_key_guards_these_routes_and_sessions_too(tmp_path):
         del http.headers["Authorization"]
         for route in ("pay", "run", "reset", "step", "seed_session", "verify", "aggregate_metrics"):
             assert (await agent.post(f"/{route}", agent.row)).status_code == 401
+
+
+async def test_a_cookie_opens_no_episode_without_the_key_or_of_another_route(tmp_path):
+    async with service_for(tmp_path, SHOP, no_model=True, api_key="key") as http:
+        http.headers["Authorization"] = "Bearer key"
+        agent, session = await seeded(http, "shop"), await seeded(http, "shop")
+        body = {"task_id": agent.row["task_id"]}
+        own = (await http.post("/v1/envs/shop/reset", json=body)).json()["episode_id"]
+        agent._cookies = {"forkgym_tools": own}
+        assert (await agent.post("/pay", {})).status_code == 400
+        http.headers["Authorization"] = f"Bearer {agent_key('key', own)}"
+        assert (await session.post(f"/agents/{own}/x", {})).status_code == 404
+        del http.headers["Authorization"]
+        assert (await session.post("/healthz", {})).status_code == 401
+
+
+@pytest.mark.parametrize("route", ["/seed_session", "/reset"])
+@pytest.mark.parametrize("stale", [{"input": "Buy jam."}, {"tools": []}])
+async def test_a_row_that_shows_another_problem_is_refused(http, route, stale):
+    row = json.loads((await http.get("/nemo/shop/rows?prompts=true")).text.splitlines()[0])
+    row["responses_create_params"] |= stale
+    assert "rows?prompts=true" in (await http.post(route, json=row)).json()["error"]["message"]
+    assert (await http.get("/healthz")).json()["live_episodes"] == 0

@@ -33,6 +33,8 @@ def url():
             for request in map(json.loads, ws):
                 if request["type"] == "close" or request["data"].get("say") == "hang up":
                     break
+                if request["data"].get("say") == "stall":
+                    continue
                 first = request["type"] == "reset"
                 ws.send(seen(json.dumps(request["data"]), 9) if first else request["data"]["say"])
         finally:
@@ -112,3 +114,11 @@ async def test_wrong_options_stop_the_start(scripted, url):
         with pytest.raises(GymError, match=words):
             async with scripted(["hi"], "openenv", option=options):
                 pass
+
+
+async def test_a_server_that_stalls_is_a_failure_and_not_a_zero(scripted, url, monkeypatch):
+    monkeypatch.setattr("forkgym.runs.scheduler.RETRY_DELAYS", ())
+    async with scripted(["stall"], "openenv", option=[f"url={url}/say"]) as gym:
+        run = await gym.start_run("openenv", limit=1, step_timeout=0.5)
+        (rollout,) = (await anext(run.groups()))["rollouts"]
+    assert "within step_timeout" in rollout["failure"]["message"]

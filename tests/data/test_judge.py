@@ -162,7 +162,7 @@ async def test_a_judge_that_is_down_is_a_failure(play):
 
 async def test_a_judge_that_outlasts_the_step_timeout_is_a_failure(play):
     state = await play("The tilt.", lambda *_: None, step_timeout=0.3)
-    assert "no verdict within step_timeout" in state.failure["message"]
+    assert "did not return within step_timeout" in state.failure["message"]
 
 
 async def test_passing_trouble_is_retried(play):

@@ -58,7 +58,8 @@ async def lossy(port, chance, cuts):
     return server, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
 async def test_every_group_is_delivered_and_none_is_wrong(tmp_path, seed):
     chance, cuts = random.Random(seed), []
     port, engine_port, log = free_port(), free_port(), tmp_path / "log"

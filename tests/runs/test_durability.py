@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import resource
 import shutil
@@ -123,7 +124,7 @@ def test_a_full_disk_pauses_a_run_and_nothing_is_lost(tmp_path):
         status = run.status()
         assert (status["status"], str(tmp_path) in status["pause_reason"]) == ("paused", True)
         assert status["groups_done"] < 200
-        assert len(next(run.batches(status["groups_done"] // 2)).groups) >= 50
+        assert len(list(itertools.islice(run.groups(), 100))) == 100
         run.ack("trainer", 100)
         limit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         eventually(lambda: run.status()["groups_done"] == 200)

@@ -69,7 +69,8 @@ async def test_an_agent_gives_the_rollout_that_a_run_gives(scripted, history, st
         episode, endpoint = await recorded(client, **settings)
         await play(episode, endpoint, stream=stream)
         rollout = await episode.rollout()
-    assert rollout | {"id": 0, "messages": 0} == expected | {"id": 0, "messages": 0}
+    apart = dict.fromkeys(("id", "messages", "timings"))
+    assert rollout | apart == expected | apart
     said = [message["content"] for message in rollout["messages"]]
     assert (said, rollout["reward"]) == (["Reach 10.", "4", "4", "oops", "4", "6"], 1.0)
     calls = [[part["call"] for part in s["routed_experts"]["slices"]] for s in rollout["sequences"]]

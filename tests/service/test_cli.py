@@ -1,6 +1,7 @@
 """The `gym` command: its output, its settings and its refusals."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -31,7 +32,7 @@ def test_rollout_writes_groups_with_progress_and_a_summary_that_report_repeats(t
     done = run_gym(*REFERENCE, "--group-size", 2, "--out", out, cwd=tmp_path)
     assert [len(group["rollouts"]) for group in read_groups(out)] == [2, 2, 2]
     assert "3/3 groups" in done.stderr
-    assert "reward/total    6.000" in done.stdout
+    assert re.search(r"reward/total +6\.000", done.stdout)
     assert run_gym("report", out, out).stdout == done.stdout
     assert list(tmp_path.iterdir()) == [out]
 

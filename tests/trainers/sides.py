@@ -3,12 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import httpx
 from tests import venvs
-from tests.support import ROOT, clean_environment
+from tests.support import ROOT, clean_environment, run_gym
 
 HERE = Path(__file__).parent
 OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "USE_HUB_KERNELS": 0}
@@ -47,10 +46,7 @@ def start(trainer, folder, job, **env):
 
 
 def export(url, *arguments):
-    command = [sys.executable, "-m", "forkgym.trainers.tasks", "--url", url, *map(str, arguments)]
-    return subprocess.run(
-        command, env=clean_environment(), capture_output=True, text=True, timeout=300
-    )
+    return run_gym("tasks", "--url", url, *arguments)
 
 
 def task(task_id, seed, env="flaky"):

@@ -29,6 +29,12 @@ def test_a_refused_export_keeps_the_file_that_is_there(gym, tmp_path, name, spli
     assert list(tmp_path.iterdir()) == [out] and out.read_text() == "earlier"
 
 
+def test_a_task_that_cannot_be_reset_is_not_exported_as_an_empty_prompt(probes, tmp_path):
+    done = sides.export(probes.url, "plain", "--out", tmp_path / "a.parquet")
+    assert "Cannot export the task 'broken': ValueError: no such world" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
 def test_importing_an_adapter_imports_no_trainer():
     code = "import sys; from forkgym.trainers import areal, slime, trl, verl; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

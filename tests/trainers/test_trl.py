@@ -25,7 +25,8 @@ CASES = {
     },
     "budget": {"prompts": prompts(("none-fails", 101)), "config": {"max_completion_length": 30}},
     "vllm": {"prompts": prompts(("one-fails", 102)), "vllm": True},
-    "all fail": {"prompts": prompts(("all-fail", 103))},
+    "all fail": {"prompts": prompts(("all-fail", 103)), "config": {"max_steps": 4}},
+    "one batch fails": {"prompts": prompts(("all-fail", 106))},
     "text": {"prompts": ["What is 2 + 2?"]},
     "unknown": {"prompts": prompts(("none-fail", 104))},
     "memory": {"prompts": prompts(("none-fails", 105)), "out_of_memory": True},
@@ -104,6 +105,7 @@ def test_the_logprobs_of_vllm_stay_with_their_tokens(report):
 @pytest.mark.slow
 def test_what_cannot_train_stops_with_its_cause_and_leaves_no_episode(report, gym):
     assert re.search("Every episode .* the world broke", report["all fail"]["error"], re.S)
+    assert report["one batch fails"]["moved"] is False
     assert "task_dataset()" in report["text"]["error"]
     assert "Did you mean 'none-fails'?" in report["unknown"]["error"]
     assert report["memory"]["error"] == "no room"

@@ -120,7 +120,7 @@ def test_exported_appworld_tasks_are_played_token_for_token(run):
 def test_a_failure_is_in_neither_the_baseline_nor_the_loss(run):
     report, sglang = run
     status, rows = report["failures"]["status"], report["failures"]["rows"]
-    assert set(status.values()) == {"finished"}
+    assert status == {"g0": "finished", "g1": "finished", "g2": "failure", "g3": "finished"}
     assert gains(rows, 0) == [(11, -1), (12, 0), (13, 1)]
     assert gains(rows, 1) == [(11,)]  # Trained on, it would have had the advantage 11.
     assert gains(rows, 2) == []
@@ -138,7 +138,7 @@ def test_lengths_are_verls(run):
     for row in rows:
         assert turns_in(row, sglang) >= 1 and row["response_len"] <= 25
         assert row["info"]["cut_short"] == 1 and row["rm_scores"][-1] >= 10
-    assert report["long prompt"] == {"status": {"g0": "finished"}, "rows": {}}
+    assert report["long prompt"] == {"status": {"g0": "failure"}, "rows": {}}
 
 
 @pytest.mark.integration

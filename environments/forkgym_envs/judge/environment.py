@@ -22,6 +22,8 @@ RUBRIC = (
 class Judge(Environment):
     """Answer any prompt, and be scored against a rubric by a second model."""
 
+    step_timeout_is_failure = True
+
     @dataclass
     class Options:
         url: str = ""
@@ -61,7 +63,7 @@ class Judge(Environment):
     async def reset(self, task: Task, seed: int) -> Observation:
         rubric = task.private["rubric"] or self.options.rubric
         self._case = Case(task.data["prompt"], rubric, task.private["answer"], self.options.scale)
-        self._verdict: Verdict | None = Verdict(0, "There is no answer.")
+        self._verdict = Verdict(0, "There is no answer.")
         return self._case.prompt
 
     async def step(self, action: Action) -> Step:
@@ -69,17 +71,11 @@ class Judge(Environment):
         if len(answer) > limit:  # Were it cut to fit, its end could say anything.
             self._verdict = Verdict(0, f"The answer is longer than max_answer_chars ({limit}).")
         elif answer.strip():
-            self._verdict = None
             self._verdict = await verdict_on(answer, self._case, self._client)
-        assert self._verdict
         info = {"score": self._verdict.score, "review": self._verdict.review}
         return Step("Your answer is recorded.", done=True, info=info)
 
     async def reward(self) -> dict[str, float]:
-        if self._verdict is None:
-            raise GymError(
-                "The judge gave no verdict within step_timeout. Check it, or raise that."
-            )
         if self._verdict.score is None:
             raise Ungradable(self._verdict.review)
         return {"reward/success": self._verdict.score / self._case.scale}

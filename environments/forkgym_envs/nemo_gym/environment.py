@@ -18,6 +18,7 @@ class NemoGym(Environment):
     """Play a running NeMo Gym resources server, in tool style or gymnasium style."""
 
     branching = "replay"
+    step_timeout_is_failure = True
 
     @dataclass
     class Options:

@@ -16,6 +16,8 @@ from forkgym_envs.openenv.session import Refused, Session
 class OpenEnv(Environment):
     """Play the environment of a running OpenEnv server."""
 
+    step_timeout_is_failure = True
+
     @dataclass
     class Options:
         url: str = ""

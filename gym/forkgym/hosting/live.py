@@ -108,7 +108,14 @@ class LiveEpisode:
         try:
             step = await world.step(action)
         except asyncio.CancelledError:
-            if not isinstance(world, SandboxedWorld):  # Only that one can undo half a step.
+            if self.env.step_timeout_is_failure:
+                self._fail(
+                    EnvironmentFailure(
+                        f"A step of {self.env.name} did not return within step_timeout. Check "
+                        "the server that it calls, or raise that."
+                    )
+                )
+            elif not isinstance(world, SandboxedWorld):  # Only that one can undo half a step.
                 self.state = replace(self.state, truncated=True, stop_reason="timeout")
             raise
         assert isinstance(step.observation, list)

@@ -56,6 +56,7 @@ class ServedEnvironment:
         if not all(map(math.isfinite, self.reward_defaults.values())):
             raise BadRequest(f"{self.name}: each of reward_defaults must be a finite number.")
         self._weights = self._checked_weights(own.reward_weights)
+        self.step_timeout_is_failure = self._sample.step_timeout_is_failure
         self.needs_processes = self._sample.isolation != "none" or bool(self._sample.requirements)
         self.host: Host = (
             ForkServer(blueprint, self._sample, settings)

@@ -19,8 +19,7 @@ from forkgym.hosting.served import ServedEnvironment
 from forkgym.runs.replay import replay
 from forkgym.runs.saved import Saved
 from forkgym.sampling.advantages import Kind, advantages
-
-RETRY_DELAYS = (0.2, 1.0)
+from forkgym.sampling.retries import RETRY_DELAYS
 
 
 @dataclass(kw_only=True)

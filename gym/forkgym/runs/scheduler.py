@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 
 from forkgym import packing
-from forkgym.errors import BadRequest
 from forkgym.hosting.pool import EpisodePool
-from forkgym.policy.engine import ContextOverflow, Engine
+from forkgym.policy.engine import Engine
 from forkgym.policy.engines.hosted import HostedModel
 from forkgym.records import Attempt, Rollout
 from forkgym.runs import gate
@@ -19,12 +18,11 @@ from forkgym.sampling.advantages import advantages, has_variance
 from forkgym.sampling.hosted import HostedPlayer
 from forkgym.sampling.linear import play
 from forkgym.sampling.pace import Pace
-from forkgym.sampling.players import ModelPlayer, Player, PromptTooLong, ReferencePlayer
+from forkgym.sampling.players import ModelPlayer, Player, ReferencePlayer
+from forkgym.sampling.retries import HOPELESS, RETRY_DELAYS, TOO_LONG
 from forkgym.sampling.seeds import derive
 from forkgym.sampling.settings import RolloutSettings
 
-RETRY_DELAYS = (0.2, 1.0)
-TOO_LONG = (PromptTooLong.code, ContextOverflow.code)
 NO_VARIANCE = "The last had equal rewards. Turn drop_zero_variance off, or choose other tasks."
 
 Result = tuple[Rollout, Attempt]
@@ -102,7 +100,7 @@ class Scheduler:
                 attempt = await self._journal.begin_attempt(index, *names, member)
                 rollout = await self._play(assignment, self._plan.number(index), member)
                 end_attempt(attempt, failure := rollout["failure"])
-                if not (delay and failure) or failure["kind"] in (BadRequest.code, *TOO_LONG):
+                if not (delay and failure) or failure["kind"] in HOPELESS:
                     break
                 await asyncio.sleep(delay)
                 self._journal.retry(attempt)

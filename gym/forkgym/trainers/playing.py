@@ -14,19 +14,20 @@ from pydantic import BaseModel
 
 from forkgym.client import AsyncClient, AsyncEpisode
 from forkgym.errors import BadRequest, Full, GymError
-from forkgym.policy.engine import ContextOverflow, Engine
+from forkgym.policy.engine import Engine
 from forkgym.records import Rollout, TokenSequence
 from forkgym.sampling.linear import rollout
-from forkgym.sampling.players import PromptTooLong
+from forkgym.sampling.retries import HOPELESS, RETRY_DELAYS
 from forkgym.sampling.settings import RolloutSettings
 from forkgym.validation import validated
 
+__all__: list[str] = []
+
 log = logging.getLogger("forkgym")
 
-RETRY_DELAYS = (0.2, 1.0)
 ABORTED = "aborted"
 """The code of an engine's error when the trainer itself has called the episode off."""
-NOT_RETRIED = (BadRequest.code, PromptTooLong.code, ContextOverflow.code, ABORTED)
+NOT_RETRIED = (*HOPELESS, ABORTED)
 
 
 class TaskRef(BaseModel):
@@ -59,9 +60,7 @@ def task_in(row: object, where: str) -> TaskRef:
     try:
         return validated(TaskRef, row if isinstance(row, Mapping) else {}, where=where)
     except BadRequest as error:
-        raise BadRequest(
-            f"{error} Write the dataset with `python -m forkgym.trainers.tasks`."
-        ) from None
+        raise BadRequest(f"{error} Write the dataset with `forkgym tasks`.") from None
 
 
 def own_settings(given: Mapping[str, Any], theirs: Mapping[str, str]) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from forkgym.policy.tokenizer import Tokenizer
 from forkgym.trainers.playing import ABORTED
 from forkgym.trainers.turns import to_its_end
 
+__all__: list[str] = []
+
 T = TypeVar("T")
 
 STRAGGLER_SECONDS = 5.0  # How long a round waits for one more episode before it goes without.

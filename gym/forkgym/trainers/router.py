@@ -18,6 +18,8 @@ from forkgym.policy.experts import RoutesError
 from forkgym.trainers.playing import ABORTED
 from forkgym.trainers.turns import routes_in, tokenizer_of
 
+__all__: list[str] = []
+
 
 class _Pinned(Connection):
     """Under consistent hashing, the key keeps an episode on the replica that has its prefix."""

@@ -61,6 +61,9 @@ async def generate(
         samples = [_trained(args, sample, played, part, router) for part in played["sequences"]]
     finally:
         await router.close()
+    if not (args.reward_key or (evaluation and args.eval_reward_key)):
+        for one in samples:
+            one.reward = one.reward["reward"]
     # An evaluation averages over samples, so there an episode must be one.
     return samples if given.get("history") == "template" and not evaluation else samples[-1]
 
@@ -98,8 +101,7 @@ def _trained(args: Any, asked: Any, played: Rollout, part: TokenSequence, router
     start = playing.prompt_length(part)
     sample = _copied(asked, played["rewards"], played["stop_reason"], None)
     sample.status = asked.Status["COMPLETED" if played["stop_reason"] == "done" else "TRUNCATED"]
-    keyed = args.reward_key or args.eval_reward_key
-    sample.reward = {"reward": played["reward"], **played["rewards"]} if keyed else played["reward"]
+    sample.reward = {"reward": played["reward"], **played["rewards"]}
     sample.tokens, sample.response_length = part["token_ids"], len(part["token_ids"]) - start
     sample.response = router.tokenizer.decode(part["token_ids"][start:])
     sample.loss_mask, sample.rollout_log_probs = part["loss_mask"][start:], part["logprobs"][start:]
@@ -115,7 +117,7 @@ def _left_out(args: Any, asked: Any, failed: EpisodeFailed, filler: int, routed:
     sample = _copied(asked, {}, "failed", {"kind": failed.code, "message": str(failed)})
     sample.status = asked.Status["ABORTED" if failed.code == ABORTED else "FAILED"]
     keys = [key for key in (args.reward_key, args.eval_reward_key) if key]
-    sample.reward = dict.fromkeys(["reward", *keys], 0.0) if keys else 0.0
+    sample.reward = dict.fromkeys(["reward", *keys], 0.0)
     sample.tokens, sample.response_length, sample.response = [filler, filler], 1, ""
     sample.loss_mask, sample.rollout_log_probs, sample.weight_versions = [0], [0.0], []
     if routed:  # A router cannot replay a token that names one expert twice.

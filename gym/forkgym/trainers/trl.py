@@ -6,6 +6,7 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from forkgym.client import Client
 from forkgym.client.calls import DEFAULT_URL, checked_url
@@ -28,6 +29,9 @@ THEIRS = {
     "history": "TRL takes one sequence for an episode",
     "routed_experts": "TRL replays no routes",
 }
+MOST_LOST_BATCHES = 4  # With TRL's defaults a batch is one task, and that one may be broken.
+
+_lost_in_a_row: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def task_dataset(
@@ -88,8 +92,12 @@ def _rollouts(
     for error in failures:
         if not isinstance(error, EpisodeFailed):
             raise error
-    if all(_of_every_rank(len(failures) == len(results))):
-        raise GymError(f"Every episode of the batch failed, so training stops. {failures[0]}")
+    lost = all(_of_every_rank(len(failures) == len(results)))
+    _lost_in_a_row[trainer] = _lost_in_a_row.get(trainer, 0) + 1 if lost else 0
+    if _lost_in_a_row[trainer] >= MOST_LOST_BATCHES:
+        raise GymError(
+            f"Every episode of {MOST_LOST_BATCHES} batches failed, so training stops. {failures[0]}"
+        )
     rows = [_row(result, trainer.eos_token_ids[0]) for result in results]
     columns: dict[str, Any] = {key: [row[key] for row in rows] for key in rows[0]}
     # Without vLLM the model that samples is the one that trains, and TRL has no logprobs either.

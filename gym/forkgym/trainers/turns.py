@@ -14,6 +14,8 @@ from forkgym.policy.experts import RoutesError
 from forkgym.policy.tokenizer import Tokenizer
 from forkgym.trainers.playing import from_trainer
 
+__all__: list[str] = []
+
 
 @functools.cache
 def tokenizer_of(source: Any) -> Tokenizer:

@@ -73,14 +73,17 @@ class AgentLoop:
         group = _groups.setdefault(row["uid"], [])
         group.append(episode)
         try:
-            played = await episode
+            await asyncio.wait([episode])
             await asyncio.wait(group)
-        except EpisodeFailed:
-            return []
         finally:
+            episode.cancel()
             _groups.pop(row["uid"], None)
-        # verl gives a group of one the baseline 0, which would reinforce any positive reward.
         scored = sum(not (member.cancelled() or member.exception()) for member in group)
+        # With no row at all, only an error tells verl that the group needs replacing.
+        if scored and isinstance(episode.exception(), EpisodeFailed):
+            return []
+        played = episode.result()
+        # verl gives a group of one the baseline 0, which would reinforce any positive reward.
         trained = scored > 1 or len(group) == 1
         steps = self._engine.steps[played["id"]] or {int(row["global_steps"])}
         return [_output(played, sequence, steps, trained) for sequence in played["sequences"]]

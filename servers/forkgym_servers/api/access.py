@@ -29,7 +29,8 @@ class Access:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        refusal = None if path in OPEN_PATHS else self._refusal(path, Headers(scope=scope))
+        is_open = path in OPEN_PATHS and scope.get("method") in ("GET", "HEAD")
+        refusal = None if is_open else self._refusal(path, Headers(scope=scope))
         await (error_reply(refusal) if refusal else self.app)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> GymError | None:

@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from forkgym_servers.cli import check, environments, export, new, report, rescore, rollout, serve
+from forkgym_servers.cli import (
+    check,
+    environments,
+    export,
+    new,
+    report,
+    rescore,
+    rollout,
+    serve,
+    tasks,
+)
 
 app = typer.Typer(
     help="Turn agent environments into RL training data.",
@@ -19,6 +29,7 @@ app.command()(rollout.rollout)
 app.command()(report.report)
 app.command()(export.export)
 app.command()(rescore.rescore)
+app.command()(tasks.tasks)
 app.command()(new.new)
 app.command()(check.check)
 app.command("list")(environments.list_environments)

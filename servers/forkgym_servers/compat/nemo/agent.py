@@ -11,10 +11,10 @@ from fastapi import APIRouter, Request, Response
 from forkgym.errors import BadRequest
 from forkgym.hosting.live import LiveEpisode
 from forkgym.records import Rollout
-from forkgym.runs.scheduler import RETRY_DELAYS, TOO_LONG
 from forkgym.sampling.hosted import HostedPlayer, check_needs_no_tokens
 from forkgym.sampling.linear import play
 from forkgym.sampling.players import ModelPlayer
+from forkgym.sampling.retries import HOPELESS, RETRY_DELAYS
 from forkgym.sampling.settings import RolloutSettings
 from forkgym.validation import validated
 from forkgym_servers.api.replies import JsonReply, service_of
@@ -31,7 +31,7 @@ USE_ITS_MODEL = (
     "Start the service on NeMo Gym's model server: --engine openai --model policy_model "
     "--model-url http://HOST:PORT."
 )
-NOT_RETRIED = (BadRequest.code, tokens.NotContiguous.code, *TOO_LONG)
+NOT_RETRIED = (*HOPELESS, tokens.NotContiguous.code)
 
 
 @router.post("/run")

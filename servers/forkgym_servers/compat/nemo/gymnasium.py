@@ -16,7 +16,7 @@ from forkgym.hosting.live import LiveEpisode
 from forkgym_servers.api.replies import JsonReply, service_of
 from forkgym_servers.compat.nemo.items import Item, Played, text_of
 from forkgym_servers.compat.nemo.rows import Row
-from forkgym_servers.compat.nemo.sessions import resumed, started
+from forkgym_servers.compat.nemo.sessions import resumed, seeded
 
 log = logging.getLogger("forkgym")
 router = APIRouter()
@@ -35,10 +35,8 @@ class Step(BaseModel):
 @router.post("/reset")
 async def reset(request: Request, row: Row) -> Response:
     """Start an episode. The observation is its prompt, less what the row already holds."""
-    episode = await started(request, row)
-    given = row.responses_create_params.input
-    known = [given] if isinstance(given, str) else [item.get("content") for item in given]
-    unseen = [m for m in _unfailed(episode.state).observation if m["content"] not in known]
+    episode, unseen = await seeded(request, row, adds_prompt=True)
+    _unfailed(episode.state)
     info = {"supports_explicit_close": True, "supports_step_idempotency": True}
     return _reply(episode, {"observation": _joined(unseen), "info": info})
 

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from forkgym.episode import Failure
 from forkgym.errors import GymError
+from forkgym.sampling.retries import TOO_LONG
 from forkgym_servers.compat.nemo import tokens
 from forkgym_servers.compat.nemo.items import Item, said
 
 log = logging.getLogger("forkgym")
 
 MOST_FAILURES_IN_A_ROW = 64
+FIRST_ROLLOUT_SECONDS = 600
 
 
 class Results:
     """Those of one service."""
 
     def __init__(self) -> None:
-        self._failures_in_a_row = 0
+        self._failures_in_a_row, self._failing_since = 0, 0.0
         self._layers_and_top_k: tuple[int, ...] | None = None
 
     def scored(
@@ -59,9 +62,14 @@ class Results:
     def _count(self, failure: Failure | None) -> None:
         """Masks alone would let a broken setup train on nothing for days."""
         self._failures_in_a_row = self._failures_in_a_row + 1 if failure else 0
+        if not failure or self._failures_in_a_row == 1:
+            self._failing_since = time.monotonic()
         if failure:
             log.warning("A rollout for NeMo Gym failed: %r", failure["message"])
-            if self._failures_in_a_row > MOST_FAILURES_IN_A_ROW:
+            # A batch's few over-long prompts all come back before its first real rollout.
+            early = time.monotonic() - self._failing_since < FIRST_ROLLOUT_SECONDS
+            excused = early and failure["kind"] in TOO_LONG
+            if self._failures_in_a_row > MOST_FAILURES_IN_A_ROW and not excused:
                 raise GymError(
                     f"The last {self._failures_in_a_row} rollouts all failed. {failure['message']}",
                     code=failure["kind"],

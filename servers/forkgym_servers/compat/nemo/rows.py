@@ -75,6 +75,7 @@ async def rows(
                 if failure := episode.state.failure:
                     raise GymError(f"Task {task.id} could not be reset: {failure['message']}")
                 params["input"] = input_items(episode.state.observation)
+        if prompts or served.tools:
             params["tools"] = flat_tools(served.tools)
         row = {
             "responses_create_params": params,

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 from fastapi import Request
 
+from forkgym.environment import Message
 from forkgym.errors import BadRequest, Full
 from forkgym.hosting.live import LiveEpisode
 from forkgym_servers.api.replies import service_of
+from forkgym_servers.compat.nemo.items import input_items
 from forkgym_servers.compat.nemo.rows import Row
 from forkgym_servers.service import Service
 
@@ -31,6 +33,30 @@ async def started(request: Request, row: Row) -> LiveEpisode:
             if now() > deadline or await request.is_disconnected():
                 raise
         await asyncio.sleep(ROOM_SECONDS)
+
+
+async def seeded(
+    request: Request, row: Row, *, adds_prompt: bool
+) -> tuple[LiveEpisode, list[Message]]:
+    """An episode for an agent that shows the model the row, and what the row lacks of its prompt.
+
+    A row that would have the model solve another problem than the graded one is refused.
+    """
+    episode, params = await started(request, row), row.responses_create_params
+    given = params.input
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    opening = episode.state.observation
+    known = [item.get("content") for item in items]
+    pairs = zip(opening, input_items(opening), strict=True)
+    unseen = [message for message, item in pairs if item["content"] not in known]
+    has_problem = any(item.get("role") == "user" for item in items)
+    if (unseen and (has_problem or not adds_prompt)) or (episode.tools and not params.tools):
+        await service_of(request).pool.delete(episode.id)
+        raise BadRequest(
+            "This agent shows the model the row, which lacks the prompt or the tools that the "
+            f"episode has now. Get rows from /nemo/{episode.env.name}/rows?prompts=true."
+        )
+    return episode, unseen
 
 
 def resumed(service: Service, request: Request, cookie: str) -> LiveEpisode:

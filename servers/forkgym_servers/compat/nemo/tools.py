@@ -15,12 +15,13 @@ from forkgym.errors import BadRequest, GymError, NotFound
 from forkgym.hosting.live import LiveEpisode
 from forkgym.policy.engine import ContextOverflow
 from forkgym.validation import validated
+from forkgym_servers.api.access import AGENTS
 from forkgym_servers.api.errors import error_reply
 from forkgym_servers.api.replies import JsonReply, service_of
 from forkgym_servers.compat.nemo.items import Item, Played
 from forkgym_servers.compat.nemo.results import Results
 from forkgym_servers.compat.nemo.rows import Row
-from forkgym_servers.compat.nemo.sessions import resumed, started
+from forkgym_servers.compat.nemo.sessions import resumed, seeded
 from forkgym_servers.service import Service
 
 router = APIRouter()
@@ -38,14 +39,7 @@ class Verify(Row):
 @router.post("/seed_session")
 async def seed_session(request: Request, row: Row) -> Response:
     """Start an episode. While its cookie is sent, a POST to any path is a call of that tool."""
-    params = row.responses_create_params
-    env, *_ = await row.task(service_of(request))
-    if not params.input or (env.tools and not params.tools):
-        raise BadRequest(
-            "This agent shows the model only the row, which lacks the prompt or the tools. Get "
-            f"rows from /nemo/{env.name}/rows?prompts=true."
-        )
-    episode = await started(request, row)
+    episode, _ = await seeded(request, row, adds_prompt=False)
     _task_ids[episode] = row.task_id
     reply = JsonReply({})
     reply.set_cookie(COOKIE, episode.id)
@@ -85,11 +79,15 @@ class ToolSessions:
 
     async def _answer(self, request: Request) -> Response:
         name, arguments = request.scope["path"][1:], (await request.body()).decode(errors="replace")
+        if request.scope["path"].startswith(AGENTS):  # An agent's key lets that in.
+            raise NotFound(f"There is no tool {name!r:.100}.")
         if name == "seed_session" and (row := _row_in(arguments)):
             return await seed_session(request, validated(Row, row))
         if name == "verify" and (row := _row_in(arguments)):
             return await _verified(self._service, self._results, request, row)
         episode = resumed(self._service, request, COOKIE)
+        if episode not in _task_ids:
+            raise BadRequest("This cookie is not from /seed_session.", code="no_session")
         if episode.state.done:
             return PlainTextResponse(ENDED)
         call = ToolCall(name, arguments, f"call_{episode.state.turn + 1}")

@@ -1,9 +1,8 @@
-"""`python -m forkgym.trainers.tasks`: a split as the Parquet that verl, slime and AReaL read."""
+"""`gym tasks`: a split as the Parquet that verl, slime and AReaL read."""
 
 from __future__ import annotations
 
 import asyncio
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,14 +15,12 @@ from forkgym.policy.tokenizer import with_text_content
 from forkgym.runs.export.files import replacing
 from forkgym.trainers.playing import TaskRef, listed, reset
 
-__all__: list[str] = []
-
 CONCURRENCY = 8
 PATIENCE = 600.0  # Seconds to wait for room in a full service.
 
 
-def main(
-    env: Annotated[str, typer.Argument(help="An environment of the service.")],
+def tasks(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="An environment of the service.")],
     out: Annotated[Path, typer.Option(help="The .parquet file to write.")],
     split: Annotated[str | None, typer.Option(help="By default, the environment's first.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first tasks.")] = None,
@@ -31,18 +28,15 @@ def main(
     url: Annotated[str, typer.Option(help="The service.")] = DEFAULT_URL,
 ) -> None:
     """Write a split's tasks as a dataset for verl, slime or AReaL."""
+    if out.suffix != ".parquet":
+        raise BadRequest(f"Trainers know the format by its name. End {out} with .parquet.")
     try:
-        if out.suffix != ".parquet":
-            raise BadRequest(f"Trainers know the format by its name. End {out} with .parquet.")
-        try:
-            import pyarrow.parquet
-        except ImportError:
-            raise GymError("Parquet needs pyarrow. Run: pip install pyarrow") from None
-        with replacing(out) as file:
-            rows = asyncio.run(_rows(url, env, split, limit, repeats))
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
-    except GymError as error:
-        sys.exit(str(error))
+        import pyarrow.parquet
+    except ImportError:
+        raise GymError("Parquet needs pyarrow. Run: pip install pyarrow") from None
+    with replacing(out) as file:
+        rows = asyncio.run(_rows(url, env, split, limit, repeats))
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
     print(f"Wrote {len(rows)} rows to {out}.")
 
 
@@ -53,9 +47,9 @@ async def _rows(
         task_ids = (await client.tasks(env, split))[:limit]
         # By name, since the default can be another on the service that trains.
         split = split or next(e["splits"][0] for e in await client.envs() if e["name"] == env)
-        tasks = listed(env, split, task_ids, repeats)
-        waiting = iter(enumerate(tasks))
-        rows: list[dict[str, Any]] = [{}] * len(tasks)
+        chosen = listed(env, split, task_ids, repeats)
+        waiting = iter(enumerate(chosen))
+        rows: list[dict[str, Any]] = [{}] * len(chosen)
         errors: list[str] = []
 
         async def work() -> None:
@@ -77,6 +71,8 @@ async def _row(client: AsyncClient, index: int, task: TaskRef) -> dict[str, Any]
     """The prompt is the real first observation, so that a trainer's length filter measures it."""
     episode = await reset(client, task, PATIENCE)
     async with episode:
+        if failure := episode.state.failure:
+            raise GymError(failure["message"])
         messages = [with_text_content(message) for message in episode.state.observation]
     return {
         "prompt": [{"role": m["role"], "content": m["content"]} for m in messages],
@@ -85,7 +81,3 @@ async def _row(client: AsyncClient, index: int, task: TaskRef) -> dict[str, Any]
         "reward_model": {"style": "rule", "ground_truth": ""},  # verl reads it when it validates.
         "extra_info": {"index": index, **task.model_dump()},
     }
-
-
-if __name__ == "__main__":
-    typer.run(main)
