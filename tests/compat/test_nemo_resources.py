@@ -171,6 +171,7 @@ async def test_a_cookie_opens_no_episode_without_the_key_or_of_another_route(tmp
     async with service_for(tmp_path, SHOP, no_model=True, api_key="key") as http:
         http.headers["Authorization"] = "Bearer key"
         agent, session = await seeded(http, "shop"), await seeded(http, "shop")
+        http.cookies.clear()
         body = {"task_id": agent.row["task_id"]}
         own = (await http.post("/v1/envs/shop/reset", json=body)).json()["episode_id"]
         agent._cookies = {"forkgym_tools": own}

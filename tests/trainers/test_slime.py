@@ -122,6 +122,13 @@ async def test_an_episode_of_several_sequences_counts_once(args, sglang):
     assert evaluated.reward == {"reward": 10, "reward/success": 10, "reward/turns": 3}
 
 
+async def test_a_reward_key_for_evaluation_leaves_training_its_numbers(args, sglang):
+    args.eval_reward_key = "reward/turns"
+    assert (await generate(args, asked("none-fails", 313), PARAMS)).reward == 10
+    evaluated = await generate(args, asked("none-fails", 314), PARAMS, True)
+    assert evaluated.reward["reward/turns"] == 3
+
+
 async def test_a_budget_ends_an_episode_with_its_score(args, sglang):
     sample = await generate(args, asked("none-fails", 304), PARAMS | {"max_new_tokens": 3})
     assert (sample.status.name, sample.response, sample.reward) == ("TRUNCATED", "try", 10)
