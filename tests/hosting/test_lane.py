@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import decimal
 import threading
 
 import pytest
@@ -60,8 +61,22 @@ async def test_a_system_that_has_no_more_threads_fails_only_the_new_lanes(lanes,
         raise RuntimeError("can't start new thread")
 
     await lanes[1].call(int)
+    monkeypatch.setattr("forkgym.hosting.relay._idle", [])
     monkeypatch.setattr("_thread.start_new_thread", refuse)
     calls = [lane.call(int, "7") for lane in lanes[:3]]
     first, old, last = await asyncio.gather(*calls, return_exceptions=True)
     assert old == 7
     assert "can't start new thread" in str(first) == str(last)
+
+
+async def test_a_thread_that_is_used_again_brings_no_context_along():
+    def widen():
+        decimal.getcontext().prec += 1
+        return threading.get_ident(), decimal.getcontext().prec
+
+    seen = []
+    for _ in range(2):
+        with contextlib.closing(Lane(30)) as lane:
+            seen.append([await lane.call(widen), await lane.call(widen)])
+    assert seen[0] == seen[1]
+    assert [precision for _, precision in seen[0]] == [29, 30]

@@ -98,17 +98,19 @@ class InProcessHost:
             log.info("An episode of %s cannot be copied (%s), so it is replayed.", name, cause)
 
     async def _open(self, task: Task, seed: int) -> tuple[World, list[Message]]:
-        def build() -> tuple[Environment, Task]:
+        built: list[Environment] = []
+
+        def reset() -> Any:
+            built.append(self.blueprint.build())
             # A copy, so that an episode that changes its task's data changes no other's.
-            return self.blueprint.build(), copy.deepcopy(task)
+            return built[0].reset(copy.deepcopy(task), seed)
 
         lane = Lane(self._timeout)
         with contextlib.ExitStack() as on_error:
             on_error.callback(lane.close)
-            environment, own_task = await lane.call(build)
-            observation = checks.opening(await lane.call(environment.reset, own_task, seed))
+            observation = checks.opening(await lane.call(reset))
             on_error.pop_all()
-        return InProcessWorld(self, lane, environment, task), observation
+        return InProcessWorld(self, lane, built[0], task), observation
 
     async def tidy(self) -> None:
         pass

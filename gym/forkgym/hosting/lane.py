@@ -59,8 +59,9 @@ class Lane:
         if self._alarm and not self._due:
             self._alarm.cancel()
             self._alarm = None
-        if self._runner:
-            self._runner.close(busy=self.stuck)
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.close(busy=self.stuck)
 
     def _expire(self) -> None:
         """One timer serves all calls, since one for each would cost more than a small step."""
@@ -75,8 +76,7 @@ class Lane:
     async def _on_thread(self, work: Callable[[], Any]) -> Any:
         if was_stuck := self.stuck:  # A step that timed out still has the thread.
             self.close()
-        if was_stuck or self._runner is None:
-            self._runner = Runner()
+        self._runner = self._runner or Runner.take()
         self.stuck = True
         result, error = await self._runner.run(work)
         self.stuck = was_stuck

@@ -51,7 +51,7 @@ class LiveEpisode:
     async def reset(self, split: str, task: Task, seed: int) -> None:
         async with self._exclusive():
             self._world, observation = await self.env.host.open(split, task, seed)
-            self.state = replace(self.state, observation=observation)
+            self._change(observation=observation)
 
     async def step(self, action: Action, turn: int | None = None) -> State:
         async with self._lock:
@@ -86,7 +86,7 @@ class LiveEpisode:
             async with self._exclusive():
                 await self._score()
                 if not self.state.done:
-                    self.state = replace(self.state, truncated=True, stop_reason="closed")
+                    self._change(truncated=True, stop_reason="closed")
         finally:
             await self.discard()
         return self.state
@@ -116,15 +116,14 @@ class LiveEpisode:
                     )
                 )
             elif not isinstance(world, SandboxedWorld):  # Only that one can undo half a step.
-                self.state = replace(self.state, truncated=True, stop_reason="timeout")
+                self._change(truncated=True, stop_reason="timeout")
             raise
         assert isinstance(step.observation, list)
         self._change(observation=step.observation, info=dict(step.info))
         if isinstance(world, SandboxedWorld) and (cause := step.info.get("lost")) in LOSSES:
             self._count(cause)
         if step.done or step.truncated:
-            self.state = replace(
-                self.state,
+            self._change(
                 terminated=step.done,
                 truncated=not step.done,
                 stop_reason="done" if step.done else "truncated",
@@ -145,7 +144,7 @@ class LiveEpisode:
                 rewards = dict(self.env.reward_defaults)
                 self._count("ungraded")
             total = self.env.total(rewards)
-            self.state = replace(self.state, rewards=rewards, reward=total, scored=True)
+            self._change(rewards=rewards, reward=total, scored=True)
 
     def _playing(self) -> World:
         if self._world is None or self.state.done:
@@ -179,7 +178,7 @@ class LiveEpisode:
 
     def _count(self, incident: str) -> None:
         so_far = self.state.incidents
-        self.state = replace(self.state, incidents=so_far | {incident: so_far.get(incident, 0) + 1})
+        self._change(incidents=so_far | {incident: so_far.get(incident, 0) + 1})
 
     def _warn(self, what: str, error: Exception) -> None:
         cause = error.for_log() if isinstance(error, EnvironmentFailure) else error
@@ -188,8 +187,7 @@ class LiveEpisode:
     def _fail(self, error: Exception) -> None:
         self._warn("failed", error)
         kind = error.code if isinstance(error, GymError) else "host_error"
-        self.state = replace(
-            self.state,
+        self._change(
             terminated=False,
             truncated=True,
             stop_reason="failed",

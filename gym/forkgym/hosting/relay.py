@@ -10,6 +10,9 @@ from __future__ import annotations
 import _thread
 import asyncio
 import contextlib
+import contextvars
+import functools
+import os
 import queue
 import threading
 from collections import deque
@@ -17,31 +20,48 @@ from collections.abc import Callable
 from typing import Any
 
 PATIENCE = 0.005  # As long as a thread that computes keeps the GIL anyway.
+MAX_IDLE = 128
 
 Outcome = tuple[Any, BaseException | None]
 Job = tuple[Callable[[], Any], asyncio.Future[Outcome]]
 
 _local = threading.local()
+_idle: list[Runner] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 class Runner:
     """A thread, from its first job on. Work that never returns does not hold up the exit."""
 
+    _loop: asyncio.AbstractEventLoop
+    _context: contextvars.Context
+
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[tuple[Relay, Job | None]] = queue.SimpleQueue()
         self._started = threading.Lock()
 
+    @classmethod
+    def take(cls) -> Runner:
+        """An idle one if there is any: a new thread costs more than a small episode's work."""
+        try:
+            runner = _idle.pop()
+        except IndexError:
+            runner = cls()
+        runner._loop, runner._context = asyncio.get_running_loop(), contextvars.Context()
+        return runner
+
     def run(self, work: Callable[[], Any]) -> asyncio.Future[Outcome]:
         outcome = self._loop.create_future()
-        self._send((work, outcome))
+        self._send((functools.partial(self._context.run, work), outcome))
         return outcome
 
     def close(self, *, busy: bool) -> None:
-        if self._loop.is_running() and not busy:  # A busy one would keep those after it waiting.
-            self._send(None)
-        else:
+        if busy or not self._loop.is_running():  # A busy one would keep those after it waiting.
             self._inbox.put((Relay(self._loop), None))
+        elif len(_idle) < MAX_IDLE:
+            _idle.append(self)
+        else:
+            self._send(None)
 
     def wake(self, relay: Relay, job: Job | None) -> None:
         if self._started.acquire(blocking=False):
@@ -58,6 +78,7 @@ class Runner:
             relay.take_turn(job)
             if job is None:
                 return
+            del relay, job  # Or an idle thread would keep its last episode alive.
 
     def _send(self, job: Job | None) -> None:
         relay: Relay | None = getattr(_local, "relay", None)

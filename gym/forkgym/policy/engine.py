@@ -141,7 +141,9 @@ def check_generation(generation: Generation, source: str = "The engine") -> None
     token_ids, logprobs = generation.token_ids, generation.logprobs
     if not token_ids or len(token_ids) != len(logprobs):
         raise EngineError(f"{source} gave {len(token_ids)} token ids and {len(logprobs)} logprobs.")
-    for token, logprob in zip(token_ids, logprobs, strict=True):
+    for token, logprob in (
+        () if _usual(token_ids, logprobs) else zip(token_ids, logprobs, strict=True)
+    ):
         if type(token) is not int or token < 0:
             raise EngineError(f"{source} gave {token!r} as a token id.")
         # vLLM writes -9999 for minus infinity, and rounding can pass zero by a hair.
@@ -151,3 +153,14 @@ def check_generation(generation: Generation, source: str = "The engine") -> None
         for logprob in row.values():
             if not (isinstance(logprob, NUMBER) and logprob < 1e-3):
                 raise BrokenLogprobs(source, logprob)
+
+
+def _usual(token_ids: list[int], logprobs: list[float]) -> bool:
+    """Whether all is well, without a loop in Python. A NaN shows in the sum."""
+    return (
+        {*map(type, token_ids)} == {int}
+        and {*map(type, logprobs)} == {float}
+        and min(token_ids) >= 0
+        and sum(logprobs) > -9999.0
+        and max(logprobs) <= 0.0
+    )

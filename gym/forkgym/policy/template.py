@@ -30,6 +30,8 @@ class ChatTemplate:
             }
         except TemplateError as error:
             raise GymError(f"The model's chat template is not valid Jinja: {error}") from error
+        for template in self._templates.values():
+            template.globals = dict(template.globals)  # Each render copies them, a ChainMap slowly.
 
     def render(
         self,

@@ -48,13 +48,15 @@ class Vocabulary:
         )
         ids = {token.content: n for n, token in self._backend.get_added_tokens_decoder().items()}
         self._real_ids = {ids[alias]: ids[text] for text, alias in self._aliases.items()}
-        self._shared_ids = _Shared(self._real_ids)
+        self._shared_ids = _Shared()
         self._encode = words.quicker(self._backend_ids, uncut, self._aliases.values())
         self._byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
         self._text_of = functools.lru_cache(self.size)(lambda token: self._backend_text([token]))
         self.control_ids: frozenset[int] = frozenset(self._real_ids.values())
         longest_first = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        firsts = sorted({re.escape(text[0]) for text in controls})
+        self._opening = re.compile("|".join(firsts) or "(?!)")
         self._longest = max(map(len, controls), default=0)
         self._beginnings = {
             text[:n] for text in controls if not text[0].isalnum() for n in range(1, len(text))
@@ -62,12 +64,15 @@ class Vocabulary:
 
     def shield(self, value: Any) -> Any:
         """Disguise the control tokens in every string of `value`, to pass it to a template."""
-        if isinstance(value, Mapping):
-            return {self.shield(key): self.shield(item) for key, item in value.items()}
+        if isinstance(value, str):
+            return self._shield_text(value) if self._opening.search(value) else value
         if isinstance(value, list | tuple):
             return [self.shield(item) for item in value]
-        if not isinstance(value, str):
-            return value
+        if isinstance(value, dict | Mapping):
+            return {self.shield(key): self.shield(item) for key, item in value.items()}
+        return value
+
+    def _shield_text(self, value: str) -> str:
         text = self._control.sub(lambda found: self._disguise(found[0]), value)
         end = len(text.rstrip())  # What the template writes next could complete half a token.
         for start in range(max(end - self._longest, 0), end):
@@ -87,7 +92,7 @@ class Vocabulary:
             for token, (start, end) in zip(ids, self.offsets(text), strict=True):
                 if token in self.control_ids and end - start > 1:
                     return self.encode(text[: end - 1]) + self.encode(text[end - 1 :])
-        return list(map(self._shared_ids.__getitem__, ids))
+        return list(map(self._real_ids.get, ids, ids))
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """The characters that each token of plain text covers."""
@@ -129,7 +134,7 @@ class Vocabulary:
     def _backend_ids(self, text: str) -> list[int]:
         # Only the batch call can skip the offsets.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
-        return list(encoding.ids)
+        return list(map(self._shared_ids.__getitem__, encoding.ids))
 
     def _disguise(self, text: str) -> str:
         return f"{self._secret}s{text.encode().hex()}z"

@@ -12,7 +12,7 @@ def main() -> None:
         sys.exit("forkgym's service needs Linux. Elsewhere, run it in a Linux container or VM.")
     # We tokenize one text at a time, and would only get an idle thread for each core.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    gc.set_threshold(10_000)  # A pass walks through every new list of tokens, so make fewer.
+    gc.set_threshold(50_000)  # A pass walks through every new list of tokens, so make fewer.
     try:
         from forkgym_servers.cli.app import app
         from forkgym_servers.cli.terminal import show_logs

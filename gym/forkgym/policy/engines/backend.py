@@ -14,6 +14,7 @@ from forkgym.errors import BadRequest
 from forkgym.policy.engine import EngineError, Generation, Sampling, check_generation, reply_room
 from forkgym.policy.engines.connection import LISTING_TIMEOUT, Connection, Reply, Transient
 from forkgym.policy.engines.pieces import joined
+from forkgym.policy.engines.trimming import without_echo, without_spellings
 
 if TYPE_CHECKING:
     from forkgym.policy.tokenizer import Tokenizer
@@ -71,7 +72,8 @@ class Backend(abc.ABC):
         prompt = prompt_ids if isinstance(prompt_ids, list) else list(prompt_ids)
         label = self.server.label
         room = reply_room(prompt, sampling, self.max_model_len)
-        sampling = dataclasses.replace(sampling, max_tokens=room)
+        if room != sampling.max_tokens:
+            sampling = dataclasses.replace(sampling, max_tokens=room)
         if sampling.logprobs and _reshapes(sampling):
             await self._require_exact_logprobs(sampling)
         # Servers leave both of these out of a stream.
@@ -79,7 +81,12 @@ class Backend(abc.ABC):
         count, piece = 0, None
         written = orjson.dumps(prompt)
         body = self._body(orjson.Fragment(written), sampling, stream)
-        replies = self.server.events(self.generate_path, body, prompt=written)
+
+        def trim(reply: bytes) -> bytes:
+            reply = without_echo(reply, written)
+            return reply if sampling.top_logprobs else without_spellings(reply)
+
+        replies = self.server.events(self.generate_path, body, trim=trim)
         async with contextlib.aclosing(replies):
             async for reply in replies:
                 if reply.status != 200:

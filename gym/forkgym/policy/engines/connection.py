@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +23,6 @@ CONNECT_TIMEOUT = 10.0
 LISTING_TIMEOUT = 30.0
 # uvicorn drops an idle connection after 5 s, and a request that races it would be lost.
 KEEPALIVE = 2.0
-ECHO = b'"prompt_token_ids":'  # It cannot be part of a string, whose quotes are escaped.
 
 # How vLLM and SGLang say that a prompt does not fit. The last is a prompt of exactly the limit.
 OVERFLOW = re.compile(
@@ -111,22 +110,22 @@ class Connection:
             return self._without_key(await _reply(response))
 
     async def events(
-        self, path: str, body: object, *, prompt: bytes = b""
+        self, path: str, body: object, *, trim: Callable[[bytes], bytes] = bytes
     ) -> AsyncGenerator[Reply, None]:
         """Each server-sent event of the reply to a POST, or the reply itself if it is no stream.
 
-        An exact echo of the JSON list `prompt` may be read as null.
+        Each goes through `trim` before it is parsed.
         """
         async with self._open("POST", path, body, None) as response:
             if response.status != 200 or response.content_type != "text/event-stream":
-                yield self._without_key(await _reply(response, prompt))
+                yield self._without_key(await _reply(response, trim))
                 return
             unfinished = b""
             async for data in response.content.iter_any():  # A line can outgrow aiohttp's limit.
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:") and (text := line[5:].strip()) != b"[DONE]":
-                        yield self._without_key(_event(_parse(_without_echo(text, prompt))))
+                        yield self._without_key(_event(_parse(trim(text))))
 
     def error(self, reply: Reply, prompt_tokens: int) -> GymError:
         """What a failed generation is to our own caller. Only a bad request is a 400."""
@@ -193,23 +192,9 @@ def without_password(urls: str) -> str:
     return re.sub("//[^/]*@", "//", urls)
 
 
-async def _reply(response: aiohttp.ClientResponse, prompt: bytes = b"") -> Reply:
+async def _reply(response: aiohttp.ClientResponse, trim: Callable[[bytes], bytes] = bytes) -> Reply:
     wait = _seconds(response.headers.get("Retry-After", "0"))
-    return Reply(response.status, _parse(_without_echo(await response.read(), prompt)), wait)
-
-
-def _without_echo(content: bytes, prompt: bytes) -> bytes:
-    """vLLM sends the whole prompt back. Its bytes are far quicker to compare than to parse.
-
-    >>> _without_echo(b'{"prompt_token_ids":[7,8]}', b"[7,8]")
-    b'{"prompt_token_ids":null}'
-    >>> _without_echo(b'{"prompt_token_ids":[7,80]}', b"[7,8]")
-    b'{"prompt_token_ids":[7,80]}'
-    """
-    start = content.find(ECHO + b"[") + len(ECHO)
-    if not prompt or start < len(ECHO) or not content.startswith(prompt, start):
-        return content
-    return content[:start] + b"null" + content[start + len(prompt) :]
+    return Reply(response.status, _parse(trim(await response.read())), wait)
 
 
 def _event(body: Any) -> Reply:
