@@ -23,6 +23,9 @@ Message = dict[str, Any]
 Observation = str | list[Message]
 Rewards = Mapping[str, float]
 
+TURN_PASSED = "Done."
+"""This answers a tool call whose observation goes to the next player."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -59,6 +62,13 @@ class Step:
     _: KW_ONLY
     truncated: bool = False
     info: Mapping[str, Any] = field(default_factory=dict)
+    reward: float | None = None
+    """This rewards the action alone. It is not added to what `Environment.reward` returns."""
+    player: str | None = None
+    """This one of `Environment.players` gets the observation and acts next.
+
+    By default the same player goes on. Tool results always go to the player that called the tools.
+    """
 
 
 class Environment:
@@ -69,6 +79,12 @@ class Environment:
 
     reward_defaults: ClassVar[Rewards] = {"reward/success": 0.0}
     """Declare every reward key here, with the value that it has until the episode is scored."""
+
+    players: ClassVar[Mapping[str, str]] = {}
+    """If several agents take turns, map each one's name to its reward key. The first one starts.
+
+    Names that are equal up to a colon, such as `solver:1` and `solver:2`, share a baseline.
+    """
 
     splits: Sequence[str] = ("train",)
     """Name the splits here. The first one is the default."""
@@ -294,6 +310,7 @@ class _ToolResults:
     def __init__(self, environment: Environment, action: Action) -> None:
         self._environment = environment
         self._messages: list[Message] = []
+        self._for_next_player: list[Message] = []
         self.step = Step(self._messages)
         if not action.tool_calls:
             self.step = Step(f"Call a tool: {', '.join(tools_of(environment))}.")
@@ -301,16 +318,28 @@ class _ToolResults:
     def prepare(self, call: ToolCall) -> Callable[[], Any]:
         if self.step.done or self.step.truncated:
             raise ToolError("The episode has ended, so this call was not run.")
+        if self.step.player:
+            raise ToolError("Your turn has ended, so this call was not run.")
         return prepare_call(self._environment, call.name, call.arguments)
 
     def add(self, call: ToolCall, result: Any) -> None:
         if isinstance(result, Step):
             info = {**self.step.info, **result.info}
-            self.step = replace(result, observation=self._messages, info=info)
-            content = observation_content(result.observation)
+            reward = self.step.reward
+            if result.reward is not None:
+                reward = result.reward if reward is None else reward + result.reward
+            self.step = replace(result, observation=self._messages, info=info, reward=reward)
+            if not result.player:
+                content = observation_content(result.observation)
+            elif isinstance(seen := result.observation, str):
+                content, self._for_next_player = TURN_PASSED, [{"role": "user", "content": seen}]
+            else:
+                content, self._for_next_player = TURN_PASSED, list(seen)
         else:
             content = result_content(result)
         self._messages.append({"role": "tool", "content": content, "tool_call_id": call.id})
+        if self._for_next_player:
+            self.step = replace(self.step, observation=self._messages + self._for_next_player)
 
 
 def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -6,7 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from forkgym.environment import Action, Message, ToolCall
 
@@ -34,6 +34,12 @@ class State:
     failure: Failure | None = None
     incidents: dict[str, int] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
+    turn_reward: float | None = None
+    """This is the last step's own reward, if it gave one. It is no part of `reward`."""
+    player: str | None = None
+    """If the environment has players, this one gets the observation and acts next."""
+    player_rewards: dict[str, float] = field(default_factory=dict)
+    """This gives each player's own entry of `rewards`, by the player's name."""
 
     @property
     def done(self) -> bool:
@@ -49,6 +55,17 @@ def _text_of(content: str | list[dict[str, Any]]) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part["text"] for part in content if part["type"] == "text")
+
+
+class PlayedTurn(NamedTuple):
+    """Notes one step while its episode goes on. `began` is a reading of `time.monotonic`."""
+
+    began: float
+    seconds: float
+    reward: float | None
+    info: Mapping[str, Any]
+    player: str | None = None
+    model_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 from forkgym.environment import Message
 from forkgym.episode import Failure
 
+MAIN_AGENT = "main"
+SUBAGENT_ROLE = "subagent"
+
 
 class VersionSpan(TypedDict):
     """Says which weight version sampled the tokens from `start` up to, but not including, `end`."""
@@ -72,6 +75,48 @@ class TokenSequence(TypedDict):
     """If present, this scales each token's loss, because other rollouts may share the token."""
     constrained: NotRequired[list[TokenSpan]]
     """If present, these tokens were sampled under a grammar, which their logprobs reflect."""
+    agent: NotRequired[str]
+    """This names the agent that sampled the trained tokens. Only older data lacks it."""
+    parent: NotRequired[str | None]
+    """This names the agent that started `agent`, if one did."""
+
+
+class SequenceSpan(TokenSpan):
+    """Names some tokens of the rollout's sequence with this index."""
+
+    sequence: int
+
+
+class Turn(TypedDict):
+    """Describes one step of the environment."""
+
+    agent: str
+    reward: float | None
+    """This is the step's own reward, if it gave one. It is no part of the rollout's `reward`."""
+    info: dict[str, Any]
+    timings: dict[str, float]
+    """These are the seconds spent on the `model` before the step, and on the `environment`."""
+    spans: list[SequenceSpan]
+    """These are the tokens that the agent sampled since its previous turn, call by call."""
+
+
+class AgentRecord(TypedDict):
+    """Describes one of the agents of an episode. A parent comes before its children."""
+
+    name: str
+    parent: str | None
+    role: str
+    """Agents of one role share a baseline."""
+    turn: int | None
+    """This is the index of the parent's turn during which the agent ran, if there is one."""
+    reward: float | None
+    """This is the agent's own reward. If it is None, its parent's or the rollout's counts."""
+    advantage: float
+    stop_reason: str | None
+    info: dict[str, Any]
+    messages: list[Message]
+    earlier_conversations: list[list[Message]]
+    """These are the agent's conversations that `messages` does not continue."""
 
 
 class Rollout(TypedDict):
@@ -96,6 +141,10 @@ class Rollout(TypedDict):
     tokens: NotRequired[dict[str, int]]
     """With parallel threads, this counts the tokens in `total` and on the `critical_path`."""
     sequences: list[TokenSequence]
+    turns: NotRequired[list[Turn]]
+    """Only older data lacks this."""
+    agents: NotRequired[list[AgentRecord]]
+    """This is present if there are several agents or conversations. The main agent is first."""
 
 
 def is_solved(rollout: Mapping[str, Any], min_reward: float | None = None) -> bool:

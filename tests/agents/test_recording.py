@@ -70,6 +70,8 @@ async def test_an_agent_gives_the_rollout_that_a_run_gives(scripted, history, st
         await play(episode, endpoint, stream=stream)
         rollout = await episode.rollout()
     apart = dict.fromkeys(("id", "messages", "timings"))
+    for turn in (*rollout["turns"], *expected["turns"]):
+        assert turn.pop("timings").keys() == {"model", "environment"}
     assert rollout | apart == expected | apart
     said = [message["content"] for message in rollout["messages"]]
     assert (said, rollout["reward"]) == (["Reach 10.", "4", "4", "oops", "4", "6"], 1.0)

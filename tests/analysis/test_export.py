@@ -70,7 +70,8 @@ def test_a_real_run_comes_back_token_for_token(gym, sample, form):
         assert read_groups(OUTS[form]) == expected
         for row in (*expected, *found):
             row["advantage"] = round(row["advantage"], 8)
-            del row["timings"]
+            for timed in (row, *row["turns"]):
+                del timed["timings"]
     assert present(found) == present(expected)
 
 

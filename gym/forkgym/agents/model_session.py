@@ -5,17 +5,20 @@ from __future__ import annotations
 import asyncio
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Self, cast
 
 from forkgym.agents.protocol import AgentSetup, LimitReached
+from forkgym.agents.traces import AgentTrace
 from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.image_support import images_for
 from forkgym.engines.pausable_deadline import RolloutDeadline
 from forkgym.engines.protocol import ContextOverflow, Engine, EngineError, Generation, Sampling
 from forkgym.environment import Message
+from forkgym.episode import PlayedTurn, State
 from forkgym.errors import BadRequest
 from forkgym.images.parts import image_urls
-from forkgym.records import TokenSequence
+from forkgym.records import MAIN_AGENT
 from forkgym.seeds import derive_seed
 from forkgym.tokens.call_tree import Context, ModelCall
 from forkgym.tokens.prompt import TooManyImages
@@ -48,7 +51,8 @@ class ModelSession(ABC):
         """The time spent waiting for the model."""
         self.out_of_turns = False
         """If true, the episode takes no more actions, so no more replies are sampled."""
-        self._turn_seconds = 0.0
+        self.turns: tuple[PlayedTurn, ...] = ()
+        self._turn_seconds = self._seconds_before_turn = 0.0
 
     def observe(self, messages: list[Message]) -> None:
         """Add `messages` to the conversation."""
@@ -87,9 +91,18 @@ class ModelSession(ABC):
         twin._seed = seed
         return twin
 
-    def sequences(self) -> list[TokenSequence]:
-        """Return the training sequences. There are none if the model gives no tokens."""
-        return []
+    def note_turn(self, state: State, began: float, seconds: float) -> None:
+        """Record that the agent's step led to `state`. `began` is from `time.monotonic`."""
+        waited, self._seconds_before_turn = self.seconds - self._seconds_before_turn, self.seconds
+        self.turns += (PlayedTurn(began, seconds, state.turn_reward, state.info, None, waited),)
+
+    def model_calls(self) -> Sequence[ModelCall]:
+        """Return the calls to train on. There are none if the model gives no tokens."""
+        return ()
+
+    def traces(self) -> list[AgentTrace]:
+        """Return what each agent of this session did. The rollout is built from this."""
+        return [AgentTrace(MAIN_AGENT, self.messages, self.model_calls(), self.turns)]
 
     @abstractmethod
     async def _reply(self) -> Message | None:
@@ -128,8 +141,8 @@ class TokenSession(ModelSession):
         twin.transcript = self.transcript.fork()
         return twin
 
-    def sequences(self) -> list[TokenSequence]:
-        return self.transcript.sequences()
+    def model_calls(self) -> Sequence[ModelCall]:
+        return self.transcript.all_calls()
 
     def text_of(self, call: ModelCall) -> str:
         """Decode what `call` sampled, without any end-of-turn token."""

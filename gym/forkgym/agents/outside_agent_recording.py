@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from forkgym.agents.outside_agent_traces import Caller, outside_traces
 from forkgym.agents.rollout import build_rollout
 from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.protocol import ContextOverflow, Generation, Sampling
-from forkgym.episode import Failure, State
+from forkgym.episode import Failure, PlayedTurn, State
 from forkgym.errors import BadRequest, Conflict, GymError
 from forkgym.records import Rollout
-from forkgym.tokens.call_tree import Context, ModelCall, sequences
+from forkgym.tokens.call_tree import Context, ModelCall
 from forkgym.tokens.conversation_matching import Exchange, Exchanges
 from forkgym.tokens.prompt import Prompt
 from forkgym.tokens.prompt_building import Messages, PromptBuilder
@@ -33,6 +35,7 @@ class AgentRequest(NamedTuple):
 
     body: Hashable
     messages: Hashable
+    caller: Caller = Caller()
 
 
 class Recording:
@@ -53,6 +56,8 @@ class Recording:
         """The stop reason that the latest request implies, if the episode does not end itself."""
         self._overflow: Failure | None = None
         self._finished = False
+        self._seconds: dict[Exchange, float] = {}
+        self._callers: dict[Exchange, Caller] = {}
 
     def fork(self, episode_id: str) -> Recording:
         """Return a recording that can continue any call so far, but does not train on those."""
@@ -69,9 +74,10 @@ class Recording:
         self._check_open()
         self._unanswered[request] = NEVER_ANSWERED
 
-    def add(self, request: AgentRequest, exchange: Exchange) -> None:
-        """Record the answer to `request`."""
+    def add(self, request: AgentRequest, exchange: Exchange, seconds: float = 0.0) -> None:
+        """Record the answer to `request`, which took `seconds`."""
         self._check_open()
+        self._seconds[exchange], self._callers[exchange] = seconds, request.caller
         if not self.exchanges.in_order:  # An agent may begin by probing what the server supports.
             self._unsupported.clear()
         self._unsupported.pop(request.messages, None)
@@ -107,8 +113,8 @@ class Recording:
         elif error.code != RECORDING_FULL:
             self._unsupported[request.messages] = failure
 
-    def finish(self, last: State) -> Rollout:
-        """Stop recording, and return the rollout. `last` is the episode's final state."""
+    def finish(self, last: State, turns: Sequence[PlayedTurn] = ()) -> Rollout:
+        """Stop recording, and return the rollout, given the episode's final state and its turns."""
         self._finished = True
         recorded = self.exchanges.in_order[self._inherited :]
         stop_reason = last.stop_reason or StopReason.CLOSED
@@ -117,13 +123,9 @@ class Recording:
         failure = next(iter([*self._unanswered.values(), *self._unsupported.values()]), None)
         if not self.exchanges.in_order:  # The model never replied, so it caused no overflow.
             failure = failure or self._overflow
+        traces = outside_traces(recorded, turns, last, self._seconds, self._callers)
         rollout = build_rollout(
-            self._first,
-            last,
-            recorded[-1].conversation() if recorded else [],
-            sequences([exchange.call for exchange in recorded]),
-            stop_reason,
-            failure,
+            self._first, last, traces, stop_reason, failure, sequences_by_time=True
         )
         if self.unreadable_calls:
             rollout["incidents"]["unreadable_call"] = self.unreadable_calls
@@ -155,6 +157,7 @@ class RecordedCall:
     def __init__(self, recording: Recording, tokenizer: Tokenizer, request: AgentRequest) -> None:
         self._recording, self._tokenizer, self._request = recording, tokenizer, request
         self._settings, self.session = recording.settings, recording.session
+        self._began = time.monotonic()
 
     def prompt(
         self,
@@ -197,7 +200,7 @@ class RecordedCall:
         call = self._context.complete(number, generation, self._settings.routed_experts)
         reply = message | {"content": message.get("content") or ""}
         exchange = Exchange(self._parent, self._prompter, [*self._new, reply], call)
-        self._recording.add(self._request, exchange)
+        self._recording.add(self._request, exchange, call.finished - self._began)
 
     def count_unreadable_calls(self, count: int) -> None:
         self._recording.unreadable_calls += count

@@ -7,18 +7,20 @@ import logging
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from forkgym.agents.default import DefaultAgent
 from forkgym.agents.model_session import ModelSession
 from forkgym.agents.protocol import Agent, AgentSetup, LimitReached
 from forkgym.agents.rollout_settings import RolloutSettings
+from forkgym.agents.traces import AgentTrace, agent_records, invalid_reward, sequences_and_turns
 from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.protocol import Engine
-from forkgym.environment import Action, Message
+from forkgym.environment import Action
 from forkgym.episode import Episode, Failure, State, TimedEpisode, TimeLimits
 from forkgym.errors import GymError
-from forkgym.records import Rollout, TokenSequence
+from forkgym.records import Rollout
 from forkgym.user_input_validation import validated
 
 log = logging.getLogger("forkgym")
@@ -84,9 +86,11 @@ class LimitedEpisode:
             else:
                 state = await self._step_by_wall_clock(action)
         finally:
-            self.seconds += time.monotonic() - began
-        if self._agent and (state.done or not self._turns_left):
-            self._agent.model.out_of_turns = True
+            self.seconds += (seconds := time.monotonic() - began)
+        if self._agent:
+            self._agent.model.note_turn(state, began, seconds)
+            if state.done or not self._turns_left:
+                self._agent.model.out_of_turns = True
         return state
 
     async def close(self) -> State:
@@ -122,9 +126,7 @@ async def finish_rollout(
         failure = failure or failure_from(error)
     environment_seconds += time.monotonic() - began
     stop_reason = stop_reason or last.stop_reason or StopReason.CLOSED
-    result = build_rollout(
-        first, last, list(model.messages), model.sequences(), stop_reason, failure
-    )
+    result = build_rollout(first, last, model.traces(), stop_reason, failure)
     result["timings"] = {
         "model": round(model.seconds, 4),
         "environment": round(environment_seconds, 4),
@@ -136,24 +138,26 @@ async def finish_rollout(
 def build_rollout(
     first: State,
     last: State,
-    messages: list[Message],
-    sequences: list[TokenSequence],
+    traces: Sequence[AgentTrace],
     stop_reason: str,
     failure: Failure | None,
+    *,
+    sequences_by_time: bool = False,
 ) -> Rollout:
     """Build the rollout of an episode that went from the state `first` to the state `last`.
 
     A failed rollout gets an empty loss mask and the rewards of `first`, which are the defaults.
     """
     incidents = dict(last.incidents)
-    if failure := failure or last.failure:
+    sequences, turns = sequences_and_turns(traces, sequences_by_time)
+    if failure := failure or last.failure or invalid_reward(traces):
         stop_reason, last = StopReason.FAILED, first
         for sequence in sequences:
             sequence["loss_mask"] = [0] * len(sequence["token_ids"])
             sequence["logprobs"] = [0.0] * len(sequence["token_ids"])
-    return {
+    result: Rollout = {
         "id": first.episode_id,
-        "messages": messages,
+        "messages": list(traces[0].messages) if traces else [],
         "reward": last.reward,
         "rewards": dict(last.rewards),
         "advantage": 0.0,
@@ -164,7 +168,18 @@ def build_rollout(
         "timings": {},
         "has_tokens": bool(sequences),
         "sequences": sequences,
+        "turns": turns,
     }
+    if agents := agent_records([_as_player(trace, last) for trace in traces], bool(failure)):
+        result["agents"] = agents
+    return result
+
+
+def _as_player(trace: AgentTrace, last: State) -> AgentTrace:
+    """Give the trace of a player its reward and its role."""
+    if trace.name not in last.player_rewards:
+        return trace
+    return replace(trace, reward=last.player_rewards[trace.name], role=trace.name.partition(":")[0])
 
 
 def failure_from(error: Exception) -> Failure:

@@ -153,7 +153,7 @@ def checked_url(url: str) -> str:
 
 
 def state_from(reply: Mapping[str, Any]) -> State:
-    return State(**{name: reply[name] for name in STATE_FIELDS})
+    return State(**{name: reply[name] for name in STATE_FIELDS if name in reply})
 
 
 def endpoint_from(reply: Mapping[str, Any]) -> Endpoint:

@@ -15,7 +15,7 @@ from typing import Any
 from forkgym import metrics
 from forkgym.endings import FailureKind, StopReason
 from forkgym.environment import Action, Step, Task
-from forkgym.episode import State, TimedEpisode, TimeLimits
+from forkgym.episode import PlayedTurn, State, TimedEpisode, TimeLimits
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import Conflict, Full, GymError
 from forkgym.runtimes import return_value_checks
@@ -46,7 +46,9 @@ class LiveEpisode(TimedEpisode):
         self.env = env
         self._default_reward = env.total(env.reward_defaults)
         self.id = secrets.token_hex(12)
-        self.state = State(episode_id=self.id, turn=0, observation=[], **self._default_scores())
+        player, scores = next(iter(env.players), None), self._default_scores()
+        self.state = State(episode_id=self.id, turn=0, observation=[], player=player, **scores)
+        self.turns: list[PlayedTurn] = []
         self.last_used = time.monotonic()
         self._on_end: Callable[[LiveEpisode], None] | None = on_end
         self._instance: EnvInstance | None = None
@@ -92,9 +94,13 @@ class LiveEpisode(TimedEpisode):
                 return self._repeat_earlier_result(action, turn)
             instance = self._open_instance()
             self._change(
-                turn=self.state.turn + 1, observation=[], info={}, **self._default_scores()
+                turn=self.state.turn + 1,
+                observation=[],
+                info={},
+                turn_reward=None,
+                **self._default_scores(),
             )
-            began = time.monotonic()
+            began, player = time.monotonic(), self.state.player
             try:  # This inlines `_exclusive`, which costs more than a small step.
                 await self._advance(instance, action, limits)
             except Exception as error:
@@ -102,9 +108,10 @@ class LiveEpisode(TimedEpisode):
                 await self.discard()
             finally:
                 self.last_used = time.monotonic()
-                self.env.step_seconds.observe(self.last_used - began)
-            self._recent_turns.append((action, self.state))
-            return self.state
+                self.env.step_seconds.observe(seconds := self.last_used - began)
+            self._recent_turns.append((action, state := self.state))
+            self.turns.append(PlayedTurn(began, seconds, state.turn_reward, state.info, player))
+            return state
 
     async def reward(self) -> State:
         """Score the episode so far, without ending it."""
@@ -129,7 +136,7 @@ class LiveEpisode(TimedEpisode):
                     await self.discard()
                     raise
                 twin.state = replace(self.state, episode_id=twin.id)
-                twin._seconds_used = self._seconds_used
+                twin._seconds_used, twin.turns = self._seconds_used, list(self.turns)
                 metrics.EPISODES.labels(self.env.name, "fork").inc()
 
     async def close(self) -> State:
@@ -178,7 +185,12 @@ class LiveEpisode(TimedEpisode):
             raise
         else:
             assert isinstance(step.observation, list)
-            self._change(observation=step.observation, info=dict(step.info))
+            self._change(
+                observation=step.observation, info=dict(step.info), turn_reward=step.reward
+            )
+            if step.player is not None:
+                return_value_checks.check_player(step.player, self.env.players)
+                self._change(player=step.player)
             if self.env.sandboxed and (cause := step.info.get("lost")) in LOSSES:
                 self._count({cause: 1})
             if isinstance(step, CountedStep):
@@ -229,8 +241,8 @@ class LiveEpisode(TimedEpisode):
                 self._warn("cannot be graded, and gets the default rewards", error)
                 rewards = dict(self.env.reward_defaults)
                 self._count({**error.incidents, "ungraded": 1})
-            total = self.env.total(rewards)
-            self._change(rewards=rewards, reward=total, scored=True)
+            total, own = self.env.total(rewards), self.env.player_rewards(rewards)
+            self._change(rewards=rewards, reward=total, player_rewards=own, scored=True)
 
     def _open_instance(self) -> EnvInstance:
         """Return the environment instance, or raise `Conflict` if the episode has ended."""
@@ -255,7 +267,10 @@ class LiveEpisode(TimedEpisode):
 
     def _default_scores(self) -> dict[str, Any]:
         defaults = self.env.reward_defaults
-        return {"rewards": dict(defaults), "reward": self._default_reward, "scored": False}
+        scores = {"rewards": dict(defaults), "reward": self._default_reward, "scored": False}
+        if self.env.players:
+            scores["player_rewards"] = self.env.player_rewards(defaults)
+        return scores
 
     def _change(self, **changes: Any) -> None:
         self.state = State(**vars(self.state) | changes)

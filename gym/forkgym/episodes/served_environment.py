@@ -9,7 +9,7 @@ import inspect
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import Field
@@ -79,6 +79,7 @@ class ServedEnvironment:
         if not all(map(math.isfinite, self.reward_defaults.values())):
             raise BadRequest(f"{self.name}: each of reward_defaults must be a finite number.")
         self.reward_weights = self._checked_weights(own.overrides.reward_weights)
+        self.players = self._checked_players(self._sample.players)
         self.step_timeout_is_failure = self._sample.step_timeout_is_failure
         stops = self._sample.step_stop
         self.step_stop = [stops] if isinstance(stops, str) else list(stops)
@@ -147,6 +148,10 @@ class ServedEnvironment:
     def total(self, rewards: Rewards) -> float:
         """Return the weighted sum of `rewards`, which is the single `reward` of an episode."""
         return sum(weight * rewards[key] for key, weight in self.reward_weights.items())
+
+    def player_rewards(self, rewards: Rewards) -> dict[str, float]:
+        """Return each player's own entry of `rewards`."""
+        return {name: rewards[key] for name, key in self.players.items()}
 
     def labels_field(self, task: Task) -> dict[str, dict[str, str]]:
         """Return the field `labels` for a group of `task`, or no field if it has none."""
@@ -230,6 +235,22 @@ class ServedEnvironment:
                         "Give each task a different id."
                     )
                 self._tasks[split] = by_id
+
+    def _checked_players(self, players: object) -> dict[str, str]:
+        if not isinstance(players, Mapping) or not all(
+            isinstance(text, str) and text for pair in players.items() for text in pair
+        ):
+            raise BadRequest(
+                f"{self.name}: players must map each name to a reward key, as in "
+                f"{{'x': 'reward/x', 'o': 'reward/o'}}, unlike {players!r:.80}."
+            )
+        for name, key in players.items():
+            if key not in self.reward_defaults:
+                raise BadRequest(
+                    f"{self.name}: the reward {key!r} of the player {name} is not declared in "
+                    f"reward_defaults. {suggest(key, list(self.reward_defaults))}".strip()
+                )
+        return dict(players)
 
     def _checked_weights(self, weights: dict[str, float]) -> dict[str, float]:
         keys = list(self.reward_defaults)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import orjson
 
-from forkgym.environment import Action, Message, Rewards, Step
+from forkgym.environment import TURN_PASSED, Action, Message, Rewards, Step
 from forkgym.images.decoding import model_image
 from forkgym.images.parts import BadImage, image_urls, with_frames
 from forkgym.runtimes.protocol import EnvironmentFailure
@@ -104,9 +104,13 @@ def answer(action: Action, text: str) -> list[Message]:
 
 def step_from(result: Mapping[str, Any], action: Action, *, confined: bool = False) -> Step:
     """Check the result of `plain_step`, and return a `Step` whose observation is messages."""
-    observation = result["observation"]
+    observation, reward, player = result["observation"], result.get("reward"), result.get("player")
     if isinstance(observation, str) and action.tool_calls:
-        observation = answer(action, observation)
+        shown = [{"role": "user", "content": observation}] if player else []
+        observation = answer(action, TURN_PASSED if player else observation) + shown
+    if reward is not None and not (isinstance(reward, float) and math.isfinite(reward)):
+        raise EnvironmentFailure(f"Step.reward must be a finite number, not {reward!r:.80}.")
+    roles = ("system", "user", "tool") if player else ("user", "tool")
     try:
         info = dict(result["info"])
         if info:  # It is tested as deeply nested as any reply nests it, so it can always be sent.
@@ -114,11 +118,22 @@ def step_from(result: Mapping[str, Any], action: Action, *, confined: bool = Fal
     except TypeError as error:
         raise EnvironmentFailure(f"Step.info must hold only JSON values: {error}.") from None
     return Step(
-        _messages(observation, ("user", "tool"), confined),
+        _messages(observation, roles, confined),
         bool(result["done"]),
         truncated=bool(result["truncated"]),
         info=info,
+        reward=reward,
+        player=player,
     )
+
+
+def check_player(player: object, players: Collection[str]) -> None:
+    """Refuse a `Step.player` that the environment does not declare."""
+    if player is not None and not (isinstance(player, str) and player in players):
+        known = f"are {', '.join(players)}" if players else "are not declared"
+        raise EnvironmentFailure(
+            f"Step.player must be one of the players, which {known}, not {player!r:.80}."
+        )
 
 
 def complete(rewards: Rewards, defaults: Rewards) -> dict[str, float]:

@@ -153,7 +153,7 @@ class Sampler:
 def failed_sample(env: ServedEnvironment, settings: SamplerSettings, failure: Failure) -> Sample:
     """Return a placeholder for a member that failed and left nothing worth keeping."""
     blank = LiveEpisode(env, lambda _: None).state
-    sample = Sample([build_rollout(blank, blank, [], [], StopReason.FAILED, failure)])
+    sample = Sample([build_rollout(blank, blank, [], StopReason.FAILED, failure)])
     if settings.group.sampler != "linear":
         nodes = [new_node(None, "root"), new_node(0, "end")]
         nodes[1]["rollout"] = 0

@@ -6,14 +6,17 @@ branches and forks share them.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from forkgym.records import TokenSequence, TokenSpan, VersionSpan
 from forkgym.tokens.generation_request_and_result import ExpertRoutes, Generation, check_generation
 from forkgym.tokens.prompt import ImageSpan, Prompt, with_images
 from forkgym.tokens.routed_experts import checked_slice, join_slices
+
+_UNPLACED = -1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,6 +100,7 @@ class ModelCall:
     """How many of the last sampled tokens a grammar constrained."""
     images: tuple[ImageSpan, ...] = ()
     """Every image of the call's prompt."""
+    finished: float = field(default_factory=time.monotonic)
 
     def lineage(self) -> list[ModelCall]:
         """Return the calls that this one continues, oldest first, and then this one."""
@@ -118,20 +122,28 @@ def sequences(calls: Sequence[ModelCall]) -> list[TokenSequence]:
 
     Each of `calls` is trained on in the first sequence that holds it, and is context in the rest.
     """
+    return placed_sequences(calls)[0]
+
+
+def placed_sequences(
+    calls: Sequence[ModelCall],
+) -> tuple[list[TokenSequence], dict[ModelCall, int]]:
+    """Return `sequences(calls)`, and for each call the index of the sequence that trains it."""
     continued = {call.context.parent for call in calls}
-    untrained = set(calls)
-    return [_sequence(call, untrained) for call in calls if call not in continued]
+    places = dict.fromkeys(calls, _UNPLACED)
+    ends = (call for call in calls if call not in continued)
+    return [_sequence(call, index, places) for index, call in enumerate(ends)], places
 
 
-def _sequence(last: ModelCall, untrained: set[ModelCall]) -> TokenSequence:
-    """Build the sequence that ends with `last`, and remove its calls from `untrained`."""
+def _sequence(last: ModelCall, index: int, places: dict[ModelCall, int]) -> TokenSequence:
+    """Build the sequence that ends with `last`, and give its unplaced calls the place `index`."""
     lineage = last.lineage()
     loss_mask, logprobs = [0] * last.end, [0.0] * last.end
     versions = []
     constrained: list[TokenSpan] = []
     for call in lineage:
-        if call in untrained:
-            untrained.remove(call)
+        if places.get(call) == _UNPLACED:
+            places[call] = index
             loss_mask[call.context.length : call.end] = [1] * len(call.sampled)
             logprobs[call.context.length : call.end] = call.logprobs
             versions += [span.copy() for span in call.versions]

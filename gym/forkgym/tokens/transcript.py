@@ -163,7 +163,11 @@ class Transcript:
 
     def sequences(self) -> list[TokenSequence]:
         """Return the training sequences, each up to its last sampled token."""
-        return sequences([*self._calls, *self._branch_calls])
+        return sequences(self.all_calls())
+
+    def all_calls(self) -> list[ModelCall]:
+        """Return the calls of the main line, and then those that branch off it."""
+        return [*self._calls, *self._branch_calls]
 
     def _numbered_call(self, context: Context, generation: Generation) -> ModelCall:
         vision_of(self._builder.tokenizer).check_sampled(generation)

@@ -15,6 +15,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from forkgym.agents.outside_agent_recording import AgentRequest, RecordedCall, Recording
+from forkgym.agents.outside_agent_traces import Caller
 from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.errors import BadRequest, Conflict, GymError, NotFound
@@ -29,6 +30,7 @@ from forkgym_servers.api.openai.sample_choices import ready_model
 from forkgym_servers.api.route_helpers import JsonReply, encoded, service_of
 
 BASE = AGENTS + "{episode_id}/v1"
+CALLER_HEADERS = ("forkgym-agent", "forkgym-parent", "forkgym-role")
 
 
 class _RecordingRoute(APIRoute):
@@ -101,7 +103,7 @@ async def rollout(request: Request, episode_id: str) -> Response:
     The request can be repeated until the episode is deleted.
     """
     episode, recording = _episode_and_recording(request, episode_id)
-    return JsonReply(recording.finish(await episode.close()))
+    return JsonReply(recording.finish(await episode.close(), episode.turns))
 
 
 @router.post(BASE + "/chat/completions")
@@ -148,11 +150,14 @@ async def _note_refusal(request: Request, error: GymError) -> None:
 
 
 async def _identify(request: Request) -> AgentRequest:
-    messages = None
+    messages, model = None, ""
     with contextlib.suppress(ValueError, AttributeError):  # The body may not be a JSON object.
         body = await request.json()
         messages = hash(encoded(body.get("messages", body.get("input"))))
-    return AgentRequest(hashlib.sha256(await request.body()).digest(), messages)
+        model = str(body.get("model"))
+    agent, parent, role = (request.headers.get(name, "") for name in CALLER_HEADERS)
+    caller = Caller(agent, parent, role, model)
+    return AgentRequest(hashlib.sha256(await request.body()).digest(), messages, caller)
 
 
 async def _answer_and_record(

@@ -35,6 +35,9 @@ def test_the_shapes_of_the_contract(http, episode):
         "failure": None,
         "incidents": {},
         "info": {},
+        "turn_reward": None,
+        "player": None,
+        "player_rewards": {},
     }
     message = {"role": "assistant", "content": "3", "tool_calls": None, "refusal": None}
     assert http.post(f"{episode}/step", json={"action": message}).json()["reward"] == 1.0

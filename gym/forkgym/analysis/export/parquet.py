@@ -26,6 +26,8 @@ KNOWN_SHAPES: dict[str, Shape] = {
     "rewards": {},
     "timings": {},
     "tokens": {},
+    "turns": [{"agent": str, "reward": float, "timings": {}, "spans": [{"sequence": int}]}],
+    "agents": [{"name": str, "parent": str, "turn": int, "reward": float, "stop_reason": str}],
     "failure": {"kind": str, "message": str},
     "sequences": [
         {

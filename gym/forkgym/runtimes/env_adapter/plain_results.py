@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Mapping
 from numbers import Real
@@ -17,12 +18,21 @@ KINDS = {"memory": MemoryError, "ungradable": Ungradable}
 def plain_step(step: object) -> dict[str, Any]:
     if not isinstance(step, Step):
         raise GymError(f"step() must return a forkgym.Step, not {type(step).__name__}.")
-    return {
+    plain: dict[str, Any] = {
         "observation": step.observation,
         "done": bool(step.done),
         "truncated": bool(step.truncated),
         "info": dict(step.info),
     }
+    if step.reward is not None:
+        if not hasattr(step.reward, "__float__") or not math.isfinite(step.reward):
+            raise GymError(f"Step.reward must be a finite number, not {step.reward!r:.80}.")
+        plain["reward"] = float(step.reward)
+    if step.player is not None:
+        if not isinstance(step.player, str):
+            raise GymError(f"Step.player must be one of the players, not {step.player!r:.80}.")
+        plain["player"] = step.player
+    return plain
 
 
 def plain_rewards(rewards: object) -> dict[str, float]:

@@ -86,7 +86,8 @@ def outcome_of(step: Step) -> dict[str, Any]:
     """Return what a replay must repeat. `info` often holds timings, and the model never sees it."""
     assert isinstance(step.observation, list)
     messages = [dict(message) for message in step.observation]
-    return {"observation": messages, "done": step.done, "truncated": step.truncated}
+    outcome = {"observation": messages, "done": step.done, "truncated": step.truncated}
+    return outcome | {"player": step.player} if step.player else outcome
 
 
 def ungradable_after_timeout(divergence: Diverged) -> EnvironmentFailure:

@@ -196,7 +196,14 @@ class SandboxedInstance(ProcessInstance):
         return step
 
     def _step_from(self, result: dict[str, Any], action: Action) -> Step:
-        return return_value_checks.step_from(result, action, confined=True)
+        step = return_value_checks.step_from(result, action, confined=True)
+        return_value_checks.check_player(step.player, self._origin.environment.players)
+        if step.reward is not None and self._has_grader:
+            raise EnvironmentFailure(
+                "Step.reward cannot come from a sandbox that is graded outside it, because the "
+                "policy's code could forge it. Return the reward from grade() instead"
+            )
+        return step
 
     async def _fork_standby(self) -> WorkerProcess:
         try:

@@ -169,7 +169,7 @@ class TreeExpansion:
         return episode
 
     async def _step(self, node: Node, episode: LiveEpisode) -> None:
-        limited = LimitedEpisode(episode, self._settings)
+        limited = LimitedEpisode(episode, self._settings, node.agent)
         try:
             await node.agent.step(limited)
         finally:

@@ -165,4 +165,4 @@ def _recorded_turn(node: Node) -> RecordedTurn:
 
 def _outcome(state: State) -> object:
     """Return the part of `state` that a replay must reproduce."""
-    return state.observation, state.done
+    return (state.observation, state.done, *filter(None, [state.player]))

@@ -16,6 +16,7 @@ from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.errors import BadRequest
 from forkgym.records import Rollout
 from forkgym.sampling.retries import PERMANENT, with_retries
+from forkgym.tokens.call_tree import sequences
 from forkgym.user_input_validation import validated
 from forkgym_servers.api.client_disconnect import while_connected
 from forkgym_servers.api.route_helpers import JsonReply, service_of
@@ -127,7 +128,9 @@ async def _run_once(
         agent = DefaultAgent(AgentSetup(episode.state, episode.tools, settings, engine))
         rollout = await run_rollout(agent, episode, settings)
         return rollout, [
-            turn for each in agent.model.sequences() for turn in token_fields.turns_of(each)
+            turn
+            for each in sequences(agent.model.model_calls())
+            for turn in token_fields.turns_of(each)
         ]
     model = ModelServer(service.settings.inference, _extra_body(row))
     try:
