@@ -40,7 +40,7 @@ page at `/`. An error has the body `{error: {message, type, code}}`."""
 ROUTE_SECTIONS = {
     "episodes": ("Episodes", ""),
     "runs": ("Runs", ""),
-    "model": ("Model", "These routes follow the APIs of OpenAI and vLLM."),
+    "model": ("Model", "These routes follow the APIs of OpenAI, Anthropic and vLLM."),
     "agents": ("Recorded agents", ""),
     "weights": ("Weights", ""),
     "health": ("Health and metrics", ""),

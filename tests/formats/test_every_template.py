@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from tests.tokens.test_tokenizer import ORDINARY
 from forkgym import Tokenizer
 from forkgym.tokens.tokenizer import format_of, require_readable
 from forkgym.tokens.transcript import Transcript
+from forkgym_servers.api.openai.chat_request import TranslatedChat
+from forkgym_servers.api.openai.template_fitting import Hints
 
 PUBLISHED = {
     "qwen3_coder": "qwen_xml",
@@ -128,6 +131,20 @@ def test_the_format_is_found_and_passes_the_check(model):
     require_readable(model.ours, tools=True)
     prompt = model.ours.decode(model.ours.prompt(OPENING, tools=TOOLS).token_ids)
     assert all(word in prompt for word in ("Be brief.", "Go.", "wait", "tags"))
+
+
+def test_the_roles_that_harnesses_send_are_all_shown_in_order(model):
+    """Codex opens with two system and two user messages, and Claude Code sends later ones."""
+    roles = ["system", "system", "user", "user", "system", "assistant", "user", "system"]
+    messages = [{"role": role, "content": f"Word{n}"} for n, role in enumerate(roles)]
+    request = TranslatedChat(messages=messages, tools=TOOLS, hints=Hints(True, "high", 2048))
+    fitted, tools, variables = request.for_template(model.ours)
+    options = {"tools": tools, "chat_template_kwargs": variables}
+    whole = model.ours.prompt(fitted, **options).token_ids
+    assert re.findall(r"Word(\d)", model.ours.decode(whole)) == list("01234567")
+    new = fitted[[message["role"] for message in fitted].index("assistant") + 1 :]
+    appended = model.ours.prompt(new, after=model.says("Hi")[-1], **options).token_ids
+    assert re.findall(r"Word(\d)", model.ours.decode(appended)) == list("67")
 
 
 @pytest.mark.parametrize("size", [None, 1, 7], ids=["whole", "by token", "in pieces"])

@@ -86,10 +86,12 @@ def _is_echo(sent: Mapping[str, Any], known: Mapping[str, Any]) -> bool:
     """Return whether `sent` is the `known` message, sent back unedited.
 
     Agents often drop a reply's thinking, strip its text and reformat its arguments. None of those
-    counts as an edit.
+    counts as an edit, and neither does sending the same text as parts.
     """
+    if sent == known:
+        return True
     if sent["role"] != "assistant" or known["role"] != "assistant":
-        return sent == known
+        return _as_rendered(sent) == _as_rendered(known)
     thinking = (sent.get("reasoning_content") or "").strip()
     return (
         text_of(sent).strip() == text_of(known).strip()
@@ -97,6 +99,13 @@ def _is_echo(sent: Mapping[str, Any], known: Mapping[str, Any]) -> bool:
         and thinking in ("", (known.get("reasoning_content") or "").strip())
         and _functions(sent) == _functions(known)
     )
+
+
+def _as_rendered(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content") or ""
+    if isinstance(content, str) or all(part.get("type") == "text" for part in content):
+        return {**message, "content": text_of(message)}
+    return message
 
 
 def _functions(message: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import secrets
@@ -52,6 +53,7 @@ class TemplateTraits:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        self._reads: dict[str, bool] = {}
         self.wants_parts = self.wants_text_arguments = False
         if QUESTION not in self._render([USER]):
             self.wants_parts = True
@@ -93,6 +95,32 @@ class TemplateTraits:
         self.hides_text = REPLY not in beside and not self.wants_text_apart
         """Whether the text beside a call is shown in neither way."""
         self.thought_key = next(filter(self._shows_thought, (*THOUGHT_KEYS, THOUGHT_PART)), None)
+
+    @functools.cached_property
+    def shows_later_system(self) -> bool:
+        """Whether a system message that is not the first message is shown where it stands."""
+        first, later = ({"role": "system", "content": text} for text in (VALUE, RESULT))
+        conversations = [first, later, USER], [first, USER, later], [USER, ANSWER, later, USER]
+        orders = (VALUE, RESULT), (QUESTION, RESULT), (REPLY, RESULT)
+        return all(
+            after in self._render(messages).partition(before)[2]
+            for messages, (before, after) in zip(conversations, orders, strict=True)
+        )
+
+    @functools.cached_property
+    def shows_repeated_user(self) -> bool:
+        """Whether a message from the user may follow another one."""
+        return RESULT in self._render([USER, USER | {"content": RESULT}]).partition(QUESTION)[2]
+
+    def reads(self, variable: str, *values: Any) -> bool:
+        """Return whether these values of a template variable give different prompts."""
+        if variable not in self._reads:
+            prompts = {self._render([USER], {variable: value}) for value in values}
+            self._reads[variable] = len(prompts) > 1
+        return self._reads[variable]
+
+    def accepts(self, variable: str, value: Any) -> bool:
+        return bool(self._render([USER], {variable: value}))
 
     def _shows_tool(self, function: Message, word: str) -> bool:
         return word in self._render([USER], tool={"type": "function", "function": function})

@@ -19,6 +19,7 @@ from forkgym.tokens.format_check import FormatCheck
 from forkgym.tokens.injection_safe_encoding import Vocabulary
 from forkgym.tokens.model_files import TOKENIZER_FILES, model_folder
 from forkgym.tokens.prompt import Prompt
+from forkgym.tokens.template_traits import TemplateTraits
 from forkgym.tokens.vision.image_tokens import ImageTokens
 from forkgym.tokens.vision.registry import load_image_tokens
 
@@ -198,6 +199,11 @@ class Tokenizer:
 def format_of(tokenizer: Tokenizer) -> Format:
     """Return the format that reads this model's replies. It is not part of the public API."""
     return tokenizer._format
+
+
+def traits_of(tokenizer: Tokenizer) -> TemplateTraits:
+    """Return what this model's chat template can show. It is not part of the public API."""
+    return tokenizer._adapter.traits
 
 
 def control_ids_of(tokenizer: Tokenizer) -> frozenset[int]:

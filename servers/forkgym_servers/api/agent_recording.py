@@ -20,6 +20,8 @@ from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.errors import BadRequest, Conflict, GymError, NotFound
 from forkgym.user_input_validation import validated
+from forkgym_servers.api.anthropic.messages import complete_message, count_prompt
+from forkgym_servers.api.anthropic.messages_request import CountRequest, MessagesRequest
 from forkgym_servers.api.authentication import AGENTS, agent_key
 from forkgym_servers.api.errors import describe_invalid_request
 from forkgym_servers.api.openai import chat
@@ -122,6 +124,30 @@ async def responses(request: Request, episode_id: str, body: ResponseRequest) ->
     )
 
 
+# Anthropic's clients add /v1 themselves, so a base URL works for them with or without its own.
+@router.post(BASE + "/messages")
+@router.post(BASE + "/v1/messages", include_in_schema=False)
+async def messages(request: Request, episode_id: str, body: MessagesRequest) -> Response:
+    """Answer a request of Anthropic's Messages API, and record it in the episode's rollout."""
+    return await _answer_and_record(
+        request, episode_id, lambda call: complete_message(request, body, call)
+    )
+
+
+@router.post(BASE + "/messages/count_tokens")
+@router.post(BASE + "/v1/messages/count_tokens", include_in_schema=False)
+async def count_tokens(request: Request, episode_id: str, body: CountRequest) -> Response:
+    """Count the prompt that these messages would give in this episode, and record nothing."""
+    _, recording = _episode_and_recording(request, episode_id)
+    _, engine = await ready_model(request)
+    call = RecordedCall(recording, engine.tokenizer, await _identify(request))
+    try:
+        return await count_prompt(request, body, call)
+    except BadRequest as error:
+        await _note_refusal(request, error)
+        raise
+
+
 @router.get(BASE + "/models")
 async def models(request: Request, episode_id: str) -> Any:
     """List the model that answers the episode's agent."""
@@ -131,12 +157,11 @@ async def models(request: Request, episode_id: str) -> Any:
 
 @router.post(BASE + "/completions", include_in_schema=False)
 @router.post(BASE + "/embeddings", include_in_schema=False)
-@router.post(BASE + "/messages", include_in_schema=False)
 async def unsupported_model_call(request: Request) -> Response:
     """Refuse a call for a model in an API that is not recorded."""
     error = NotFound(
-        f"POST {request.url.path} is not supported. A recorded agent can call /chat/completions "
-        "and /responses.",
+        f"POST {request.url.path} is not supported. A recorded agent can call /chat/completions, "
+        "/responses and /messages.",
         code="unknown_route",
     )
     await _note_refusal(request, error)

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 
 from forkgym_servers.api import agent_recording, episodes, errors, health, runs, weights
+from forkgym_servers.api.anthropic import messages
 from forkgym_servers.api.authentication import AccessControl
 from forkgym_servers.api.body_limit_middleware import BodyReader
 from forkgym_servers.api.fast_path import FastPath
@@ -26,7 +27,7 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(hosted_model_proxy.router)
     # The routes below need tokens or weights, so a hosted model refuses any not defined above.
     guards = [Depends(hosted_model_proxy.refuse)] if service.hosted else []
-    for routes in (chat, completions, responses, tokenize, agent_recording, weights):
+    for routes in (chat, completions, responses, messages, tokenize, agent_recording, weights):
         app.include_router(routes.router, dependencies=guards, include_in_schema=not guards)
     for protocol in (openenv, mcp, nemo):
         protocol.install(app)

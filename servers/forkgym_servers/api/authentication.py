@@ -35,7 +35,8 @@ class AccessControl:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None if _is_open(scope) else self._refusal(scope)
-        await (error_reply(refusal) if refusal else self.app)(scope, receive, send)
+        app = error_reply(refusal, scope["path"]) if refusal else self.app
+        await app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> GymError | None:
         path, headers = scope["path"], dict(scope["headers"])
@@ -44,9 +45,10 @@ class AccessControl:
         keys = [self._key]
         if _is_under(path, AGENTS):
             keys.append(agent_key(self._key, path.split("/")[2]))
-        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        matches = any(hmac.compare_digest(given, key.encode()) for key in keys)
-        if matches and scheme.lower() == b"bearer":
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = [token] if scheme.lower() == b"bearer" else []
+        offered += [headers[b"x-api-key"]] if b"x-api-key" in headers else []  # Anthropic's way.
+        if any(hmac.compare_digest(given, key.encode()) for given in offered for key in keys):
             return None
         message = "This service needs its API key. Send `Authorization: Bearer KEY`."
         return GymError(message, status=401, code="invalid_api_key")

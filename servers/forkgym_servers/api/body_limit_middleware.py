@@ -37,7 +37,7 @@ class BodyReader:
             if too_deep(body) and COOKIE not in HTTPConnection(scope).cookies:
                 raise BadRequest(f"The body {TOO_DEEP}. Flatten it.")
         except GymError as error:
-            reply = (mcp.error_response if is_mcp else error_reply)(error)
+            reply = mcp.error_response(error) if is_mcp else error_reply(error, scope["path"])
             if error.status == 413:
                 return await _reply_and_drain(reply, receive, send)
             return await reply(scope, receive, send)

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forkgym.errors import BadRequest, GymError, Unavailable
 from forkgym.user_input_validation import describe
+from forkgym_servers.api.anthropic.error_shapes import ANTHROPIC_PATHS, anthropic_error
 from forkgym_servers.api.route_helpers import JsonReply
 
 log = logging.getLogger("forkgym")
@@ -34,9 +35,11 @@ def logged_bug(scope: Scope, bug: Exception) -> GymError:
     return GymError(f"An internal error: {bug!r}. The service's log has the details.")
 
 
-def error_reply(error: GymError) -> Response:
+def error_reply(error: GymError, path: str = "") -> Response:
+    """Reply to a request for `path`. The routes of Anthropic's API have that API's form."""
+    body = error_body(error)
     return JsonReply(
-        {"error": error_body(error)},
+        anthropic_error(body, error.status) if path.endswith(ANTHROPIC_PATHS) else {"error": body},
         status_code=error.status,
         headers={"Retry-After": "1"} if error.status in (429, 503) else None,
     )
@@ -59,7 +62,7 @@ async def _handle(request: Request, error: Exception) -> Response:
             code="invalid_request" if error.status_code == 400 else "unknown_route",
         )
     assert isinstance(error, GymError)
-    return error_reply(error)
+    return error_reply(error, request.scope["path"])
 
 
 def describe_invalid_request(request: Request, error: RequestValidationError) -> str:
@@ -102,4 +105,4 @@ class UnhandledErrors:
         except Exception as bug:
             error = logged_bug(scope, bug)
         if not started:
-            await error_reply(error)(scope, receive, send)
+            await error_reply(error, scope["path"])(scope, receive, send)

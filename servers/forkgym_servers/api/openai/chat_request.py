@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, model_validator
 
 from forkgym.constrained.reply_plan import Demands
 from forkgym.engines.protocol import Sampling
 from forkgym.images.parts import url_part
+from forkgym.tokens.tokenizer import Tokenizer, traits_of
 from forkgym_servers.api.openai.message_fields import with_known_fields
 from forkgym_servers.api.openai.output_demands import ResponseFormat, read_demands
 from forkgym_servers.api.openai.shared_request_fields import MAX_TOP_LOGPROBS, ChoiceOptions
+from forkgym_servers.api.openai.template_fitting import Hints, template_variables, with_shown_roles
 from forkgym_servers.api.request_limits import Items
 
 
@@ -77,6 +79,12 @@ class Message(BaseModel):
         return message
 
 
+class TemplateInputs(NamedTuple):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any] | None
+
+
 class ChatRequest(ChoiceOptions):
     turned_off = ChoiceOptions.turned_off | {"modalities": ["text"]}
     format_option: ClassVar[str] = "response_format"
@@ -88,6 +96,7 @@ class ChatRequest(ChoiceOptions):
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool | None = None
@@ -96,6 +105,17 @@ class ChatRequest(ChoiceOptions):
     @property
     def wants_logprobs(self) -> bool:
         return bool(self.logprobs or self.top_logprobs)
+
+    def for_template(self, tokenizer: Tokenizer) -> TemplateInputs:
+        """Return what the chat template is given. `chat_template_kwargs` override the hints."""
+        variables = self.chat_template_kwargs
+        if hinted := template_variables(self._hints(), traits_of(tokenizer)):
+            variables = hinted | (variables or {})
+        messages = [message.for_template() for message in self.messages]
+        return TemplateInputs(messages, self.tools or [], variables)
+
+    def _hints(self) -> Hints:
+        return Hints(effort=self.reasoning_effort)
 
     def samplings(self, max_model_len: int) -> list[Sampling]:
         """Return the sampling values of each choice."""
@@ -109,6 +129,22 @@ class ChatRequest(ChoiceOptions):
         return read_demands(
             self.tools or [], self.tool_choice, self.parallel_tool_calls, self.response_format
         )
+
+
+class TranslatedChat(ChatRequest):
+    """A request of another API, whose order of roles was not written with a template in mind."""
+
+    hints: Hints = Hints()
+    listed_tools: list[dict[str, Any]] | None = None
+    """The tools at the top of the prompt, if those differ from the `tools` that can be called."""
+
+    def for_template(self, tokenizer: Tokenizer) -> TemplateInputs:
+        messages, tools, variables = super().for_template(tokenizer)
+        listed = tools if self.listed_tools is None else self.listed_tools
+        return TemplateInputs(with_shown_roles(messages, traits_of(tokenizer)), listed, variables)
+
+    def _hints(self) -> Hints:
+        return self.hints
 
 
 def _parse_arguments(arguments: str | dict[str, Any]) -> Any:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from typing import Annotated, Any, Literal
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator
 
 from forkgym.errors import BadRequest
-from forkgym_servers.api.openai.chat_request import ChatRequest, Part
+from forkgym_servers.api.openai.chat_request import Part, TranslatedChat
 from forkgym_servers.api.openai.output_demands import JsonSchema, ResponseFormat
+from forkgym_servers.api.openai.response_tools import ResponseTools, flat_name
 from forkgym_servers.api.openai.shared_request_fields import Options
+from forkgym_servers.api.openai.template_fitting import Hints
 from forkgym_servers.api.request_limits import Items
 
 TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+# Codex sends the first, and neither can change the reply.
+IGNORED = ("client_metadata", "prompt_cache_retention")
 
 
 class MessageItem(BaseModel):
@@ -30,7 +36,19 @@ class ReasoningItem(BaseModel):
 class CallItem(BaseModel):
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
+
+
+class CustomCallItem(BaseModel):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return json.dumps({"input": self.input})
 
 
 class OutputItem(BaseModel):
@@ -48,11 +66,14 @@ Item = Annotated[
     Annotated[MessageItem, Tag("message")]
     | Annotated[ReasoningItem, Tag("reasoning")]
     | Annotated[CallItem, Tag("function_call")]
-    | Annotated[OutputItem, Tag("function_call_output")],
+    | Annotated[CustomCallItem, Tag("custom_tool_call")]
+    | Annotated[OutputItem, Tag("function_call_output")]
+    | Annotated[OutputItem, Tag("custom_tool_call_output")],
     Discriminator(
         _item_type,
         custom_error_type="item_type",
-        custom_error_message="Must be a message, reasoning, function_call or function_call_output",
+        custom_error_message="Must be a message, reasoning, function_call, custom_tool_call or the "
+        "output of such a call",
     ),
 ]
 
@@ -65,17 +86,23 @@ class TextOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: TextFormat | None = None
+    verbosity: str | None = None
 
 
-class _EquivalentChat(ChatRequest):
+class ReasoningOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    effort: str | None = None
+    summary: str | None = Field(default=None, description="The reasoning is returned in full.")
+
+
+class _EquivalentChat(TranslatedChat):
     format_option = "text"
 
 
 class ResponseRequest(Options):
     turned_off = Options.turned_off | {
         "background": False,
-        "include": [],
-        "reasoning": {},
         "top_logprobs": 0,
         "truncation": "disabled",
     }
@@ -88,6 +115,10 @@ class ResponseRequest(Options):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: Items[Literal["reasoning.encrypted_content"]] | None = Field(
+        default=None, description="The reasoning is returned as text, which serves the same end."
+    )
     chat_template_kwargs: dict[str, Any] | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
 
@@ -106,7 +137,14 @@ class ResponseRequest(Options):
             raise ValueError(f"The reply could not repeat this as JSON ({error})") from None
         return value
 
-    def as_chat(self) -> ChatRequest:
+    @functools.cached_property
+    def declared_tools(self) -> ResponseTools:
+        return ResponseTools(self.tools or ())
+
+    def unknown_options(self) -> dict[str, Any]:
+        return {k: v for k, v in super().unknown_options().items() if k not in IGNORED}
+
+    def as_chat(self) -> TranslatedChat:
         if self.unknown_options().get("previous_response_id"):
             raise BadRequest(
                 "Responses are not stored, so previous_response_id cannot work. Send the earlier "
@@ -114,17 +152,25 @@ class ResponseRequest(Options):
                 code="unsupported_parameter",
             )
         self.refuse_unsupported()
+        reasoning = self.reasoning or ReasoningOptions()
+        if any(value is not None for value in (reasoning.model_extra or {}).values()):
+            raise BadRequest(
+                "reasoning may have only effort and summary. Remove its other fields.",
+                code="unsupported_parameter",
+            )
         shared = {*Options.model_fields, "parallel_tool_calls"}
         choice, wanted = self.tool_choice, self.text.format if self.text else None
         if isinstance(choice, dict) and "name" in choice:
-            choice = {"type": choice.get("type"), "function": {"name": choice["name"]}}
+            kind = "function" if choice.get("type") == "custom" else choice.get("type")
+            choice = {"type": kind, "function": {"name": choice["name"]}}
         return _EquivalentChat(
             tool_choice=choice,
             response_format=ResponseFormat(type=wanted.type, json_schema=wanted)
             if wanted
             else None,
             messages=self._messages(),
-            tools=[_chat_tool(tool) for tool in self.tools or ()],
+            tools=self.declared_tools.functions,
+            hints=Hints(effort=reasoning.effort, verbosity=(self.text or TextOptions()).verbosity),
             chat_template_kwargs=self.chat_template_kwargs,
             max_tokens=self.max_output_tokens,
             **self.model_dump(include=shared),
@@ -151,9 +197,9 @@ class ResponseRequest(Options):
                         "Encrypted reasoning cannot be read. Send its text, or no item."
                     )
                 turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
-            elif isinstance(item, CallItem):
-                function = {"name": item.name, "arguments": item.arguments}
-                call = {"id": item.call_id, "function": function}
+            elif isinstance(item, CallItem | CustomCallItem):
+                name = flat_name(item.namespace, item.name)
+                call = {"id": item.call_id, "function": {"name": name, "arguments": item.arguments}}
                 turn().setdefault("tool_calls", []).append(call)
             elif isinstance(item, OutputItem):
                 output = _content(item.output)
@@ -181,15 +227,3 @@ def _text(content: str | list[Part]) -> str:
             "input_image whose image_url is a data URL. Remove the others."
         )
     return "\n".join(part.text for part in content)
-
-
-def _chat_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if tool.get("type") != "function":
-        raise BadRequest(
-            "Only tools of the type 'function' are supported. Remove the others.",
-            code="unsupported_parameter",
-        )
-    if not isinstance(tool.get("name"), str):
-        raise BadRequest('A tool has no name. Write it as {"type": "function", "name": ...}.')
-    keys = ("name", "description", "parameters")
-    return {"type": "function", "function": {k: tool[k] for k in keys if tool.get(k) is not None}}

@@ -12,7 +12,12 @@ from fastapi import APIRouter, Request, Response
 
 from forkgym.engines.protocol import Generation
 from forkgym_servers.api.openai.response_request import ResponseRequest
-from forkgym_servers.api.openai.sample_choices import Json, event, ready_model, sample_response
+from forkgym_servers.api.openai.sample_choices import (
+    Json,
+    named_event,
+    ready_model,
+    sample_response,
+)
 from forkgym_servers.api.openai.shared_chat_pipeline import (
     Conversation,
     Turn,
@@ -54,7 +59,7 @@ class ResponseWriter:
     """Writes a response. Its one reasoning item and one message stay open until the turn ends."""
 
     def __init__(self, model: str, body: ResponseRequest, turn: Turn) -> None:
-        self._turn = turn
+        self._turn, self._tools = turn, body.declared_tools
         self._id = uuid.uuid4().hex
         self._sequence_numbers = itertools.count()
         self._open: list[str] = []
@@ -114,11 +119,7 @@ class ResponseWriter:
         message, pieces = self._turn.message, self._turn.pieces
         cut = pieces[-1].finish_reason == "length"
         status = "incomplete" if cut else "completed"
-        calls = [
-            {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"]}
-            | {**call["function"], "status": "completed"}
-            for call in message.get("tool_calls", ())
-        ]
+        calls = [*map(self._tools.call_item, message.get("tool_calls", ()))]
         output = [
             self._item(key, status, [TEXTS[key][1] | {"text": message.get(key) or ""}])
             for key in texts or ([] if calls else ["content"])
@@ -145,12 +146,13 @@ class ResponseWriter:
         yield self._event("response.content_part.added", part=part, **self._location(key))
 
     def _call_events(self, index: int, item: Json) -> Iterator[bytes]:
-        begun = item | {"arguments": "", "status": "in_progress"}
+        key = "arguments" if item["type"] == "function_call" else "input"
+        begun = item | {key: "", "status": "in_progress"}
         yield self._event("response.output_item.added", output_index=index, item=begun)
-        kind, arguments = "response.function_call_arguments", item["arguments"]
+        kind = f"response.{item['type']}_{key}"
         place = {"output_index": index, "item_id": item["id"]}
-        yield self._event(f"{kind}.delta", delta=arguments, **place)
-        yield self._event(f"{kind}.done", arguments=arguments, name=item["name"], **place)
+        yield self._event(f"{kind}.delta", delta=item[key], **place)
+        yield self._event(f"{kind}.done", **{key: item[key]}, name=item["name"], **place)
 
     def _text_event(self, key: str, stage: str, **fields: Any) -> bytes:
         if key == "content":
@@ -171,4 +173,4 @@ class ResponseWriter:
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         data = {"type": kind, "sequence_number": next(self._sequence_numbers), **fields}
-        return b"event: %s\n%s" % (kind.encode(), event(data))
+        return named_event(data)

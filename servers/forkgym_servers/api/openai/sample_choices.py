@@ -202,6 +202,10 @@ def event(data: Json) -> bytes:
     return b"data: %s\n\n" % encoded(data)
 
 
+def named_event(data: Json) -> bytes:
+    return b"event: %s\n%s" % (data["type"].encode(), event(data))
+
+
 async def await_replies(receive: Receive, calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Await the calls until the client disconnects or `REPLY_TIMEOUT` passes."""
     try:

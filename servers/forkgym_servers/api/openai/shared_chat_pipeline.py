@@ -1,4 +1,4 @@
-"""Carries a chat call from its request to its reply, for chat completions and responses alike."""
+"""Carries a chat call from its request to its reply, whichever API it was made in."""
 
 from __future__ import annotations
 
@@ -142,10 +142,7 @@ async def prepare_turns(
     require_readable(engine.tokenizer, tools=bool(body.tools))
     asked = body.samplings(engine.max_model_len)
     demands = _enforced_demands(body, engine)
-    messages = [message.for_template() for message in body.messages]
-    prompt = await asyncio.to_thread(
-        conversation.prompt, messages, body.tools or (), body.chat_template_kwargs
-    )
+    prompt = await asyncio.to_thread(conversation.prompt, *body.for_template(engine.tokenizer))
     if images := images_for(engine, images_of(prompt)):
         asked = [replace(sampling, images=images) for sampling in asked]
     plan = None

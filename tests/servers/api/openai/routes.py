@@ -15,6 +15,7 @@ from fastapi import FastAPI
 
 from forkgym.engines.scripted import ScriptedEngine
 from forkgym_servers.api import errors
+from forkgym_servers.api.anthropic import messages
 from forkgym_servers.api.openai import chat, completions, responses, tokenize
 
 MARKS = [
@@ -68,7 +69,7 @@ async def serving_routes():
         return client.chat.completions.create(**{"model": "any", "messages": HELLO} | options)
 
     app = FastAPI()
-    for routes in (chat, completions, responses, tokenize):
+    for routes in (chat, completions, responses, messages, tokenize):
         app.include_router(routes.router)
     errors.install(app)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))

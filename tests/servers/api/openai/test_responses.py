@@ -11,6 +11,19 @@ pytestmark = MARKS
 
 EVENTS = pydantic.TypeAdapter(list[ResponseStreamEvent])
 FLAT_TOOLS = [{"type": "function", **TOOLS[0]["function"], "strict": None}]
+NAMESPACE = {"type": "namespace", "name": "maths", "description": "Sums.", "tools": FLAT_TOOLS}
+PATCH = {"type": "custom", "name": "patch", "description": "Edit a file."}
+CODEX = {
+    "tools": [NAMESPACE, PATCH, {"type": "web_search", "external_web_access": False}],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "reasoning": {"effort": "medium", "summary": "auto"},
+    "text": {"verbosity": "low"},
+    "store": False,
+    "include": ["reasoning.encrypted_content"],
+    "prompt_cache_key": "a",
+    "extra_body": {"client_metadata": {"turn_id": "b"}},
+}
 
 
 def respond(api, **options):
@@ -48,6 +61,31 @@ async def test_output_items_go_back_in_as_one_turn(api):
     assert api.engine.calls[1] == api.engine.calls[2]
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments", "item"),
+    [
+        ("maths__add", {"a": 1}, {"type": "function_call", "namespace": "maths", "name": "add"}),
+        ("patch", {"input": "+é"}, {"type": "custom_tool_call", "name": "patch", "input": "+é"}),
+        ("patch", {"diff": "+"}, {"type": "function_call", "arguments": '{"diff": "+"}'}),
+    ],
+)
+async def test_the_tools_of_codex_are_called_as_functions(api, name, arguments, item):
+    function = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    api.engine.reply, api.engine.max_model_len = f"<tool_call>{function}</tool_call>", 2000
+    events = [event.to_dict() async for event in await respond(api, **CODEX, stream=True)]
+    EVENTS.validate_python(events)
+    (call,) = events[-1]["response"]["output"]
+    assert item.items() <= call.items()
+
+    result = {"type": f"{call['type']}_output", "call_id": call["call_id"], "output": "Done."}
+    await respond(api, **CODEX, input=[*HELLO, call, result])
+    (first, _), (second, _) = api.engine.calls
+    assert '{"name": "maths__add", "description": "Sums."' in first
+    assert "web_search" not in first
+    assert second.startswith(first + api.engine.reply)
+    assert "<tool_response>Done." in second
+
+
 @pytest.mark.parametrize("reply", [CALL + "Done.", CALL, "Hi é", "", "x" * 99])
 async def test_a_stream_is_valid_and_adds_up_to_the_same_response(api, reply):
     def essence(response):
@@ -78,6 +116,10 @@ async def test_a_stream_is_valid_and_adds_up_to_the_same_response(api, reply):
         ({"previous_response_id": "resp_1"}, "not stored"),
         ({"tools": [{"type": "web_search"}]}, "type 'function'"),
         ({"tools": TOOLS}, "no name"),
+        ({"tools": [NAMESPACE | {"tools": [5]}]}, "type 'function'"),
+        ({"tools": [NAMESPACE, {"type": "function", "name": "maths__add"}]}, "both be called"),
+        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"reasoning": {"context": "current_turn"}}, "only effort and summary"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"text": {"format": {"type": "json_object"}}}, "text is not supported"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "Must be a message"),

@@ -1,0 +1,1 @@
+"""This package serves the model through Anthropic's Messages API."""
