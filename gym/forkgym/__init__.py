@@ -27,12 +27,19 @@ if TYPE_CHECKING:
     from forkgym.engines.protocol import Engine, Generation, Sampling
     from forkgym.engines.scripted import ScriptedEngine
     from forkgym.formats.user_format import ModelFormat
+    from forkgym.runtimes.container.commands import CommandResult, ContainerLimits
+    from forkgym.runtimes.container.container import Container
+    from forkgym.runtimes.container.image import ContainerImage
     from forkgym.sandboxed_calls_for_graders import Outcome, run_apart, start_apart
     from forkgym.tokens.tokenizer import Tokenizer
 
 __all__ = [
     "Action",
     "Backend",
+    "CommandResult",
+    "Container",
+    "ContainerImage",
+    "ContainerLimits",
     "Engine",
     "Environment",
     "Generation",
@@ -58,6 +65,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CommandResult": "forkgym.runtimes.container.commands",
+    "Container": "forkgym.runtimes.container.container",
+    "ContainerImage": "forkgym.runtimes.container.image",
+    "ContainerLimits": "forkgym.runtimes.container.commands",
     "Engine": "forkgym.engines.protocol",
     "Generation": "forkgym.engines.protocol",
     "ModelFormat": "forkgym.formats.user_format",

@@ -95,8 +95,11 @@ class Environment:
     notice: str = ""
     """The user is shown this line when the service starts."""
 
-    isolation: ClassVar[Literal["none", "process", "sandbox"]] = "none"
-    """Choose whether an episode runs in the service, in a forked process or in a confined one."""
+    isolation: ClassVar[Literal["none", "process", "sandbox", "container"]] = "none"
+    """Choose whether an episode runs in the service, in a forked process or in a confined one.
+
+    With `container` it runs in the service, and is forked and closed with each `Container` in it.
+    """
 
     branching: ClassVar[Literal["copy", "replay"]] = "copy"
     """Choose how an episode is forked. Use `replay` if it keeps state in files or on a server."""
@@ -203,7 +206,8 @@ class Environment:
         for call in action.tool_calls:
             try:
                 run = results.prepare(call)
-                on_thread = self.isolation == "none" and not inspect.iscoroutinefunction(run)
+                in_service = self.isolation in ("none", "container")
+                on_thread = in_service and not inspect.iscoroutinefunction(run)
                 result = await asyncio.to_thread(run) if on_thread else run()
                 results.add(call, await result if inspect.isawaitable(result) else result)
             except ToolError as error:
@@ -220,6 +224,14 @@ class Environment:
             f"call_backend needs {type(self).__name__}.backend to be a subclass of "
             "forkgym.Backend, and works only during reset() and step()."
         )
+
+    def restart_processes(self, lost: Sequence[str]) -> bool | Awaitable[bool]:
+        """Start again, in a new fork, the background processes that its containers have lost.
+
+        `lost` holds their command lines. Return true only if the fork now behaves as its parent
+        does. Otherwise the episode is forked by replay.
+        """
+        return False
 
     # To grade in a separate process, define the next two methods in place of reward().
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from forkgym.environment import Environment
 from forkgym.errors import BadRequest
+from forkgym.runtimes.container.runtime import ContainerRuntime
 from forkgym.runtimes.env_adapter.env_spec import EnvSpec
 from forkgym.runtimes.forkserver.runtime import ForkServerRuntime
 from forkgym.runtimes.inprocess.runtime import InProcessRuntime
@@ -16,6 +17,7 @@ RUNTIMES: dict[str, Callable[[EnvSpec, Environment, RuntimeSettings], Runtime]] 
     "none": InProcessRuntime,
     "process": ForkServerRuntime,
     "sandbox": ForkServerRuntime,
+    "container": ContainerRuntime,
 }
 
 

@@ -29,6 +29,10 @@ class RuntimeSettings(SettingsPart):
         validate_default=True,
         description="Keep stored runs and the model's log in this folder.",
     )
+    container_dir: Path = Field(
+        default=Path("/var/tmp"),
+        description="Keep the files that containers change below this folder, on a local disk.",
+    )
     max_episodes: int = Field(
         default=4096,
         ge=1,
@@ -88,7 +92,7 @@ class RuntimeSettings(SettingsPart):
         "the service's own Python is used.",
     )
 
-    @field_validator("cache_dir", "state_dir")
+    @field_validator("cache_dir", "state_dir", "container_dir")
     @classmethod
     def _make_absolute(cls, path: Path) -> Path:
         return path.expanduser().absolute()

@@ -1,0 +1,377 @@
+"""Defines `Container`, through which an environment runs commands and reads and writes files."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+import posixpath
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from forkgym.errors import BadRequest, GymError
+from forkgym.runtimes.container.channel import Channel, ContainerFailure, check
+from forkgym.runtimes.container.commands import CommandResult, ContainerLimits, check_positive
+from forkgym.runtimes.container.episode_scope import EpisodeScope, current_scope
+from forkgym.runtimes.container.image import ContainerImage
+from forkgym.runtimes.container.launcher.messages import Message
+from forkgym.runtimes.container.launcher_process import Launcher, shared_launcher
+from forkgym.runtimes.container.used_time import ContainerUsage
+from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, StepBudget
+
+MAX_IMAGE_LAYERS = 400
+MAX_FROZEN_LAYERS = 50  # More would slow every lookup of a file, so later forks copy instead.
+HOST_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+KILLED = 137
+
+
+class _FrozenLayer:
+    """A frozen layer holds a container's changes up to a fork, which all its branches share."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.holders = name, 1
+
+
+class Container:
+    """A container is a private Linux system over an image. Make one with `Container.start`.
+
+    What the policy's commands do is always reported as a result. An exception means bad arguments
+    or trouble on the host, and such trouble fails the episode.
+    """
+
+    def __init__(self, launcher: Launcher, config: Message, limits: ContainerLimits) -> None:
+        self.lost_processes: list[str] = []
+        """In a fork, this lists the parent's background processes, which the fork lacks."""
+        self._launcher, self._config, self._limits = launcher, config, limits
+        self._name, self._pid = launcher.new_name(), 0
+        self._channel: Channel | None = None
+        self._frozen: list[_FrozenLayer] = []
+        self._lock = asyncio.Lock()
+        self._has_run = False
+        self._closing: asyncio.Future[None] | None = None
+        self._scope = current_scope.get() or EpisodeScope()
+        if self._scope.is_closed:
+            raise ContainerFailure("The episode has ended, so it can start no container.")
+        self._scope.containers.append(self)
+
+    @classmethod
+    async def start(
+        cls,
+        image: ContainerImage,
+        *,
+        limits: ContainerLimits = ContainerLimits(),  # noqa: B008
+        mounts: Mapping[str, str | Path] | None = None,
+        network: bool = False,
+    ) -> Container:
+        """Start a container. `mounts` maps paths in it to folders of the host, which it may read.
+
+        With `network`, it shares the host's network. That is for building images, not for policies.
+        """
+        if not isinstance(image, ContainerImage):
+            raise BadRequest(f"Container.start needs a ContainerImage, not {image!r:.80}.")
+        if len(image.layers) > MAX_IMAGE_LAYERS:
+            raise BadRequest(f"An image may have {MAX_IMAGE_LAYERS} layers. Merge some of them.")
+        config = {
+            "image": [os.path.abspath(layer) for layer in image.layers],
+            "env": _variables(image.env),
+            "workdir": _resolved("/", image.workdir),
+            "user": str(image.user),
+            "identity": None,
+            "network": bool(network),
+            "mounts": _host_folders(mounts),
+            "limits": {
+                "memory": int(limits.memory_mb * 2**20),
+                "disk": int(limits.disk_mb * 2**20),
+                "processes": int(limits.processes),
+                "output": int(limits.output_bytes),
+            },
+        }
+        container = cls(await shared_launcher(), config, limits)
+        return await container._completed(container._boot())
+
+    async def run(self, command: str, *, seconds: float | None = None) -> CommandResult:
+        """Run `command` in the container's bash, which keeps its folder, variables and jobs."""
+        request = {"do": "run", "command": command.encode(errors="replace")}
+        return await self._command(request, seconds)
+
+    async def execute(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        workdir: str | None = None,
+        user: str | None = None,
+        stdin: bytes = b"",
+        seconds: float | None = None,
+        output_bytes: int | None = None,
+        mounts: Mapping[str, str | Path] | None = None,
+        copies: Mapping[str, str | Path] | None = None,
+        collect: Sequence[str] = (),
+        files_of: Container | None = None,
+        share: Sequence[str] = (),
+    ) -> CommandResult:
+        """Run a program with the image's defaults, whatever was done to the shell.
+
+        Only this program and its children see `mounts` (read-only folders of the host), `copies`
+        (writable copies of such folders) and `collect` (empty folders, whose files are returned).
+        With `files_of`, it sees that container's files, except in the folders `share`.
+        """
+        if isinstance(argv, str) or not argv or not argv[0] or any("\0" in str(a) for a in argv):
+            raise BadRequest(f'execute needs a list such as ["ls", "-l"], not {argv!r:.80}.')
+        if output_bytes is not None:
+            check_positive("output_bytes", output_bytes)
+        if files_of and files_of._closing:
+            raise BadRequest("files_of must be a container that is still open.")
+        request = {
+            "do": "execute",
+            "argv": [str(argument) for argument in argv],
+            "env": _variables(env or {}),
+            "workdir": self._path(workdir or "."),
+            "user": None if user is None else str(user),
+            "stdin": bytes(stdin),
+            "output": int(output_bytes or self._limits.output_bytes),
+            "mounts": _host_folders(mounts),
+            "copies": _host_folders(copies),
+            "collect": _mount_points(collect),
+            "files_of": files_of and files_of._pid,
+            "share": _mount_points(share),
+        }
+        return await self._command(request, seconds)
+
+    async def read_file(self, path: str, *, max_bytes: int = 16 << 20) -> bytes:
+        """Return a file's content. Raise `OSError` if it is missing, too large or no plain file."""
+        reply = await self._file_request({"do": "read", "limit": int(max_bytes)}, path)
+        return bytes(reply["data"])
+
+    async def write_file(self, path: str, data: bytes | str, *, mode: int = 0o644) -> None:
+        """Write a file and its folders for the image's user. Raise `OSError` as `open` does."""
+        content = data.encode(errors="replace") if isinstance(data, str) else bytes(data)
+        await self._file_request({"do": "write", "data": content, "mode": int(mode)}, path)
+
+    async def processes(self) -> list[str]:
+        """Return the command lines of the processes that run in the background."""
+        return list((await self._request({"do": "processes"}))["processes"])
+
+    async def changes(self) -> dict[str, str]:
+        """Map each path that differs from the image to "added", "modified" or "deleted"."""
+        return dict((await self._request({"do": "changes"}))["changes"])
+
+    async def fork(self) -> Container:
+        """Return a container with the same files and shell state, but no background process."""
+        return await self._branch(revert=None)
+
+    async def copy(self, *, revert: Sequence[str] = ()) -> Container:
+        """Return a container with the same files, except that `revert` is as in the image."""
+        return await self._branch([self._path(path) for path in _listed(revert)])
+
+    async def commit(self, layer: Path) -> None:
+        """Close the container, and keep its changes as the new image layer `layer`."""
+        if self._frozen:
+            raise BadRequest("A container that has been forked cannot be committed.")
+        async with self, self._exclusive():
+            await self._launcher.ask("commit", self._name, to=os.path.abspath(layer))
+
+    async def close(self) -> None:
+        """Kill the container's processes and remove its files. A cancelled call still does that."""
+        await asyncio.shield(self._begin_closing())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Container:
+        if self._closing:
+            return self
+        raise GymError(
+            'Only an environment with isolation = "container" can be copied with its containers. '
+            "Elsewhere, use `await container.fork()`."
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Container cannot be pickled.")
+
+    async def _boot(self, shell: object = None, used: int = 0, revert: Sequence[str] = ()) -> None:
+        request = {"do": "start", "name": self._name, "network": self._config["network"]}
+        frozen = [layer.name for layer in self._frozen]
+        state = {"frozen": frozen, "shell": shell, "used": used, "revert": list(revert)}
+        self._channel = await self._launcher.connect(request)
+        self._channel.post(self._config | state | {"name": self._name})
+        reply = check(await self._channel.reply())
+        self._pid, self._config = reply["pid"], self._config | {"identity": reply["identity"]}
+
+    async def _completed(self, setup: Awaitable[None]) -> Container:
+        """Return this new container after `setup`, or close it if that fails or is cancelled.
+
+        The setup itself is never cancelled, since a fork's parent may be between two layers.
+        """
+
+        async def locked() -> None:
+            async with self._lock:
+                with self._recording_failure():
+                    await setup
+
+        task = asyncio.ensure_future(locked())
+        try:
+            await asyncio.shield(task)
+        except BaseException:
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await self.close()
+            raise
+        return self
+
+    async def _branch(self, revert: list[str] | None) -> Container:
+        twin = Container(self._launcher, self._config, self._limits)
+        twin._has_run = self._has_run
+        return await twin._completed(self._fill(twin, revert))
+
+    async def _fill(self, twin: Container, revert: list[str] | None) -> None:
+        async with self._exclusive() as channel:
+            successor = len(self._frozen) < MAX_FROZEN_LAYERS and self._launcher.new_name()
+            channel.post({"do": "snapshot", "name": twin._name, "successor": successor})
+            snapshot = check(await channel.reply())
+            if snapshot["frozen"] and successor:
+                frozen, self._name = self._name, successor
+                self._frozen = [*self._frozen, _FrozenLayer(frozen)]
+                channel.close()
+                self._channel = None
+                await self._launcher.ask("stop", frozen)
+                await self._boot(snapshot["shell"])
+            twin._frozen, twin.lost_processes = self._frozen, snapshot["lost"]
+            for layer in twin._frozen:
+                layer.holders += 1
+        shell = snapshot["shell"] if revert is None else None
+        await twin._boot(shell, snapshot["used"], revert or ())
+
+    def _begin_closing(self) -> asyncio.Future[None]:
+        if self._closing is None:
+            self._scope.containers.remove(self)
+            self._closing = asyncio.ensure_future(self._remove())
+        return self._closing
+
+    async def _remove(self) -> None:
+        if self._lock.locked():  # This ends a running command, whose caller then lets go.
+            with contextlib.suppress(GymError):
+                await self._launcher.ask("stop", self._name)
+        async with self._lock:
+            if self._channel:
+                self._channel.close()
+            names = [self._name]
+            for layer in self._frozen:
+                layer.holders -= 1
+                names += [layer.name] * (not layer.holders)
+            with contextlib.suppress(GymError):  # The next launcher removes what a dead one left.
+                for name in names:
+                    await self._launcher.ask("remove", name)
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except GymError as error:
+            if not self._closing:
+                self._scope.failure = self._scope.failure or error
+            raise
+
+    @contextlib.asynccontextmanager
+    async def _exclusive(self) -> AsyncIterator[Channel]:
+        async with self._lock:
+            with self._recording_failure():
+                if self._closing or not self._channel:
+                    raise ContainerFailure("The container has been closed.")
+                await self._channel.settle()
+                yield self._channel
+
+    async def _request(self, request: Message) -> Message:
+        async with self._exclusive() as channel:
+            channel.post(request)
+            return check(await channel.reply())
+
+    async def _file_request(self, request: Message, path: str) -> Message:
+        async with self._exclusive() as channel:
+            channel.post(request | {"path": posixpath.join(self._config["workdir"], path)})
+            reply = await channel.reply()
+            if "errno" in reply and reply["errno"] not in HOST_TROUBLE:
+                raise OSError(reply["errno"], reply["error"], str(path))
+            return check(reply)
+
+    async def _command(self, request: Message, seconds: float | None) -> CommandResult:
+        check_positive("seconds", seconds := self._limits.seconds if seconds is None else seconds)
+        async with self._exclusive() as channel:
+            step = self._scope.budget or StepBudget(seconds)
+            if step.used >= step.limit:
+                return CommandResult(status=KILLED, output="", limit="time")
+            spent = StepBudget(min(seconds, step.limit - step.used), resolution=step.resolution)
+            try:
+                reply, timed_out = await self._within(spent, channel, request)
+            finally:
+                step.used += spent.used
+            if reply.get("no_shell") and not self._has_run:
+                raise BadRequest("run needs bash in the image. Add it, or use execute.")
+        self._has_run = True
+        reply["limit"] = "time" if timed_out else reply.get("limit")
+        if limit := reply["limit"]:
+            self._scope.incidents["timeout" if limit == "time" else limit] += 1
+        return CommandResult(
+            status=reply["status"],
+            output=reply["output"],
+            limit=limit,
+            omitted=reply["omitted"],
+            seconds=spent.used,
+            shell_restarted=reply.get("shell_ended", False),
+            files=reply.get("files", {}),
+        )
+
+    async def _within(
+        self, budget: StepBudget, channel: Channel, request: Message
+    ) -> tuple[Message, bool]:
+        """Return a command's reply, and whether the command used up `budget`."""
+        usage, reply = ContainerUsage(self._pid, self._limits.cpus, channel.has_news), None
+        try:
+            async with FairTimeout(usage, budget.limit, budget):
+                channel.post(request)
+                reply = await channel.reply()
+        except BaseException as error:
+            channel.post({"do": "interrupt"}, is_answered=False)
+            if not isinstance(error, TimeoutError):
+                raise
+            return check(reply or await channel.reply()), True
+        return check(reply), False
+
+    def _path(self, path: str) -> str:
+        return _resolved(self._config["workdir"], path)
+
+
+def _resolved(folder: str, path: str) -> str:
+    if "\0" in str(path):
+        raise BadRequest(f"A path cannot hold a null character, as {path!r:.80} does.")
+    return "/" + posixpath.normpath(posixpath.join(folder, path)).lstrip("/")
+
+
+def _listed(paths: Sequence[str]) -> Sequence[str]:
+    return [paths] if isinstance(paths, str) else paths
+
+
+def _mount_points(paths: Sequence[str]) -> list[str]:
+    for path in (paths := _listed(paths)):
+        if not str(path).startswith("/") or _resolved("/", path) == "/":
+            raise BadRequest(f"A folder in a container needs a full path below /, not {path!r}.")
+    return [_resolved("/", path) for path in paths]
+
+
+def _host_folders(folders: Mapping[str, str | Path] | None) -> dict[str, str]:
+    sources = [os.path.abspath(path) for path in (folders or {}).values()]
+    for source in sources:
+        if not os.path.isdir(source):
+            raise BadRequest(f"{source} is not a folder, so a container cannot be given it.")
+    return dict(zip(_mount_points(list(folders or {})), sources, strict=True))
+
+
+def _variables(env: Mapping[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in f"{name}{value}":
+            raise BadRequest(f"{name!r:.80} cannot be set as an environment variable.")
+    return {str(name): str(value) for name, value in env.items()}

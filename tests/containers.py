@@ -1,0 +1,25 @@
+"""An image for tests, made in a second from this machine's own programs."""
+
+import functools
+import subprocess
+
+from tests.support import CACHE
+
+from forkgym import ContainerImage
+
+PROGRAMS = """
+    basename cat chmod chown cp cut date dd dirname du env false find grep head id ln ls mkdir
+    mkfifo mktemp mv nohup readlink rm rmdir sed seq setsid sleep sort stat tail tar tee touch
+    tr true truncate uname uniq unshare wc xargs yes
+""".split()  # noqa: SIM905
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+
+@functools.cache
+def small_image(python=False, folder=CACHE / "host-images"):
+    """bash and the usual small tools, and with `python` the system's python3."""
+    if not python:
+        return ContainerImage.from_host(PROGRAMS, folder)
+    ask = [SYSTEM_PYTHON, "-c", "import sysconfig; print(sysconfig.get_path('stdlib'))"]
+    library = subprocess.check_output(ask, text=True).strip()
+    return ContainerImage.from_host([*PROGRAMS, SYSTEM_PYTHON], folder, paths=[library])
