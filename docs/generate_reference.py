@@ -20,6 +20,7 @@ from pydantic_core import to_jsonable_python
 from forkgym.composed_settings import SettingsPart
 from forkgym.episodes.served_environment import EnvironmentOverrides
 from forkgym.run_data.settings import DeliverySettings, RunRequest, SourceSettings
+from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.api.app import create_app
 from forkgym_servers.cli.app import app
 from forkgym_servers.cli.settings_flags import ONLY_IN_FILES, PANELS, choices_of, flag_name
@@ -72,11 +73,14 @@ def settings_page() -> Iterator[str]:
         "[dataset](#dataset) settings."
     )
     yield from _part("Options and reward weights", EnvironmentOverrides)
+    yield "## Settings of one second model"
+    yield "Put these under `second_models`. [Second models](second-models.md) has an example."
+    yield from _part("Address and limits", SecondModelSettings, "NAME.")
 
 
-def _part(title: str, part: type[SettingsPart]) -> Iterator[str]:
+def _part(title: str, part: type[SettingsPart], prefix: str = "") -> Iterator[str]:
     yield from (f"### {title}", inspect.getdoc(part) or "")
-    rows = [_setting(name, field) for name, field in part.model_fields.items()]
+    rows = [_setting(prefix + name, field) for name, field in part.model_fields.items()]
     yield _table(("Setting", "Flag", "Default", "Description"), rows)
 
 

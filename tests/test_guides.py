@@ -25,7 +25,7 @@ from forkgym.client import Client
 from forkgym.engines.scripted import byte_tokenizer
 
 SERVICE_URL, CUSTOMER_URL = "http://127.0.0.1:8000", "http://127.0.0.1:8001"
-RECIPES = {"database": "database", "shell": "shell", "simulated-user": "simulated_user"}
+RECIPES = {"database": "database", "shell": "shell"}
 
 
 class SometimesRight(FakeVllm):
@@ -54,7 +54,7 @@ async def customer():
     async def reply(request):
         messages = (await request.json())["messages"]
         if "outage" in messages[-1]["content"]:
-            return web.json_response({}, status=503)
+            return web.json_response({}, status=401)
         wishes = re.search(r"on \w+ for \d+ people", messages[0]["content"])[0]
         text = wishes if "day" in messages[-1]["content"] else f"Pardon? ({len(messages)})"
         return web.json_response({"choices": [{"message": {"content": text}}]})
@@ -157,8 +157,8 @@ async def test_the_training_loop_reads_batches_and_updates_the_weights(tmp_path)
 
 
 @pytest.mark.parametrize("guide", RECIPES)
-async def test_a_recipe_passes_its_checks_and_is_quoted_exactly(tmp_path, customer, guide):
-    printed = await follow(f"guides/{guide}", tmp_path, urls={CUSTOMER_URL: customer})
+async def test_a_recipe_passes_its_checks_and_is_quoted_exactly(tmp_path, guide):
+    printed = await follow(f"guides/{guide}", tmp_path)
     assert printed.endswith("15 passed, 1 skipped.\n")  # No recipe has anything in Task.private.
     source = (ROOT / f"examples/{RECIPES[guide]}.py").read_text()
     assert all(block in source for block in blocks(f"docs/guides/{guide}.md", "python"))
@@ -206,19 +206,26 @@ def test_a_forked_shell_has_its_own_folder(service):
         assert (folder / "count.txt").is_file()
 
 
-async def test_a_simulated_user_is_forked_and_its_outage_is_a_failure(customer):
+async def test_a_simulated_user_is_forked_and_its_outage_is_a_failure(tmp_path, customer):
+    printed = await follow("guides/simulated-user", tmp_path, urls={CUSTOMER_URL: customer})
+    assert re.search(r"\n\d+ passed, \d+ skipped.\n$", printed), printed
+    source = (ROOT / "examples/simulated_user.py").read_text()
+    (quoted,) = blocks("docs/guides/simulated-user.md", "python")
+    assert source.endswith(quoted)
+
     def play():
         file = ROOT / "examples/simulated_user.py"
+        named = json.dumps({"user": {"url": customer}})
         with (
-            served(file, "--no-model", "--option", f"url={customer}/v1") as service,
+            served(file, "--no-model", "--second-models", named) as service,
             Client(service.url) as gym,
         ):
-            parent = gym.reset("simulated_user", "saturday")
+            parent = gym.reset("simulated_user", "sunday")
             assert parent.step("Hello.").text == "Pardon? (4)"
             fork, broken = parent.fork(2)
-            assert fork.step("Which day?").text == "on Saturday for 6 people"
+            assert fork.step("Which day?").text == "on Sunday for 6 people"
             assert parent.step("Hello?").text == "Pardon? (6)"
-            assert fork.step(call("book", day="Saturday", people=6)).reward == 1.0
+            assert fork.step(call("book", day="Sunday", people=6)).reward == 1.0
             assert broken.step("An outage.").failure
 
     await asyncio.to_thread(play)

@@ -12,13 +12,14 @@ from forkgym.environment import (
     Action,
     Environment,
     Message,
+    ModelReply,
     Observation,
     Rewards,
     Step,
     Task,
     ToolCall,
 )
-from forkgym.errors import GymError, Ungradable
+from forkgym.errors import GymError, ModelError, Ungradable
 from forkgym.images.parts import image_part
 from forkgym.tools.json_schema import ToolError
 
@@ -45,7 +46,9 @@ __all__ = [
     "Generation",
     "GymError",
     "Message",
+    "ModelError",
     "ModelFormat",
+    "ModelReply",
     "Observation",
     "Outcome",
     "Refused",

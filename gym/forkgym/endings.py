@@ -63,6 +63,8 @@ class FailureKind(StrEnum):
     """The rollout's task or settings cannot work, so a retry would fail too."""
     PROCESS_REWARD_ERROR = "process_reward_error"
     """The process reward model of a search gave no score."""
+    SECOND_MODEL_ERROR = "second_model_error"
+    """A model that the environment asked, such as a simulated user or a judge, gave no reply."""
     ABORTED = "aborted"
     """The trainer cancelled the rollout."""
     INTERNAL_ERROR = "internal_error"

@@ -14,7 +14,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from forkgym.errors import BadRequest, GymError
+from forkgym.errors import BadRequest, GymError, ModelError
+from forkgym.service_calls import call_service, call_service_async
 from forkgym.tools.json_schema import ToolError
 from forkgym.tools.results import observation_content, result_content
 from forkgym.tools.toolbox import prepare_call, tools_of
@@ -71,6 +72,21 @@ class Step:
     """
 
 
+@dataclass(frozen=True)
+class ModelReply:
+    """Holds what a second model said and called. `text` is what follows any thinking."""
+
+    text: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    cut_off: bool = False
+    """This is true if the model ran out of tokens."""
+
+    @property
+    def message(self) -> Message:
+        """Return the reply as an assistant message, for the next request to the same model."""
+        return assistant_message(self.text, self.tool_calls)
+
+
 class Environment:
     """Provides tasks, and holds the state of one episode. Each episode gets its own instance.
 
@@ -118,6 +134,12 @@ class Environment:
 
     Forks share them with no check or warning, so no episode may keep its state there.
     """
+
+    second_models: Sequence[str] | Mapping[str, Mapping[str, Any]] = ()
+    """Name the models that `ask_model` may ask. A dict also gives each one's default settings."""
+
+    grader_models: Sequence[str] | Mapping[str, Mapping[str, Any]] = ()
+    """Name more such models, which only `grade` may ask, so that no sandbox can consult them."""
 
     step_timeout_is_failure: ClassVar[bool] = False
     """Set it if `step` waits for another service: a timeout is then not the policy's doing."""
@@ -232,6 +254,24 @@ class Environment:
         does. Otherwise the episode is forked by replay.
         """
         return False
+
+    def ask_model(
+        self, name: str, messages: Sequence[Message], /, *, may_fail: bool = False, **request: Any
+    ) -> ModelReply:
+        """Ask one of `second_models`, from `reset`, `step`, `reward` or `grade`.
+
+        `request` holds more fields of OpenAI's chat request, such as `tools` or `max_tokens`. If
+        the model gives no reply, the episode fails, even if you catch the error. With `may_fail`,
+        an error that this request may have caused only raises `ModelError`, for you to handle.
+        """
+        return _model_reply(call_service(self, _model_request(name, messages, request, may_fail)))
+
+    async def ask_model_async(
+        self, name: str, messages: Sequence[Message], /, *, may_fail: bool = False, **request: Any
+    ) -> ModelReply:
+        """Do `ask_model` in an async method. Several calls can be awaited at once."""
+        encoded = _model_request(name, messages, request, may_fail)
+        return _model_reply(await call_service_async(self, encoded))
 
     # To grade in a separate process, define the next two methods in place of reward().
 
@@ -352,6 +392,30 @@ class _ToolResults:
         self._messages.append({"role": "tool", "content": content, "tool_call_id": call.id})
         if self._for_next_player:
             self.step = replace(self.step, observation=self._messages + self._for_next_player)
+
+
+def assistant_message(text: str, calls: Sequence[ToolCall]) -> Message:
+    """Return an assistant's message in OpenAI's format."""
+    message: Message = {"role": "assistant", "content": text}
+    if calls:
+        message["tool_calls"] = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in calls
+        ]
+    return message
+
+
+def _model_request(
+    name: str, messages: Sequence[Message], fields: dict[str, Any], may_fail: bool
+) -> list[Any]:
+    return [name, fields | {"messages": messages}, bool(may_fail)]
+
+
+def _model_reply(reply: dict[str, Any]) -> ModelReply:
+    if "error" in reply:
+        raise ModelError(*reply["error"])
+    calls = tuple(ToolCall(*call) for call in reply["tool_calls"])
+    return ModelReply(reply["text"], calls, reply["cut_off"])
 
 
 def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:

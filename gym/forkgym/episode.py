@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from forkgym.environment import Action, Message, ToolCall
+from forkgym.environment import Action, Message, ToolCall, assistant_message
 
 Failure = dict[str, str]
 """Explains, in a `kind` and a `message`, why the service could not finish an episode.
@@ -123,10 +123,4 @@ def action_from(message: str | Mapping[str, Any] | Action) -> Action:
 
 def message_from(action: Action) -> Message:
     """Return `action` as an assistant message in OpenAI's format."""
-    message: Message = {"role": "assistant", "content": action.text}
-    if action.tool_calls:
-        message["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in action.tool_calls
-        ]
-    return message
+    return assistant_message(action.text, action.tool_calls)

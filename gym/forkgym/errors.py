@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
 
 
 class GymError(Exception):
@@ -61,6 +62,24 @@ class Ungradable(GymError):
     """
 
     code = "ungradable"
+
+
+ModelFault = Literal["rejected", "server_error", "timeout", "unreachable"]
+
+
+class ModelError(GymError):
+    """A second model gave no reply. `timeout` is the seconds that it has for one request.
+
+    `fault` is "rejected" if the server refused this request or its filter withheld the reply, and
+    "server_error" or "timeout" if the request may or may not be the cause. It is "unreachable" if
+    no request can be the cause, which always fails the episode.
+    """
+
+    code = "second_model_error"
+
+    def __init__(self, message: str, fault: ModelFault, timeout: float):
+        super().__init__(message)
+        self.fault, self.timeout = fault, timeout
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

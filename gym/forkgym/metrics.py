@@ -26,6 +26,9 @@ STEP_SECONDS = _histogram(
 )
 MODEL_SECONDS = _histogram("model_seconds", "Seconds per model reply, with queueing.", SECONDS)
 TOKENS = _counter("tokens", "Tokens of the model's prompts and replies.", "kind")
+SECOND_MODEL_TOKENS = _counter(
+    "second_model_tokens", "Tokens of a second model's prompts and replies.", "model", "kind"
+)
 ROLLOUTS = _counter("rollouts", "Rollouts of runs, by how they ended.", "env", "stop_reason")
 FAILURES = _counter("rollout_failures", "Failed attempts, even if retried.", "env", "kind")
 STALENESS = _histogram(

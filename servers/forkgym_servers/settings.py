@@ -12,6 +12,7 @@ from forkgym.episodes.served_environment import EnvironmentSettings
 from forkgym.run_data.settings import PlanSettings
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.sampling.sampler_settings import SamplerSettings
+from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.model.settings import ModelSettings
 from forkgym_servers.secret_setting_types import ApiKey, Urls
 
@@ -76,6 +77,16 @@ class ServiceSettings(SettingsPart):
     )
 
 
+class SecondModelsByName(SettingsPart):
+    """This setting names the models that environments ask, such as a simulated user or a judge."""
+
+    second_models: dict[str, SecondModelSettings] = Field(
+        default={},
+        description="Give each second model its settings, by the name that environments ask for, "
+        'as in {"user": {"url": "http://HOST:PORT/v1", "model": "NAME"}}.',
+    )
+
+
 class ProcessRewardSettings(SettingsPart):
     """These settings name a scorer for the unfinished rollouts of a search."""
 
@@ -101,6 +112,7 @@ class Settings(ComposedSettings):
     cluster: ClusterSettings
     service: ServiceSettings
     scorer: ProcessRewardSettings
+    asked: SecondModelsByName
 
     def run_defaults(self) -> dict[str, Any]:
         """Return the run settings that the user gave, which a run's request may override."""

@@ -13,6 +13,7 @@ from forkgym.episodes.environment_discovery import find
 from forkgym.episodes.served_environment import EnvironmentSettings, ServedEnvironment
 from forkgym.errors import BadRequest, suggest
 from forkgym.sampling.search.process_reward import ProcessReward
+from forkgym.second_models.pool import LocalModelPool
 from forkgym_servers.model.settings import ModelSettings, check_settings
 from forkgym_servers.settings import ProcessRewardSettings, Settings
 
@@ -22,15 +23,22 @@ log = logging.getLogger("forkgym")
 def load_environments(specs: Sequence[str], settings: Settings) -> dict[str, ServedEnvironment]:
     """Find each environment that `specs` names, and return them by name, not yet started."""
     envs: dict[str, ServedEnvironment] = {}
+    second_models, pool = settings.asked.second_models, LocalModelPool()
     for found in map(find, specs):
         if found.name in envs:
             raise BadRequest(f"Two environments are called {found.name}. Drop or rename one.")
         own = settings.service.envs.get(found.name, EnvironmentSettings())
-        envs[found.name] = ServedEnvironment(found, own, settings.runtime, settings.dataset)
+        envs[found.name] = ServedEnvironment(
+            found, own, settings.runtime, settings.dataset, second_models
+        )
+        envs[found.name].models.pool = pool
     for name in settings.service.envs.keys() - envs.keys():
         log.warning(
             "The config has settings for %r, which is not served. %s", name, suggest(name, envs)
         )
+    asked = [name for env in envs.values() for name in env.models.names]
+    for name in second_models.keys() - asked:
+        log.warning("No environment asks for the second model %r. %s", name, suggest(name, asked))
     return envs
 
 

@@ -14,7 +14,7 @@ from aiohttp.test_utils import TestServer as Server
 from forkgym import Action, GymError
 from forkgym.episode import TimeLimits
 from forkgym.episodes.live_episode import LiveEpisode
-from forkgym_envs.judge import client
+from forkgym.second_models import client
 from forkgym_servers.settings_loading import load_settings
 from forkgym_servers.setup_from_settings import load_environments
 
@@ -29,7 +29,7 @@ def says(text, finish="stop"):
 @pytest.fixture
 def play(tmp_path, monkeypatch):
     """Plays one answer. `script(response, tag)` is the judge; `play.requests` is what it got."""
-    monkeypatch.setattr(client, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(client, "FIRST_DELAY", 0)
     monkeypatch.setenv("GYM_JUDGE_API_KEY", KEY)
 
     async def play(answer, script, *options, step_timeout=None, **flags):
@@ -56,7 +56,9 @@ def play(tmp_path, monkeypatch):
             await episode.reset("train", next(iter((await env.tasks("train")).values())), 0)
             play.opening = episode.state.observation
             limits = TimeLimits(step_timeout, 3600) if step_timeout else None
-            return await episode.step(Action(answer), limits=limits)
+            state = await episode.step(Action(answer), limits=limits)
+            await env.stop()
+            return state
 
     play.requests = []
     return play
@@ -126,7 +128,7 @@ def patience(fault):
 async def test_a_judge_that_gives_no_verdicts_is_a_failure(play, fault):
     state = await play("The tilt.", lambda _, tag: FAULTS[fault](tag), *patience(fault))
     assert (state.stop_reason, state.scored) == ("failed", False)
-    assert "The judge at http://127.0.0.1" in state.failure["message"]
+    assert re.match("The judge|The second model 'judge' at http://127", state.failure["message"])
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -170,9 +172,16 @@ async def test_a_judge_that_is_down_is_a_failure(play):
     assert "cannot be reached" in state.failure["message"]
 
 
-async def test_a_judge_that_outlasts_the_step_timeout_is_a_failure(play):
-    state = await play("The tilt.", lambda *_: None, step_timeout=0.3)
-    assert "did not return within step_timeout" in state.failure["message"]
+async def test_waiting_for_the_judge_does_not_count_against_the_step_timeout(play):
+    state = await play("The tilt.", lambda _, tag: asyncio.sleep(1, f"{tag}: 9"), step_timeout=0.5)
+    assert (state.reward, state.stop_reason) == (0.9, "done")
+
+
+async def test_the_config_can_name_the_judge_in_place_of_the_options(play):
+    named = {"judge": {"model": "big", "request": {"max_tokens": 9}}}
+    await play("The tilt.", lambda _, tag: f"{tag}: 9", second_models=named)
+    del play.requests[0]["messages"]
+    assert play.requests == [{"model": "big", "temperature": 0, "max_tokens": 9}]
 
 
 async def test_passing_trouble_is_retried(play):
@@ -218,12 +227,12 @@ async def test_the_key_reaches_no_state_and_no_log(play, caplog, echo):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ([], "--option url="),
+        ([], "has no url"),
         (["url=http://me:secret@127.0.0.1"], "set GYM_JUDGE_API_KEY"),
         (["url=http://127.0.0.1", "scale=0"], "scale"),
     ],
 )
-def test_bad_options_are_refused_before_it_starts(options, message):
+async def test_bad_options_are_refused_before_it_starts(options, message):
     with pytest.raises(GymError, match=message) as caught:
-        load_environments(["judge"], load_settings({"option": options}))
+        load_environments(["judge"], load_settings({"option": options}))["judge"].start()
     assert "secret" not in str(caught.value)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forkgym import Action, Environment, GymError, Observation, Step, Task, Ungradable
-from forkgym_envs.judge.client import Client
 from forkgym_envs.judge.prompt import Case
 from forkgym_envs.judge.scoring_and_blame import Verdict, get_verdict
 from forkgym_envs.judge.starter_tasks import ROWS
@@ -23,7 +22,6 @@ RUBRIC = (
 class Judge(Environment):
     """Answer any prompt, and be scored against a rubric by a second model."""
 
-    step_timeout_is_failure = True
     assemble_prompts = True
 
     @dataclass
@@ -43,9 +41,15 @@ class Judge(Environment):
                 raise GymError(f"Set the option {name} to a number above 0.")
         if not options.rubric.strip():
             raise GymError("The option rubric is empty. Say what a good answer does.")
-        body = {"model": options.model, "temperature": 0} | options.request
-        given = {name: value for name, value in body.items() if value is not None}
-        self._client = Client(options.url, given, options.timeout)
+        self.second_models = {
+            "judge": {
+                "url": options.url or None,
+                "model": options.model,
+                "request": {"temperature": 0} | options.request,
+                "timeout": options.timeout,
+                "retries": 2,  # An answer that gets no verdict is sent three times, with controls.
+            }
+        }
 
     async def tasks(self, split: str) -> list[Task]:
         return [self.task_from(task_id, row) for task_id, row in ROWS.items()]
@@ -76,7 +80,7 @@ class Judge(Environment):
         if len(answer) > limit:
             self._verdict = Verdict(0, f"The answer is longer than max_answer_chars ({limit}).")
         elif answer.strip():
-            self._verdict = await get_verdict(answer, self._case, self._client)
+            self._verdict = await get_verdict(answer, self._case, self)
         info = {"score": self._verdict.score, "review": self._verdict.review}
         return Step("Your answer is recorded.", done=True, info=info)
 

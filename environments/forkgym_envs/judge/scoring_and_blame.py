@@ -11,8 +11,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from forkgym import GymError
-from forkgym_envs.judge.client import Client, NoVerdict
+from forkgym import Environment, GymError, ModelError
 from forkgym_envs.judge.prompt import Case, mark_for
 
 ATTEMPTS = 3
@@ -29,30 +28,33 @@ class Verdict:
     review: str
 
 
-async def get_verdict(answer: str, case: Case, client: Client) -> Verdict:
+class NoVerdict(Exception):
+    """The judge gave no score. `error` is None if it replied, but not with a score."""
+
+    def __init__(self, problem: str, error: ModelError | None = None) -> None:
+        super().__init__(problem)
+        self.error = error
+
+    @property
+    def may_be_overloaded(self) -> bool:
+        return bool(self.error and self.error.fault != "rejected")
+
+
+async def get_verdict(answer: str, case: Case, environment: Environment) -> Verdict:
     """Return the judge's verdict on `answer`, or raise GymError if the judge is at fault."""
     try:
         for attempt in range(ATTEMPTS):
             try:
-                return await _ask(answer, attempt, case, client)
+                return await _ask(answer, attempt, case, environment)
             except NoVerdict as miss:
-                if miss.fault == "unreachable":
-                    raise
                 problem, began = str(miss), time.monotonic()
-                await _ask(_control_answer(answer, case, miss), attempt, case, client)
-                if (
-                    miss.fault == "late"
-                    and time.monotonic() - began > MAX_CONTROL_SHARE * client.timeout
-                ):
+                await _ask(_control_answer(answer, case, miss), attempt, case, environment)
+                late = miss.error if miss.error and miss.error.fault == "timeout" else None
+                if late and time.monotonic() - began > MAX_CONTROL_SHARE * late.timeout:
                     raise
     except NoVerdict as error:
-        raise GymError(
-            f"The judge at {client.address} {error}. Check it, and the options url, model, "
-            "request and timeout."
-        ) from None
-    return Verdict(
-        None, f"The judge grades other answers to this task, but for this one {problem}."
-    )
+        raise GymError(f"{error} Check it, and its url, model, request and timeout.") from None
+    return Verdict(None, f"The judge grades other answers to this task, but not this. {problem}")
 
 
 def _control_answer(answer: str, case: Case, miss: NoVerdict) -> str:
@@ -62,13 +64,19 @@ def _control_answer(answer: str, case: Case, miss: NoVerdict) -> str:
     control is as long as `answer`.
     """
     text = case.reference or HARMLESS
-    return text if miss.fault == "refused" else text + HARMLESS * (len(answer) // len(HARMLESS))
+    return text + HARMLESS * (len(answer) // len(HARMLESS)) if miss.may_be_overloaded else text
 
 
-async def _ask(answer: str, attempt: int, case: Case, client: Client) -> Verdict:
+async def _ask(answer: str, attempt: int, case: Case, environment: Environment) -> Verdict:
     mark = mark_for(answer, attempt)
-    review = await client.ask(case.messages(answer, mark))
-    score = case.score(review, mark)
-    if score is None:
-        raise NoVerdict("refused", f"gave no score from 0 to {case.scale} ({review[-200:]!r})")
-    return Verdict(score, review)
+    try:
+        reply = await environment.ask_model_async(
+            "judge", case.messages(answer, mark), may_fail=True
+        )
+    except ModelError as error:
+        raise NoVerdict(str(error), error) from None
+    if reply.cut_off:  # "1" may be the start of "10".
+        raise NoVerdict("The judge ran out of tokens before its verdict.")
+    if (score := case.score(reply.text, mark)) is None:
+        raise NoVerdict(f"The judge gave no score from 0 to {case.scale} ({reply.text[-200:]!r}).")
+    return Verdict(score, reply.text)

@@ -62,7 +62,7 @@ class _Replayer:
 
     async def _replay_last_turn(self, turn: RecordedTurn) -> None:
         """The last observation may be missing or be replaced, as the policy never acted on it."""
-        action, saved = turn
+        action, saved = turn.action, turn.outcome
         if not saved and self._rollout["stop_reason"] == StopReason.TIMEOUT:
             self._check_not_over()
             return  # This step was cut off and undone, so it earned nothing.

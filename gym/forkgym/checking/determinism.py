@@ -26,9 +26,14 @@ UNSEEN_MODEL = " If a model that it runs without a network is the cause, pass --
 MODEL = (
     "It calls {server}, whose replies may vary. If so, training works, and so do forks that are "
     "copies. Whatever replays an episode does not: a fork by replay, `gym rescore`, and recovery "
-    "from a timeout or a lost Ray node. To have those, make the replies repeat, for example with "
-    "a cache keyed by the request and the seed. If the replies already repeat, look for a clock "
-    "or a generator that reset() does not seed."
+    "from a timeout or a lost Ray node. Ask a model with ask_model, whose replies are recorded, "
+    "to have all but `gym rescore`. If the replies already repeat, look for a clock or a "
+    "generator that reset() does not seed."
+)
+SECOND_MODEL = (
+    "It asks a second model, whose replies may vary. If so, everything works but `gym rescore`, "
+    "which asks the model again. If the replies already repeat, look for a clock or a generator "
+    "that reset() does not seed."
 )
 IMPURE = "Change state only in reset() and step(). Have {method}() only report on that state."
 SHARED_IN_SERVICE = (
@@ -89,6 +94,8 @@ def cases(subject: EnvironmentUnderTest) -> Iterator[tuple[Task, list[Action]]]:
 
 
 def _variation_advice(subject: EnvironmentUnderTest, by_model: bool) -> str:
+    if by_model and subject.env.models.names:
+        return SECOND_MODEL
     if by_model:
         addresses = subject.connections.addresses()
         return MODEL.format(server=f"the server at {addresses[0]}" if addresses else "a model")

@@ -92,8 +92,10 @@ class EnvironmentUnderTest:
     def calls_model(self, *, in_reset: bool = False) -> bool:
         """Return whether episodes, or their resets, ask a model or another server.
 
-        A sandbox cannot.
+        A sandbox can ask only a second model.
         """
+        if self.env.models.names:
+            return not in_reset  # Resets with one seed share the model's replies.
         if self.env.sandboxed:
             return False
         connects = self.connects_in_reset if in_reset else bool(self.connections.addresses())
@@ -136,7 +138,7 @@ class EnvironmentUnderTest:
     @contextlib.asynccontextmanager
     async def episode(self, task: Task, seed: int = 0) -> AsyncIterator[CheckedEpisode]:
         try:
-            instance, opening = await self.env.runtime.open(self.split, task, seed)
+            instance, opening = await self.env.open(self.split, task, seed)
         except EnvironmentFailure as error:
             failure = Failure.of("reset", error, self.private_keys(task))
             raise self.broken(f"The reset of task {task.id!r} failed", failure) from None

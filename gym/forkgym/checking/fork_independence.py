@@ -17,6 +17,7 @@ from forkgym.runtimes.forking.file_change_detection import Snapshot
 from forkgym.runtimes.forking.replay import ADVICE, Diverged
 from forkgym.runtimes.forking.shared_file_guard import OWN_PATH, list_some
 from forkgym.runtimes.protocol import EnvironmentFailure, ForkDiagnostics
+from forkgym.runtimes.service_calls.instance import unwrapped
 
 COPIED_IN_SERVICE = (
     "A copy shares files, sockets, programs, globals and closures with its parent. Keep the state "
@@ -38,8 +39,8 @@ REPLAYED = (
 REPLAYED_MODEL = (
     "A fork by replay asks the model again, and gets other replies. Let the episode be copied: "
     "leave branching at its default, keep the state in memory, and open the model's client inside "
-    "each call instead of keeping it on self. Or make the replies repeat, for example with a "
-    "cache keyed by the request and the seed."
+    "each call instead of keeping it on self. Or ask the model with ask_model, whose replies "
+    "are recorded for replays."
 )
 COPIED_MODEL = " A replay works only if the model's replies repeat."
 
@@ -67,7 +68,7 @@ async def forks(subject: EnvironmentUnderTest) -> None:
                 raise Broken(f"{refused}: {_without(OWN_PATH, error)}", OWN_PATH) from None
             except Diverged as error:
                 found = f"{refused}: {_without(ADVICE, error)}"
-                if subject.calls_model():
+                if subject.calls_model() and not subject.env.models.names:
                     raise Broken(found, REPLAYED_MODEL) from None
                 if subject.varies:
                     raise NotApplicable(
@@ -137,7 +138,7 @@ async def _compare_when_one_plays(
                 await play.score()
                 who = f"{where} after another fork has played and closed, {who}"
                 yield Comparison(so_far, play, who)
-        if not isinstance(instance := parent.instance, ForkDiagnostics):
+        if not isinstance(instance := unwrapped(parent.instance), ForkDiagnostics):
             return
         fix = _sharing_advice(subject)
         for path, change in () if instance.was_replayed else changes.items():

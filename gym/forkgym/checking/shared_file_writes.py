@@ -8,6 +8,7 @@ import os
 from forkgym.runtimes.env_adapter.unforkable_resources import SQLITE_INDEX, SQLITE_LOG
 from forkgym.runtimes.forking.file_change_detection import Snapshot
 from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure, ForkDiagnostics
+from forkgym.runtimes.service_calls.instance import unwrapped
 
 OPEN_IN_RESET = (
     "Open an episode's own state in reset(), at a path of its own. If the file is a cache that "
@@ -20,10 +21,10 @@ class InheritedFiles:
         self._snapshots: dict[str, Snapshot] = {}
 
     async def watch(self, instance: EnvInstance) -> None:
-        if not isinstance(instance, ForkDiagnostics):
+        if not isinstance(own := unwrapped(instance), ForkDiagnostics):
             return
         with contextlib.suppress(EnvironmentFailure):  # The forks check reports this failure.
-            for path in set(await instance.inherited()) - set(self._snapshots):
+            for path in set(await own.inherited()) - set(self._snapshots):
                 # A connection that only reads touches SQLite's index, too.
                 if os.path.isfile(path) and not path.endswith(SQLITE_INDEX):
                     self._snapshots[path] = Snapshot([path, path + SQLITE_LOG], 0)

@@ -237,7 +237,7 @@ def without_password(urls: str) -> str:
 async def _read_reply(
     response: aiohttp.ClientResponse, trim: Callable[[bytes], bytes] = bytes
 ) -> HttpReply:
-    wait = _retry_after_seconds(response.headers.get("Retry-After", "0"))
+    wait = retry_after_seconds(response.headers.get("Retry-After", "0"))
     return HttpReply(response.status, _parse(trim(await response.read())), wait)
 
 
@@ -257,10 +257,10 @@ def _parse(content: bytes) -> Any:
     return content.decode(errors="replace")
 
 
-def _retry_after_seconds(retry_after: str) -> float:
+def retry_after_seconds(retry_after: str) -> float:
     """Return how many seconds a Retry-After header asks to wait.
 
-    >>> [_retry_after_seconds(value) for value in ("2", "Wed, 21 Oct 2015 07:28:00 GMT", "soon")]
+    >>> [retry_after_seconds(value) for value in ("2", "Wed, 21 Oct 2015 07:28:00 GMT", "soon")]
     [2.0, 0.0, 0.0]
     """
     with contextlib.suppress(ValueError):

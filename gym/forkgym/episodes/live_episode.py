@@ -28,6 +28,8 @@ from forkgym.runtimes.protocol import (
     Scores,
 )
 from forkgym.runtimes.recovery import LOSSES
+from forkgym.runtimes.service_calls.instance import last_calls, unwrapped
+from forkgym.runtimes.service_calls.recording import RecordedCalls
 from forkgym.runtimes.time_limits.fair_timeout import Starved, StepBudget, StepTimedOut, step_budget
 
 log = logging.getLogger("forkgym")
@@ -67,14 +69,20 @@ class LiveEpisode(TimedEpisode):
     @property
     def backend(self) -> HasBackend | None:
         """Return a handle on the episode's backend, if it has one. The handle outlives the end."""
-        return self._instance if isinstance(self._instance, HasBackend) else None
+        instance = unwrapped(self._instance)
+        return instance if isinstance(instance, HasBackend) else None
+
+    @property
+    def last_calls(self) -> RecordedCalls:
+        """Return the service calls of the last step, for a replay of that step."""
+        return last_calls(self._instance)
 
     async def reset(self, split: str, task: Task, seed: int) -> None:
         """Start the episode. `Full` is raised, and any other error makes the episode a failure."""
         full = None
         async with self._exclusive():
             try:
-                self._instance, observation = await self.env.runtime.open(split, task, seed)
+                self._instance, observation = await self.env.open(split, task, seed)
             except Full as error:
                 full, observation = error, []
             self._change(observation=observation)

@@ -9,7 +9,7 @@ import inspect
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import Field
@@ -20,7 +20,7 @@ from forkgym.data.file_and_row_types import File
 from forkgym.data.find_split_files import files_by_split
 from forkgym.data.settings import DataSettings
 from forkgym.data.task_loading import read_tasks
-from forkgym.environment import Rewards, Task, overrides
+from forkgym.environment import Message, Rewards, Task, overrides
 from forkgym.episodes.environment_discovery import DiscoveredEnvironment
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
 from forkgym.runtimes.env_adapter.plain_results import plain_error, plain_rewards
@@ -28,9 +28,13 @@ from forkgym.runtimes.environment_options import options_for
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.forkserver.pickled_tasks import is_sealed, unsealed
 from forkgym.runtimes.inprocess.executor import EpisodeExecutor
-from forkgym.runtimes.protocol import EnvironmentFailure
+from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure
 from forkgym.runtimes.registry import runtime_for
+from forkgym.runtimes.service_calls.instance import InstanceWithCalls
+from forkgym.runtimes.service_calls.recording import RecordedCalls
 from forkgym.runtimes.settings import RuntimeSettings
+from forkgym.second_models.environment_models import EnvironmentModels
+from forkgym.second_models.settings import SecondModelSettings
 
 log = logging.getLogger("forkgym")
 
@@ -64,6 +68,7 @@ class ServedEnvironment:
         own: EnvironmentSettings,
         settings: RuntimeSettings,
         dataset: DataSettings,
+        second_models: Mapping[str, SecondModelSettings] | None = None,
     ) -> None:
         self.name, self.source = found.name, inspect.getsourcefile(found.cls)
         self.cls = found.cls
@@ -76,6 +81,7 @@ class ServedEnvironment:
         except Exception as error:
             raise EnvironmentFailure(f"{self.name}: {plain_error(error)['error']}") from None
         self.runtime = runtime_for(self.env_spec, self._sample, settings)
+        self.models = EnvironmentModels(self.name, self._sample, second_models or {})
         if not all(map(math.isfinite, self.reward_defaults.values())):
             raise BadRequest(f"{self.name}: each of reward_defaults must be a finite number.")
         self.reward_weights = self._checked_weights(own.overrides.reward_weights)
@@ -100,6 +106,7 @@ class ServedEnvironment:
 
     def start(self, split: str | None = None) -> asyncio.Task[None]:
         """Start the runtime for `split` first. Requests wait until the returned task is done."""
+        self.models.settings()
         self._files = files_by_split(self._data)
         splits = list(self._files) or self._sample.splits
         if isinstance(splits, str) or not splits:
@@ -135,6 +142,16 @@ class ServedEnvironment:
             self._starting.cancel()
             await asyncio.gather(self._starting, return_exceptions=True)
         await self.runtime.stop()
+        await self.models.pool.close()
+
+    def open(
+        self, split: str, task: Task, seed: int, opening: RecordedCalls | None = None
+    ) -> Awaitable[tuple[EnvInstance, list[Message]]]:
+        """Reset a new instance. `opening` holds the service calls of a reset that this replays."""
+        if not self.models.names or self.runtime.is_remote:
+            return self.runtime.open(split, task, seed)
+        start = functools.partial(self.runtime.open, split, task, seed)
+        return InstanceWithCalls.open(start, self.models.handler(split, task.id, seed), opening)
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -177,6 +177,9 @@ class Runtime(Protocol):
     needs_processes: bool = False
     """If true, each episode takes a process on this machine, so it needs free memory to start."""
 
+    is_remote: bool = False
+    """If true, another process opens the instances, and answers their service calls."""
+
     async def start(self, split: str) -> None:
         """Install the environment and get ready for episodes, first for those of `split`."""
         await self.task_source.install()

@@ -42,6 +42,7 @@ class _CheckFlags:
 
 @with_settings(
     "split",
+    "second_models",
     *DataSettings.model_fields,
     *(name for name in RuntimeSettings.model_fields if name not in ONLY_FOR_A_SERVICE),
 )

@@ -27,7 +27,11 @@ from forkgym_servers.setup_from_settings import load_environments
 
 
 @with_settings(
-    "advantage", "concurrency", *DataSettings.model_fields, *RuntimeSettings.model_fields
+    "advantage",
+    "concurrency",
+    "second_models",
+    *DataSettings.model_fields,
+    *RuntimeSettings.model_fields,
 )
 def rescore(
     env: Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)] = None,

@@ -24,6 +24,7 @@ from forkgym_servers.settings import (
     ClusterSettings,
     HttpSettings,
     ProcessRewardSettings,
+    SecondModelsByName,
     ServiceSettings,
     Settings,
 )
@@ -58,6 +59,7 @@ PANELS: dict[type[SettingsPart], str] = {
     SearchSettings: "Search and threads",
     ProcessRewardSettings: "Process reward",
     ModelSettings: "Model",
+    SecondModelsByName: "Second models",
     RuntimeSettings: "Episodes and sandbox",
     HttpSettings: "HTTP server",
     ClusterSettings: "Cluster",

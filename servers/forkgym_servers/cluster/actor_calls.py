@@ -69,11 +69,20 @@ class Actor:
     Once the actor is given up, its replies are ignored, even if it was only cut off or slow.
     """
 
-    def __init__(self, kind: type[Callee], name: str, /, **options: Any) -> None:
-        self.name = name
-        self.lost: NodeLost | None = None
+    def __init__(self, kind: type[Callee], name: str, /, *arguments: Any, **options: Any) -> None:
         options = {"num_cpus": 0, "max_concurrency": MAX_CALLS} | options
-        self.handle = ray.remote(kind).options(**options).remote()
+        self._attach(ray.remote(kind).options(**options).remote(*arguments), name, owned=True)
+
+    @classmethod
+    def of(cls, handle: Any, name: str) -> Actor:
+        """Call an actor that another process owns. Giving it up does not kill it."""
+        actor = cls.__new__(cls)
+        actor._attach(handle, name, owned=False)
+        return actor
+
+    def _attach(self, handle: Any, name: str, *, owned: bool) -> None:
+        self.handle, self.name, self._owned = handle, name, owned
+        self.lost: NodeLost | None = None
         self._waiting: set[asyncio.Future[Any]] = set()
 
     async def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
@@ -114,7 +123,8 @@ class Actor:
         if not self.lost:
             self.lost = NodeLost(f"{self.name} {why}.")
             # Killing runs in a thread, since it waits for the cluster's head, which may be gone.
-            asyncio.get_running_loop().run_in_executor(None, _kill, self.handle)
+            if self._owned:
+                asyncio.get_running_loop().run_in_executor(None, _kill, self.handle)
             for reply in self._waiting:
                 if not reply.done():
                     reply.set_exception(NodeLost(str(self.lost)))

@@ -19,6 +19,7 @@ from forkgym_servers.cluster.engine_broadcast import EngineBroadcast
 from forkgym_servers.cluster.remote_runtime import ClusterRuntime
 from forkgym_servers.cluster.remote_sampler import ClusterSampler
 from forkgym_servers.cluster.routed_experts_store import new_experts_store
+from forkgym_servers.cluster.second_model_actor import new_second_model_actor
 from forkgym_servers.cluster.worker_config import WorkerConfig, signature
 from forkgym_servers.cluster.worker_pool import CHECK_SECONDS, WorkerHandle, WorkerPool
 from forkgym_servers.model import hardware
@@ -73,6 +74,9 @@ class Cluster:
     def move_to_workers(self, envs: Mapping[str, ServedEnvironment]) -> None:
         """Move these environments' episodes to the workers, by replacing each one's runtime."""
         self._envs = envs
+        self._second_models = {name: env.models.settings() for name, env in envs.items()}
+        asked = [model for models in self._second_models.values() for model in models.values()]
+        self._second_model_actor = new_second_model_actor(asked) if asked else None
         self._signatures = {name: signature(env) for name, env in envs.items()}
         for name, env in envs.items():
             env.runtime = ClusterRuntime(name, env.runtime, self._worker_pool, env.volatile)
@@ -110,7 +114,10 @@ class Cluster:
         settings = self._worker_config.settings
         splits = {name: env.split(settings.plan.split) for name, env in self._envs.items()}
         arguments = self._worker_config, splits, self._experts_store.handle
-        theirs = await member.call("start", *arguments, timeout=settings.runtime.env_timeout)
+        second_models = self._second_models, self._second_model_actor
+        theirs = await member.call(
+            "start", *arguments, *second_models, timeout=settings.runtime.env_timeout
+        )
         for name, own in self._signatures.items():
             for what, ours in own.items():
                 if theirs[name][what] != ours:

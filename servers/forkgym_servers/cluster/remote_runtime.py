@@ -21,6 +21,7 @@ from forkgym.runtimes.forking.replay import (
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.forkserver.pickled_tasks import portable
 from forkgym.runtimes.protocol import EnvInstance, Runtime
+from forkgym.runtimes.service_calls.recording import RecordedCalls, replayed_calls
 from forkgym.runtimes.time_limits.fair_timeout import step_budget
 from forkgym_servers.cluster.actor_calls import NodeLost
 from forkgym_servers.cluster.worker_pool import WorkerHandle, WorkerPool
@@ -33,6 +34,8 @@ CANCELLED_STEP = "A step was cancelled, or outlasted step_timeout."
 
 class ClusterRuntime(Runtime):
     """Opens episodes on workers. `local` lists the tasks, so they are the same for every node."""
+
+    is_remote = True
 
     def __init__(
         self, env: str, local: Runtime, worker_pool: WorkerPool, volatile: VolatileText
@@ -77,6 +80,7 @@ class ClusterInstance:
         self._name, self._restored = "", False
         self._why_lost = ""  # If no worker holds the instance, this explains why.
         self._log = ReplayLog([], volatile)
+        self._opening_calls: RecordedCalls | None = None
 
     async def reset(self) -> list[Message]:
         opening = await self._open()
@@ -85,10 +89,12 @@ class ClusterInstance:
 
     async def step(self, action: Action) -> Step:
         budget = step_budget.get()
-        played: tuple[Step, str, float] = await self._call_worker("step", action, budget)
+        played: tuple[Step, str, float, RecordedCalls] = await self._call_worker(
+            "step", action, budget, None
+        )
         if budget:
             budget.used = played[2]
-        self._log.record(action, _outcome(*played[:2]))
+        self._log.record(action, _outcome(*played[:2]), played[3])
         step, restored, self._restored = played[0], self._restored, False
         return replace(step, info={**step.info, "restored": True}) if restored else step
 
@@ -166,7 +172,9 @@ class ClusterInstance:
 
     async def _replay_step(self, action: Action) -> dict[str, Any]:
         assert self._worker
-        step, digest, _ = await self._worker.call("step", self._name, action)
+        step, digest, *_ = await self._worker.call(
+            "step", self._name, action, None, replayed_calls.get()
+        )
         return _outcome(step, digest)
 
     async def _open(self) -> list[Message]:
@@ -178,7 +186,9 @@ class ClusterInstance:
             worker.load += 1
             self._name = secrets.token_hex(12)
             try:
-                return list(await worker.call("open", self._name, self._env, *self._start))
+                start = self._name, self._env, *self._start, self._opening_calls
+                opening, self._opening_calls = await worker.call("open", *start)
+                return list(opening)
             except BaseException as error:
                 self._abandon()
                 if full or not isinstance(error, Full):

@@ -17,11 +17,15 @@ from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.errors import GymError
 from forkgym.run_data.settings import RunRequest
 from forkgym.runtimes.protocol import EnvInstance
+from forkgym.runtimes.service_calls.instance import last_calls
+from forkgym.runtimes.service_calls.recording import RecordedCalls, replayed_calls
 from forkgym.runtimes.time_limits.fair_timeout import StepBudget, step_budget
 from forkgym.sampling.sampler import Assignment, Sample, Sampler
+from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.cluster import routed_experts_store
 from forkgym_servers.cluster.actor_calls import Callee
 from forkgym_servers.cluster.replica_pool_mirror import ReplicaPoolMirror, Snapshot, VerifyRequest
+from forkgym_servers.cluster.second_model_actor import RemoteModelPool
 from forkgym_servers.cluster.tokenizer_files import TokenizerFiles
 from forkgym_servers.cluster.worker_config import WorkerConfig, signature
 from forkgym_servers.setup_from_settings import (
@@ -67,7 +71,12 @@ class Worker(Callee):
     """The service calls this actor's methods by name, through `Actor.call`."""
 
     async def start(
-        self, worker_config: WorkerConfig, splits: Mapping[str, str], experts_store: Any
+        self,
+        worker_config: WorkerConfig,
+        splits: Mapping[str, str],
+        experts_store: Any,
+        second_models: Mapping[str, dict[str, SecondModelSettings]],
+        second_model_actor: Any,
     ) -> Any:
         """Start each environment's runtime on its first split, and return their signatures."""
         worker_config.adopt()
@@ -77,6 +86,8 @@ class Worker(Callee):
         self._log: deque[dict[str, Any]] = deque(maxlen=MAX_LOG_LINES)
         log_context.send_to(_LogBuffer(self._log), events=settings.service.log_format == "json")
         self._envs = load_environments(worker_config.specs, settings)
+        for name, env in self._envs.items():
+            env.models.adopt(second_models[name], RemoteModelPool(second_model_actor))
         self._episodes, self._experts_store = EpisodeRegistry(settings.runtime), experts_store
         self._hosted, self._process_reward = (
             hosted_model(settings.inference),
@@ -136,20 +147,25 @@ class Worker(Callee):
     # The methods below serve episodes that the service drives one step at a time. The service
     # chooses the name of each environment instance.
 
-    async def open(self, name: str, env: str, split: str, task: Task, seed: int) -> list[Message]:
+    async def open(
+        self, name: str, env: str, split: str, task: Task, seed: int, calls: RecordedCalls | None
+    ) -> tuple[list[Message], RecordedCalls]:
+        """Return the first observation, and the service calls that a replay takes as `calls`."""
         self._episodes.claim(self._envs[env], 1)
-        instance, opening = await self._envs[env].runtime.open(split, task, seed)
+        instance, opening = await self._envs[env].open(split, task, seed, calls)
         await self._register(name, instance)
-        return opening
+        return opening, last_calls(instance)
 
     async def step(
-        self, name: str, action: Action, budget: StepBudget | None = None
-    ) -> tuple[Step, str, float]:
-        """Return the step, the digest of the state after it, and the seconds that it used."""
+        self, name: str, action: Action, budget: StepBudget | None, calls: RecordedCalls | None
+    ) -> tuple[Step, str, float, RecordedCalls]:
+        """Return the step, the digest of the state after it, its seconds and its service calls."""
         # Each call runs in its own task, so no other step sees this budget.
         step_budget.set(budget)
-        step = await self._instances[name].step(action)
-        return step, self._instances[name].digest(), budget.used if budget else 0.0
+        replayed_calls.set(calls)
+        instance = self._instances[name]
+        step = await instance.step(action)
+        return step, instance.digest(), budget.used if budget else 0.0, last_calls(instance)
 
     async def score(self, name: str) -> dict[str, float]:
         return await self._instances[name].score()

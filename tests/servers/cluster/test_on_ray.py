@@ -29,6 +29,11 @@ def test_episodes_and_runs_on_nodes_that_come_and_go(appworld_service):
     run_isolated("on_nodes.py")
 
 
+@pytest.mark.integration
+def test_second_models_on_a_cluster():
+    run_isolated("with_second_models.py")
+
+
 @pytest.mark.parametrize(
     "engine",
     [

@@ -153,7 +153,8 @@ class Submission:
             if last.failure:
                 return _Played(last, turns, {})
             assert backend
-            return _Played(last, turns, await self.form.files(task, turns, backend.ask_backend))
+            pairs = [(turn.action, turn.outcome) for turn in turns]
+            return _Played(last, turns, await self.form.files(task, pairs, backend.ask_backend))
 
         played = await with_retries(once, lambda result: result.last.failure, permanent=())
         if failure := played.last.failure:

@@ -14,6 +14,8 @@ from forkgym.environment import Action, Message, Step
 from forkgym.errors import Conflict
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.protocol import BackendFailure, EnvironmentFailure, InstanceLost
+from forkgym.runtimes.service_calls.recording import RecordedCalls, replayed_calls
+from forkgym.runtimes.service_calls.scope import calls_of_last_step
 
 ADVICE = (
     "Make the environment depend only on its task, seed and actions, and list text that may "
@@ -36,6 +38,8 @@ class Diverged(Conflict):
 class RecordedTurn(NamedTuple):
     action: Action
     outcome: Any
+    calls: RecordedCalls | None = None
+    """A replay gets the replies to these service calls. With None, it makes its calls anew."""
 
 
 async def replay_turns(
@@ -46,13 +50,16 @@ async def replay_turns(
     `InstanceLost` and `BackendFailure` are passed on, because they say nothing about whether the
     episode is repeatable.
     """
-    for number, (action, recorded) in enumerate(turns, first_turn):
+    for number, (action, recorded, calls) in enumerate(turns, first_turn):
+        token = replayed_calls.set(calls)
         try:
             outcome = await play(action)
         except (InstanceLost, BackendFailure):
             raise
         except EnvironmentFailure as error:
             raise Diverged(f"at turn {number}: it raised {error!s:.300}.") from None
+        finally:
+            replayed_calls.reset(token)
         check(number, recorded, outcome)
 
 
@@ -68,8 +75,9 @@ class ReplayLog:
         self._opening, self._volatile = [dict(message) for message in opening], volatile
         self.turns: list[RecordedTurn] = []
 
-    def record(self, action: Action, outcome: Any) -> None:
-        self.turns.append(RecordedTurn(action, outcome))
+    def record(self, action: Action, outcome: Any, calls: RecordedCalls | None = None) -> None:
+        """Add the step that has just returned. Give its `calls` if another process served them."""
+        self.turns.append(RecordedTurn(action, outcome, calls or calls_of_last_step()))
 
     def copy(self) -> ReplayLog:
         log = ReplayLog(self._opening, self._volatile)

@@ -8,10 +8,12 @@ from collections import Counter
 
 from forkgym.environment import Task
 from forkgym.runtimes.forkserver.grader_subprocesses import ConfinedCalls
+from forkgym.runtimes.forkserver.service_call_sockets import serving_calls
 from forkgym.runtimes.forkserver.warm_processes import WarmProcess
 from forkgym.runtimes.forkserver.worker_process import FORK_TIMEOUT, TimedOut, WorkerProcess
 from forkgym.runtimes.forkserver.worker_socket import WorkerLost
 from forkgym.runtimes.protocol import EnvironmentFailure, Scores
+from forkgym.runtimes.service_calls.scope import call_scope
 
 
 async def grade(
@@ -25,12 +27,13 @@ async def grade(
     incidents: Counter[str] = Counter()
     confined_calls = ConfinedCalls(task_process, incidents)
     try:
-        reply = await grader.call("grade", task, evidence, timeout=timeout)
-        while isinstance(reply, list):
-            if not confined:
-                raise EnvironmentFailure('run_apart needs isolation = "sandbox". Set it.')
-            outcome = await confined_calls.serve(reply[0])
-            reply = await grader.call("resume", *outcome, timeout=timeout)
+        async with serving_calls(call_scope.get(), "grade", trusted=True) as fds:
+            reply = await grader.call("grade", task, evidence, timeout=timeout, call_socket=fds)
+            while isinstance(reply, list):
+                if not confined:
+                    raise EnvironmentFailure('run_apart needs isolation = "sandbox". Set it.')
+                outcome = await confined_calls.serve(reply[0])
+                reply = await grader.call("resume", *outcome, timeout=timeout)
         return Scores(parse_rewards(reply), incidents)
     except EnvironmentFailure as error:
         error.incidents = incidents

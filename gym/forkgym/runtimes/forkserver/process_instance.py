@@ -20,6 +20,7 @@ from forkgym.runtimes.forkserver.relay_protocol import Relay
 from forkgym.runtimes.forkserver.warm_processes import TaskProcess
 from forkgym.runtimes.forkserver.worker_process import TimedOut, WorkerProcess
 from forkgym.runtimes.forkserver.worker_socket import WorkerLost
+from forkgym.runtimes.service_calls.deadline import timeout_apart_from_calls
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, step_budget
 
@@ -142,7 +143,7 @@ class ProcessInstance:
         """Run a method in the process. The process survives a cancel or timeout, to be closed."""
         seconds = self._origin.settings.env_timeout
         try:
-            async with asyncio.timeout(seconds):
+            async with timeout_apart_from_calls(seconds):
                 await self.idle()
                 call = self._live().call(method, *arguments, timeout=None)
                 self._command = asyncio.create_task(call, name=method)

@@ -14,8 +14,12 @@ from typing import Any
 from forkgym.runtimes.forkserver.file_offsets import reopen_files
 from forkgym.runtimes.forkserver.relay_protocol import Relay, UsageWithRelay
 from forkgym.runtimes.forkserver.sandbox_fork_permissions import SandboxGroup
+from forkgym.runtimes.forkserver.service_call_sockets import serving_calls
 from forkgym.runtimes.forkserver.worker_socket import WorkerLost, WorkerSocket
 from forkgym.runtimes.protocol import BackendFailure, EnvironmentFailure
+from forkgym.runtimes.service_calls.deadline import timeout_apart_from_calls
+from forkgym.runtimes.service_calls.handler import Command
+from forkgym.runtimes.service_calls.scope import call_scope
 from forkgym.runtimes.supervision.supervised_process import SupervisedProcess
 from forkgym.runtimes.time_limits import wait_reasons
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, StepBudget, Usage
@@ -27,6 +31,7 @@ FORK_TIMEOUT = 60
 MAX_CONFINED_REPLY = 32 << 20
 MAX_REPLY = 1 << 32
 RELAYED_COMMANDS = ("reset", "step")
+CALLING_COMMANDS: dict[str, Command] = {"reset": "reset", "step": "step", "reward": "reward"}
 
 _CALLS = CallsByLoop()  # It holds the unconfined calls, which can share a file lock.
 
@@ -119,13 +124,20 @@ class WorkerProcess:
         timeout: float | None,
         files: Sequence[int] = (),
         budget: StepBudget | None = None,
+        call_socket: Sequence[int] | None = None,
     ) -> Any:
         """Run a command in the process, and return its result.
 
         Raises `WorkerLost` if the process is gone, and `EnvironmentFailure` if the command raised.
         For a confined process, `timeout` counts only the time that it used, and the call draws on
-        `budget`.
+        `budget`. `call_socket` is what `serving_calls` yields, if the caller has entered it.
         """
+        if call_socket is None and (scope := call_scope.get()) and name in CALLING_COMMANDS:
+            trusted = name == "reset" or not self.sandbox_group
+            async with serving_calls(scope, CALLING_COMMANDS[name], trusted=trusted) as fds:
+                return await self.call(
+                    name, *arguments, timeout=timeout, budget=budget, call_socket=fds
+                )
         async with self._exclusive_use(name, timeout, budget):
             limit = MAX_CONFINED_REPLY if self.sandbox_group else MAX_REPLY
             serve = None
@@ -133,7 +145,13 @@ class WorkerProcess:
                 self.relay.begin_command()
                 serve = self.relay.serve
             return await self._channel.request(
-                name, arguments, limit, files=files, serve=serve, trusted=not self.sandbox_group
+                name,
+                arguments,
+                limit,
+                call_socket or (),
+                files,
+                serve=serve,
+                trusted=not self.sandbox_group,
             )
 
     async def fork(self, *, confine: bool = False) -> WorkerProcess:
@@ -277,7 +295,7 @@ class WorkerProcess:
                     async with FairTimeout(self._usage(self.sandbox_group), timeout, budget):
                         yield
                 else:
-                    async with asyncio.timeout(timeout):
+                    async with timeout_apart_from_calls(timeout):
                         yield
             except BaseException as error:
                 if call:

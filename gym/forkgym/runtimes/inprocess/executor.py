@@ -14,6 +14,7 @@ from forkgym.runtimes.env_adapter.plain_results import plain_error
 from forkgym.runtimes.inprocess.background_threads import record_executor_jobs
 from forkgym.runtimes.inprocess.thread_dispatch import EpisodeThread, Outcome
 from forkgym.runtimes.protocol import EnvironmentFailure
+from forkgym.runtimes.service_calls.deadline import timeout_apart_from_calls
 from forkgym.runtimes.time_limits import wait_reasons
 from forkgym.runtimes.time_limits.lock_waits import Call, CallsByLoop
 
@@ -55,7 +56,7 @@ class EpisodeExecutor:
         An error in either is raised as `EnvironmentFailure`. `cancel` says whether an async method
         is cancelled when its caller is.
         """
-        deadline = asyncio.timeout(self.timeout)
+        deadline = timeout_apart_from_calls(self.timeout)
         try:
             async with deadline:
                 result = await self._run_alone(method, arguments, cancel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -22,8 +23,11 @@ from forkgym.runtimes.forking.copy_or_replay import CopyOrReplayInstance, ForkRu
 from forkgym.runtimes.forking.shared_file_guard import SharingHistory
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.inprocess.executor import EpisodeExecutor
+from forkgym.runtimes.inprocess.service_connection import serving_calls
 from forkgym.runtimes.inprocess.task_source import InProcessTaskSource
 from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure, Runtime
+from forkgym.runtimes.service_calls.handler import Command
+from forkgym.runtimes.service_calls.scope import call_scope
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, step_budget
 from forkgym.runtimes.time_limits.thread_usage import InProcessUsage
@@ -52,13 +56,21 @@ class InProcessInstance:
             return self._environment.reset(task, seed)
 
         # An async reset is left to finish, since close() may know nothing of a half-made state.
-        if not inspect.iscoroutinefunction(self._runtime.environment.reset):
+        if not (call_scope.get() or inspect.iscoroutinefunction(self._runtime.environment.reset)):
             return return_value_checks.opening(await self._executor.call(reset, cancel=False))
         self._environment, task = await self._executor.call(build)
-        observation = await self._executor.call(self._environment.reset, task, seed, cancel=False)
+        method = self._environment.reset
+        async with _calls("reset", self._environment):
+            observation = await self._executor.call(method, task, seed, cancel=False)
         return return_value_checks.opening(observation)
 
     async def step(self, action: Action) -> Step:
+        if scope := call_scope.get():
+            async with serving_calls(scope, "step", self._environment):
+                return await self._step(action)
+        return await self._step(action)
+
+    async def _step(self, action: Action) -> Step:
         if budget := step_budget.get():
             usage = InProcessUsage(self._executor)
             async with FairTimeout(usage, math.inf, budget):
@@ -71,11 +83,13 @@ class InProcessInstance:
     async def score(self) -> dict[str, float]:
         call = self._executor.call
         if not overrides(type(self._environment), "grade"):
-            return dict(await call(self._environment.reward, then=plain_rewards))
+            async with _calls("reward", self._environment):
+                return dict(await call(self._environment.reward, then=plain_rewards))
         evidence = await call(self._environment.evidence, then=_through_json)
         grader = await call(self._runtime.env_spec.build)
         task = await call(copy.deepcopy, self._task)
-        return dict(await call(grader.grade, task, evidence, then=plain_rewards))
+        async with _calls("grade", grader):
+            return dict(await call(grader.grade, task, evidence, then=plain_rewards))
 
     async def holdings(self, began_ns: int) -> Holdings:
         async def on_loop() -> Holdings:  # An SQLite connection answers only on its own thread.
@@ -169,6 +183,11 @@ class InProcessRuntime(Runtime):
 
     async def stop(self) -> None:
         await self.closer.stop()
+
+
+def _calls(command: Command, caller: Environment) -> contextlib.AbstractAsyncContextManager[None]:
+    scope = call_scope.get()
+    return serving_calls(scope, command, caller) if scope else contextlib.nullcontext()
 
 
 def _through_json(evidence: Any) -> Any:

@@ -23,6 +23,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from forkgym.endings import FailureKind
 from forkgym.errors import GymError
+from forkgym.runtimes.service_calls.scope import call_scope
 
 # The seconds between samples are a small share of the limit, within these bounds.
 SHORTEST_INTERVAL, LONGEST_INTERVAL, SAMPLES_PER_LIMIT = 0.005, 1.0, 50
@@ -112,6 +113,7 @@ class FairTimeout:
         self._used = self._slept = self._watched = self._used_before_watch = 0.0
         self._measured = self._refunded = self._refundable = self._stuck = 0.0
         self._was_asleep = self._starved = False
+        self._calls = call_scope.get()
         # Reading this clock is a system call, so a step that ends before its first sample skips it.
         self._loop_cpu: float | None = None
 
@@ -157,7 +159,9 @@ class FairTimeout:
         """Take a sample, then either expire the timeout or schedule the next sample."""
         now = time.monotonic()
         passed, on_time = now - self._sampled_at, 2 * self._interval
-        asleep, still, queueing, excused = self._usage.sample()
+        waited = self._calls and self._calls.has_waited_since(self._sampled_at)
+        sample = Sample(asleep=False, excused=True) if waited else self._usage.sample()
+        asleep, still, queueing, excused = sample
         if asleep and (passed <= on_time or (still and self._was_asleep)):
             self._slept += passed
         # This sample is late, so the machine may have been frozen. Count only the time in which the

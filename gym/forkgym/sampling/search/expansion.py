@@ -146,6 +146,7 @@ class TreeExpansion:
                 if agent.action:
                     await self.forks.offer(parent, episode)
                     await self._step(node, episode)
+                    node.service_calls = episode.last_calls
             except Diverged as error:  # If only the retry diverged, report the first failure.
                 failure = earlier or failure_from(error)
             except Exception as error:

@@ -160,7 +160,7 @@ class LiveForks:
 
 def _recorded_turn(node: Node) -> RecordedTurn:
     assert node.action
-    return RecordedTurn(node.action, _outcome(node.agent.state))
+    return RecordedTurn(node.action, _outcome(node.agent.state), node.service_calls)
 
 
 def _outcome(state: State) -> object:

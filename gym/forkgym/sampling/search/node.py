@@ -9,6 +9,7 @@ from forkgym.agents.protocol import ForkableAgent
 from forkgym.environment import Action
 from forkgym.episode import Failure
 from forkgym.records import Rollout
+from forkgym.runtimes.service_calls.recording import RecordedCalls
 from forkgym.tokens.call_tree import ModelCall
 
 
@@ -37,6 +38,8 @@ class Node:
     """The number of identical replies that were merged into this node, including its own."""
     priority: float = -float("inf")
     """When live episodes run short, the node with the lowest priority gives up its fork first."""
+    service_calls: RecordedCalls = ()
+    """The environment made these calls when it took the action, and a replay reuses the replies."""
     lost_reason: str = ""
     """If the episode could not be restored to this node, this says why."""
 

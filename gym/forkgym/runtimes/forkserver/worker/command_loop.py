@@ -55,6 +55,8 @@ from forkgym.runtimes.forkserver.worker.sandbox import (
     missing_parts,
     package_paths,
 )
+from forkgym.runtimes.forkserver.worker.service_client import ServiceClient
+from forkgym.service_calls import connected
 
 EPISODE_COMMANDS = ("reset", "step", "reward", "grade")
 
@@ -224,6 +226,10 @@ class Worker:
                 self._fork(fds[0], *arguments)
             elif name == "ran_out_of_cpu":
                 self._send(_encode_reply({"value": self._ran_out_of_cpu(*arguments)}))
+            elif fds:  # The command may call the service.
+                client = ServiceClient(fds[0])
+                with contextlib.closing(client), connected(self.commands.environment, client):
+                    self._run(name, arguments)
             else:
                 self._run(name, arguments)
 
