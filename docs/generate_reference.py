@@ -21,6 +21,7 @@ from forkgym.composed_settings import SettingsPart
 from forkgym.episodes.served_environment import EnvironmentOverrides
 from forkgym.run_data.settings import DeliverySettings, RunRequest, SourceSettings
 from forkgym.second_models.settings import SecondModelSettings
+from forkgym_servers.agents.settings import AgentSettings
 from forkgym_servers.api.app import create_app
 from forkgym_servers.cli.app import app
 from forkgym_servers.cli.settings_flags import ONLY_IN_FILES, PANELS, choices_of, flag_name
@@ -76,6 +77,9 @@ def settings_page() -> Iterator[str]:
     yield "## Settings of one second model"
     yield "Put these under `second_models`. [Second models](second-models.md) has an example."
     yield from _part("Address and limits", SecondModelSettings, "NAME.")
+    yield "## Settings of one outside agent"
+    yield "Put these under `agents` in the config file."
+    yield from _part("Function or command", AgentSettings, "NAME.")
 
 
 def _part(title: str, part: type[SettingsPart], prefix: str = "") -> Iterator[str]:

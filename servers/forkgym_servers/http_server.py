@@ -10,7 +10,7 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from forkgym.errors import GymError
 from forkgym_servers.api.app import create_app
@@ -70,7 +70,7 @@ async def serving(service: Service) -> AsyncIterator[str]:
 
 
 @contextlib.asynccontextmanager
-async def serving_app(app: FastAPI, port: socket.socket, settings: Settings) -> AsyncIterator[str]:
+async def serving_app(app: ASGIApp, port: socket.socket, settings: Settings) -> AsyncIterator[str]:
     """Serve `app` on an open port for the length of the block, and yield its URL."""
     host, number, *_ = port.getsockname()
     config = uvicorn.Config(

@@ -6,8 +6,9 @@ from typing import Any
 from forkgym.agents.hosted_model import check_needs_no_tokens
 from forkgym.engines.hosted_api import HostedModel
 from forkgym.episodes.environment_lookup import Environments, environment_named
-from forkgym.errors import BadRequest
+from forkgym.errors import BadRequest, suggest
 from forkgym.run_data.settings import RunRequest
+from forkgym_servers.agents.settings import BUILT_IN
 from forkgym_servers.model.served_model import Model
 from forkgym_servers.settings import Settings
 
@@ -32,9 +33,37 @@ def run_request(
     request.delivery.routes_by_ref = by_ref and request.sampling.rollout.routed_experts
     for part in request.parts():
         environment_named(envs, part.env)
-    if request.plan.policy == "model":
+    plan = request.plan
+    if plan.agent == BUILT_IN or (plan.policy != "model" and "agent" not in given):
+        plan.agent = None
+    if plan.agent:
+        _check_agent(request, [*settings.outside_agents()], model)
+    if plan.policy == "model":
         _check_model(request, model)
     return request
+
+
+def _check_agent(request: RunRequest, served: list[str], model: Model | HostedModel | None) -> None:
+    """Refuse an agent that the service lacks, and whatever only the built-in loop can do."""
+    name, group = str(request.plan.agent), request.sampling.group
+    if name not in served:
+        raise BadRequest(
+            f"This service has no agent {name!r:.100}. A request can only choose among the agents "
+            f"that the service was started with. {suggest(name, [*served, BUILT_IN])}",
+            code="unknown_agent",
+        )
+    refusals = {
+        "the reference policy, which has no model": request.plan.policy != "model",
+        "a hosted model, which gives no tokens to record": isinstance(model, HostedModel),
+        f"the sampler {group.sampler}, which must drive the loop itself": group.sampler != "linear",
+        "gigpo, which needs one reply for each step": group.advantage == "gigpo",
+    }
+    for what, applies in refusals.items():
+        if applies:
+            raise BadRequest(
+                f"The outside agent {name} cannot play with {what}. Change that, or choose the "
+                f"agent {BUILT_IN}."
+            )
 
 
 def _check_model(request: RunRequest, model: Model | HostedModel | None) -> None:

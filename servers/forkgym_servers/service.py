@@ -21,6 +21,7 @@ from forkgym.errors import GymError, Unavailable
 from forkgym.runs.manager import RunManager
 from forkgym.runs.model_protocol import HostedPolicy
 from forkgym.runs.sampler_factory import SamplerFactory
+from forkgym.sampling.sampler import OutsideAgent
 from forkgym.storage.sqlite_store import Store
 from forkgym_servers import setup_from_settings
 from forkgym_servers.model.served_model import Model
@@ -83,6 +84,12 @@ class Service:
         setup_from_settings.allow_open_files()
         async with contextlib.AsyncExitStack() as stack:
             store = stack.enter_context(contextlib.closing(Store(self.settings.runtime.state_dir)))
+            agents: Mapping[str, OutsideAgent | None]
+            if self.cluster:
+                agents = dict.fromkeys(self.settings.outside_agents())
+            else:
+                loading = setup_from_settings.outside_agents(self.settings, self.pool)
+                agents = await stack.enter_async_context(loading)
             for env in self.envs.values():
                 stack.push_async_callback(env.stop)
                 self._starting.append(env.start(self.settings.plan.split))
@@ -94,7 +101,7 @@ class Service:
             if self.process_reward:
                 stack.push_async_callback(self.process_reward.close)
             policy = HostedPolicy(self.hosted) if self.hosted else self.model
-            samplers = SamplerFactory(self.pool, self.process_reward, self.cluster)
+            samplers = SamplerFactory(self.pool, self.process_reward, self.cluster, agents)
             self.runs = RunManager(store, self.envs, policy, samplers)
             if self.cluster:
                 cluster_task = asyncio.create_task(self.cluster.run(self.model, self.runs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field
@@ -13,6 +14,7 @@ from forkgym.run_data.settings import PlanSettings
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.sampling.sampler_settings import SamplerSettings
 from forkgym.second_models.settings import SecondModelSettings
+from forkgym_servers.agents.settings import AgentSettings, OutsideAgentSettings, name_in_runs
 from forkgym_servers.model.settings import ModelSettings
 from forkgym_servers.secret_setting_types import ApiKey, Urls
 
@@ -113,7 +115,13 @@ class Settings(ComposedSettings):
     service: ServiceSettings
     scorer: ProcessRewardSettings
     asked: SecondModelsByName
+    outside: OutsideAgentSettings
 
     def run_defaults(self) -> dict[str, Any]:
         """Return the run settings that the user gave, which a run's request may override."""
-        return self.sampling.flat(exclude_unset=True) | self.plan.model_dump(exclude_unset=True)
+        given = self.sampling.flat(exclude_unset=True) | self.plan.model_dump(exclude_unset=True)
+        return given | ({"agent": name_in_runs(self.plan.agent)} if self.plan.agent else {})
+
+    def outside_agents(self) -> Mapping[str, AgentSettings]:
+        """Return the service's outside agents by name, or raise if their names do not add up."""
+        return self.outside.with_default(self.plan.agent)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import resource
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from functools import partial
 
 from pydantic import SecretStr
 
 from forkgym.engines.hosted_api import HostedModel
 from forkgym.episodes.environment_discovery import find
+from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import EnvironmentSettings, ServedEnvironment
 from forkgym.errors import BadRequest, suggest
+from forkgym.sampling.sampler import OutsideAgent
 from forkgym.sampling.search.process_reward import ProcessReward
 from forkgym.second_models.pool import LocalModelPool
 from forkgym_servers.model.settings import ModelSettings, check_settings
@@ -56,6 +60,20 @@ def process_reward(settings: ProcessRewardSettings) -> ProcessReward | None:
     if not settings.process_reward:
         return None
     return ProcessReward(settings.process_reward, _secret_text(settings.process_reward_api_key))
+
+
+@contextlib.asynccontextmanager
+async def outside_agents(
+    settings: Settings, registry: EpisodeRegistry
+) -> AsyncIterator[Mapping[str, OutsideAgent]]:
+    """Load the outside agents for the length of the block, and yield them by name."""
+    if not (names := settings.outside_agents()):
+        yield {}
+        return
+    from forkgym_servers.agents.pool import AgentPool  # It needs the routes, which need a service.
+
+    async with AgentPool.running(settings, registry) as pool:
+        yield {name: partial(pool.play, name) for name in names}
 
 
 def allow_open_files() -> None:

@@ -67,7 +67,7 @@ class ModelSession(ABC):
             raise LimitReached(StopReason.MAX_TURNS)
         settings = self._settings
         if not self._turn_seconds and self.seconds >= settings.rollout_timeout:
-            raise _engine_timeout()  # Scoring here would blame the policy for a slow engine.
+            raise engine_timeout()  # Scoring here would blame the policy for a slow engine.
         if self._rate_limiter:
             await self._rate_limiter.wait()
         allowed, deadline = min(settings.step_timeout, settings.rollout_timeout), RolloutDeadline()
@@ -75,7 +75,7 @@ class ModelSession(ABC):
             async with deadline.timeout(allowed - self._turn_seconds):
                 message = await self._reply()
         except TimeoutError:
-            raise _engine_timeout() from None
+            raise engine_timeout() from None
         finally:
             self._turn_seconds += (seconds := deadline.elapsed)
             self.seconds += seconds
@@ -179,10 +179,7 @@ class TokenSession(ModelSession):
         self._turn_tokens, context = 0, self.transcript.context
         length, limit = context.length, self._settings.max_prompt_tokens
         if not self.calls and limit and length > limit:
-            raise PromptTooLong(
-                f"The first prompt has {length} tokens, and max_prompt_tokens is {limit}. Raise "
-                "that, or shorten the task."
-            )
+            raise prompt_too_long(length, limit)
         if length >= self._engine.max_model_len:
             raise ContextOverflow(length, self._engine.max_model_len)
         if self._tokens_left(context) <= 0:
@@ -235,9 +232,16 @@ def _clipped(message: Message, tokenizer: Tokenizer, limit: int) -> Message:
     return message | {"content": parts}
 
 
-def _engine_timeout() -> EngineError:
+def engine_timeout() -> EngineError:
     return EngineError(
         "The engine did not answer in time. Check that it is running, lower the concurrency, or "
         "raise step_timeout and rollout_timeout.",
         code=FailureKind.ENGINE_TIMEOUT.value,
+    )
+
+
+def prompt_too_long(length: int, limit: int) -> PromptTooLong:
+    return PromptTooLong(
+        f"The first prompt has {length} tokens, and max_prompt_tokens is {limit}. Raise that, or "
+        "shorten the task."
     )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from forkgym.agents.outside_agent_traces import Caller, outside_traces
@@ -38,6 +39,18 @@ class AgentRequest(NamedTuple):
     caller: Caller = Caller()
 
 
+@dataclass(slots=True)
+class Allowance:
+    """Lets one reply be sampled with `sampling`. Whoever samples it counts its tokens in `used`."""
+
+    sampling: Sampling
+    used: int = 0
+
+
+def unlimited(sampling: Sampling) -> contextlib.AbstractAsyncContextManager[Allowance]:
+    return contextlib.nullcontext(Allowance(sampling))
+
+
 class Recording:
     """Holds the calls of one episode's agent. `first` is the episode's unscored state."""
 
@@ -68,6 +81,13 @@ class Recording:
         twin._unanswered = {k: v for k, v in self._unanswered.items() if v is not NEVER_ANSWERED}
         twin._unsupported = dict(self._unsupported)
         return twin
+
+    def call(self, tokenizer: Tokenizer, request: AgentRequest) -> RecordedCall:
+        """Return the conversation that makes the prompt of `request` and records its replies."""
+        return RecordedCall(self, tokenizer, request)
+
+    def caller_of(self, exchange: Exchange) -> Caller:
+        return self._callers[exchange]
 
     def begin(self, request: AgentRequest) -> None:
         """Note a request. The rollout fails if it never gets an answer or a refusal."""
@@ -191,6 +211,9 @@ class RecordedCall:
             logprobs=True,
             routes_from=self._context.routes_from if settings.routed_experts else None,
         )
+
+    def allow(self, sampling: Sampling) -> contextlib.AbstractAsyncContextManager[Allowance]:
+        return unlimited(sampling)
 
     def record(
         self, prompt: Prompt, sampling: Sampling, generation: Generation, message: dict[str, Any]

@@ -79,6 +79,17 @@ class EpisodeRegistry:
         finally:
             await episode.discard()
 
+    async def borrow_forks(self, parent: LiveEpisode, count: int) -> list[LiveEpisode]:
+        """Fork a borrowed episode, or raise `Full`. The caller must discard the forks."""
+        self.claim(parent.env, count)
+        twins = self._admit(parent.env, count)
+        try:
+            await parent.branch(twins)
+        except BaseException:
+            await _discard_all(twins)
+            raise
+        return twins
+
     @contextlib.asynccontextmanager
     async def reserved(self, env: ServedEnvironment, most: int) -> AsyncIterator[Reservation]:
         """Reserve room for a search: `most` episodes, or the service's limit if that is lower.

@@ -62,6 +62,13 @@ class PlanSettings(SettingsPart):
         description="Choose who acts. The reference policy plays each task's own solution, needs "
         "no model and gives no tokens.",
     )
+    agent: str | None = Field(
+        default=None,
+        min_length=1,
+        description="Let this outside agent play, instead of the built-in loop. A service takes "
+        "FILE.py:function or the name of one of its agents. A request takes only a name, or "
+        "builtin.",
+    )
     drop_zero_variance: bool = Field(
         default=False, description="Drop a group whose scored rollouts all have the same reward."
     )

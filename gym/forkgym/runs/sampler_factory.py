@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from forkgym.engines.hosted_api import HostedModel
@@ -10,7 +11,7 @@ from forkgym.engines.protocol import Engine
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.resume_errors import NotServed
-from forkgym.sampling.sampler import Sampler, Source
+from forkgym.sampling.sampler import OutsideAgent, Sampler, Source
 from forkgym.sampling.search.process_reward import ProcessReward
 
 
@@ -27,11 +28,15 @@ class SamplerFactory:
     episodes: EpisodeRegistry
     process_reward: ProcessReward | None
     cluster: SamplingCluster | None
+    agents: Mapping[str, OutsideAgent | None] = field(default_factory=dict)
+    """The outside agents by name. Each is None if a cluster's workers run it."""
 
     def check_served(self, run_id: str, request: RunRequest) -> None:
         """Raise `NotServed` if the run needs a part that this service was started without."""
         if request.sampling.search.process_reward_weight and not self.process_reward:
             raise NotServed(f"Run {run_id} needs its --process-reward. Serve that to go on.")
+        if (agent := request.plan.agent) and agent not in self.agents:
+            raise NotServed(f"Run {run_id} needs the agent {agent}. Serve that to go on.")
         if request.delivery.routes_by_ref and not self.cluster:
             raise NotServed(f"Run {run_id} keeps routed experts in Ray. Give --ray to go on.")
 
@@ -41,4 +46,5 @@ class SamplerFactory:
         self.check_served(run_id, request)
         if self.cluster:
             return self.cluster.sampler(run_id, request)
-        return Sampler(request.sampling, self.episodes, engine, self.process_reward)
+        agent = self.agents.get(request.plan.agent or "")
+        return Sampler(request.sampling, self.episodes, engine, self.process_reward, agent)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -67,6 +67,10 @@ class Source(Protocol):
     async def sample(self, assignment: Assignment, seed: int, sampling_seed: int) -> Sample: ...
 
 
+OutsideAgent = Callable[[LiveEpisode, AgentSetup], Awaitable[Rollout]]
+"""Lets a program outside this process play an episode, and returns the scored rollout."""
+
+
 class Sampler:
     """Samples the members of one run's groups in this process."""
 
@@ -76,9 +80,10 @@ class Sampler:
         registry: EpisodeRegistry,
         engine: Engine | HostedModel | None,
         process_reward: ProcessReward | None = None,
+        outside_agent: OutsideAgent | None = None,
     ) -> None:
         self._settings, self._registry, self._engine = settings, registry, engine
-        self._process_reward = process_reward
+        self._process_reward, self._outside_agent = process_reward, outside_agent
         rate = settings.group.request_rate
         self.rate_limiter = RateLimiter(rate) if rate else None
 
@@ -89,6 +94,11 @@ class Sampler:
             return await self._search(assignment, seed, settings)
         env, split, task = assignment.env, assignment.split, assignment.task
         async with self._registry.borrowed(env, split, task, seed) as episode:
+            if self._outside_agent:
+                setup = AgentSetup(
+                    episode.state, episode.tools, settings.rollout, self._engine, self.rate_limiter
+                )
+                return Sample([await self._outside_agent(episode, setup)])
             agent = self._new_agent(assignment, episode, settings)
             sample = Sample([rollout := await run_rollout(agent, episode, settings.rollout)])
         if isinstance(model := agent.model, ThreadedSession):

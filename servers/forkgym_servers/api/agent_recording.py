@@ -48,10 +48,12 @@ class _RecordingRoute(APIRoute):
                 await _note_refusal(request, BadRequest(describe_invalid_request(request, error)))
                 raise
 
-        return handle if self.path.startswith(BASE) else handler
+        return handle
 
 
-router = APIRouter(tags=["agents"], route_class=_RecordingRoute)
+router = APIRouter(tags=["agents"])
+model_router = APIRouter(tags=["agents"], route_class=_RecordingRoute)
+"""These routes serve a run's agents too. An app that has them sets `state.recording_of`."""
 
 
 @router.post("/v1/episodes/{episode_id}/record")
@@ -108,7 +110,7 @@ async def rollout(request: Request, episode_id: str) -> Response:
     return JsonReply(recording.finish(await episode.close(), episode.turns))
 
 
-@router.post(BASE + "/chat/completions")
+@model_router.post(BASE + "/chat/completions")
 async def chat_completions(request: Request, episode_id: str, body: ChatRequest) -> Response:
     """Answer a chat completion, and record it in the episode's rollout."""
     return await _answer_and_record(
@@ -116,7 +118,7 @@ async def chat_completions(request: Request, episode_id: str, body: ChatRequest)
     )
 
 
-@router.post(BASE + "/responses")
+@model_router.post(BASE + "/responses")
 async def responses(request: Request, episode_id: str, body: ResponseRequest) -> Response:
     """Answer a request of the Responses API, and record it in the episode's rollout."""
     return await _answer_and_record(
@@ -125,8 +127,8 @@ async def responses(request: Request, episode_id: str, body: ResponseRequest) ->
 
 
 # Anthropic's clients add /v1 themselves, so a base URL works for them with or without its own.
-@router.post(BASE + "/messages")
-@router.post(BASE + "/v1/messages", include_in_schema=False)
+@model_router.post(BASE + "/messages")
+@model_router.post(BASE + "/v1/messages", include_in_schema=False)
 async def messages(request: Request, episode_id: str, body: MessagesRequest) -> Response:
     """Answer a request of Anthropic's Messages API, and record it in the episode's rollout."""
     return await _answer_and_record(
@@ -134,13 +136,13 @@ async def messages(request: Request, episode_id: str, body: MessagesRequest) -> 
     )
 
 
-@router.post(BASE + "/messages/count_tokens")
-@router.post(BASE + "/v1/messages/count_tokens", include_in_schema=False)
+@model_router.post(BASE + "/messages/count_tokens")
+@model_router.post(BASE + "/v1/messages/count_tokens", include_in_schema=False)
 async def count_tokens(request: Request, episode_id: str, body: CountRequest) -> Response:
     """Count the prompt that these messages would give in this episode, and record nothing."""
-    _, recording = _episode_and_recording(request, episode_id)
+    recording = _recording(request, episode_id)
     _, engine = await ready_model(request)
-    call = RecordedCall(recording, engine.tokenizer, await _identify(request))
+    call = recording.call(engine.tokenizer, await _identify(request))
     try:
         return await count_prompt(request, body, call)
     except BadRequest as error:
@@ -148,15 +150,15 @@ async def count_tokens(request: Request, episode_id: str, body: CountRequest) ->
         raise
 
 
-@router.get(BASE + "/models")
+@model_router.get(BASE + "/models")
 async def models(request: Request, episode_id: str) -> Any:
     """List the model that answers the episode's agent."""
-    _episode_and_recording(request, episode_id)
+    _recording(request, episode_id)
     return await chat.list_models(request)
 
 
-@router.post(BASE + "/completions", include_in_schema=False)
-@router.post(BASE + "/embeddings", include_in_schema=False)
+@model_router.post(BASE + "/completions", include_in_schema=False)
+@model_router.post(BASE + "/embeddings", include_in_schema=False)
 async def unsupported_model_call(request: Request) -> Response:
     """Refuse a call for a model in an API that is not recorded."""
     error = NotFound(
@@ -170,7 +172,7 @@ async def unsupported_model_call(request: Request) -> Response:
 
 async def _note_refusal(request: Request, error: GymError) -> None:
     with contextlib.suppress(GymError):  # The episode may be gone, or not be recorded.
-        _, recording = _episode_and_recording(request, request.path_params["episode_id"])
+        recording = _recording(request, request.path_params["episode_id"])
         recording.refused(await _identify(request), error)
 
 
@@ -189,15 +191,25 @@ async def _answer_and_record(
     request: Request, episode_id: str, handler: Callable[[RecordedCall], Awaitable[Response]]
 ) -> Response:
     """Answer one model call with `handler`, and note in the recording if it is refused."""
-    _, recording = _episode_and_recording(request, episode_id)
+    recording = _recording(request, episode_id)
     asked = await _identify(request)
-    recording.begin(asked)
     try:
+        recording.begin(asked)
         _, engine = await ready_model(request)
-        return await handler(RecordedCall(recording, engine.tokenizer, asked))
+        return await handler(recording.call(engine.tokenizer, asked))
     except Exception as error:
         recording.refused(asked, error)
         raise
+
+
+def _recording(request: Request, episode_id: str) -> Recording:
+    recording: Recording = request.app.state.recording_of(request, episode_id)
+    return recording
+
+
+def recording_of_client(request: Request, episode_id: str) -> Recording:
+    """Return the recording of an episode that a client has reset."""
+    return _episode_and_recording(request, episode_id)[1]
 
 
 def _episode_and_recording(request: Request, episode_id: str) -> tuple[LiveEpisode, Recording]:

@@ -29,6 +29,9 @@ def create_app(service: Service) -> FastAPI:
     guards = [Depends(hosted_model_proxy.refuse)] if service.hosted else []
     for routes in (chat, completions, responses, messages, tokenize, agent_recording, weights):
         app.include_router(routes.router, dependencies=guards, include_in_schema=not guards)
+    app.state.recording_of = agent_recording.recording_of_client
+    recorded = agent_recording.model_router
+    app.include_router(recorded, dependencies=guards, include_in_schema=not guards)
     for protocol in (openenv, mcp, nemo):
         protocol.install(app)
     site.install(app, [ServiceCatalog(service)])

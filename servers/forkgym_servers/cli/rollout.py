@@ -15,6 +15,7 @@ import typer
 from forkgym.analysis.report import Report
 from forkgym.client import AsyncRun
 from forkgym.errors import BadRequest, GymError
+from forkgym_servers.agents.settings import function_name
 from forkgym_servers.cli.output_and_signals import messages, run_to_end
 from forkgym_servers.cli.output_file import OutputFile
 from forkgym_servers.cli.progress_bar import RunProgress
@@ -90,6 +91,8 @@ def rollout(
         for name in PRIVATE_SERVICE_SETTINGS
         if name != "api_key" and is_given(context.params.get(name))
     ]
+    if function_name(context.params.get("agent") or ""):  # Only a name can go to a service.
+        ignored.append("agent")
     if url is not None and ignored:
         flag = ignored[0].replace("_", "-")
         raise BadRequest(f"--{flag} cannot change the service at --url. Give it to `gym serve`.")

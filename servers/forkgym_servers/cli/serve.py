@@ -18,7 +18,7 @@ FIRST_FLAGS = (
 )
 
 
-@with_settings(*SERVICE_SETTINGS, "routed_experts", first=FIRST_FLAGS)
+@with_settings(*SERVICE_SETTINGS, "agent", "routed_experts", first=FIRST_FLAGS)
 def serve(
     envs: Envs,
     *,

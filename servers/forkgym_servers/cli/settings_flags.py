@@ -19,6 +19,7 @@ from forkgym.data.settings import DataSettings
 from forkgym.run_data.settings import PlanSettings, RunRequest
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.sampling.sampler_settings import GroupSettings, SearchSettings
+from forkgym_servers.agents.settings import OutsideAgentSettings
 from forkgym_servers.model.settings import ModelSettings
 from forkgym_servers.settings import (
     ClusterSettings,
@@ -33,11 +34,12 @@ from forkgym_servers.settings_loading import is_object, load_settings, parse_jso
 KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
 SERVICE_SETTINGS = [name for name in Settings.fields() if name not in RunRequest.fields()]
 """A run's request cannot set these."""
-ONLY_IN_FILES = ("envs", "vllm_args")
+ONLY_IN_FILES = ("agents", "envs", "vllm_args")
 METAVARS = {
     **dict.fromkeys(("model", "split", "prompt_column", "answer_column"), "NAME"),
     **dict.fromkeys(("host", "ray"), "ADDRESS"),
     **dict.fromkeys(("min_free_memory", "code_memory"), "MB"),
+    "agent": "AGENT",
     "data": "SOURCE",
     "max_body_size": "MIB",
     "model_url": "URL",
@@ -58,6 +60,7 @@ PANELS: dict[type[SettingsPart], str] = {
     GroupSettings: "Groups and advantages",
     SearchSettings: "Search and threads",
     ProcessRewardSettings: "Process reward",
+    OutsideAgentSettings: "Outside agents",
     ModelSettings: "Model",
     SecondModelsByName: "Second models",
     RuntimeSettings: "Episodes and sandbox",

@@ -20,7 +20,7 @@ from forkgym_servers.cluster.remote_runtime import ClusterRuntime
 from forkgym_servers.cluster.remote_sampler import ClusterSampler
 from forkgym_servers.cluster.routed_experts_store import new_experts_store
 from forkgym_servers.cluster.second_model_actor import new_second_model_actor
-from forkgym_servers.cluster.worker_config import WorkerConfig, signature
+from forkgym_servers.cluster.worker_config import WorkerConfig, signatures
 from forkgym_servers.cluster.worker_pool import CHECK_SECONDS, WorkerHandle, WorkerPool
 from forkgym_servers.model import hardware
 from forkgym_servers.model.engine_process import EngineSpec
@@ -77,7 +77,7 @@ class Cluster:
         self._second_models = {name: env.models.settings() for name, env in envs.items()}
         asked = [model for models in self._second_models.values() for model in models.values()]
         self._second_model_actor = new_second_model_actor(asked) if asked else None
-        self._signatures = {name: signature(env) for name, env in envs.items()}
+        self._signatures = signatures(envs, self._worker_config.settings)
         for name, env in envs.items():
             env.runtime = ClusterRuntime(name, env.runtime, self._worker_pool, env.volatile)
 

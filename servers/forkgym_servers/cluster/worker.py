@@ -27,11 +27,12 @@ from forkgym_servers.cluster.actor_calls import Callee
 from forkgym_servers.cluster.replica_pool_mirror import ReplicaPoolMirror, Snapshot, VerifyRequest
 from forkgym_servers.cluster.second_model_actor import RemoteModelPool
 from forkgym_servers.cluster.tokenizer_files import TokenizerFiles
-from forkgym_servers.cluster.worker_config import WorkerConfig, signature
+from forkgym_servers.cluster.worker_config import WorkerConfig, signatures
 from forkgym_servers.setup_from_settings import (
     allow_open_files,
     hosted_model,
     load_environments,
+    outside_agents,
     process_reward,
     tidy,
 )
@@ -97,12 +98,17 @@ class Worker(Callee):
         self._has_replica_pool = asyncio.Event()
         self._samplers: dict[str, Sampler] = {}
         self._instances: dict[str, EnvInstance] = {}
+        self._stack = contextlib.AsyncExitStack()
+        self._agents = await self._stack.enter_async_context(
+            outside_agents(settings, self._episodes)
+        )
         await asyncio.gather(*(env.runtime.start(splits[name]) for name, env in self._envs.items()))
-        return {name: signature(env) for name, env in self._envs.items()}
+        return signatures(self._envs, settings)
 
     async def stop(self) -> list[dict[str, Any]]:
         """Close every episode, and return the log lines that no report has carried yet."""
         await asyncio.gather(*(env.runtime.stop() for env in self._envs.values()))
+        await self._stack.aclose()
         return list(self._log)
 
     async def report(self) -> Report:
@@ -193,7 +199,8 @@ class Worker(Callee):
             await self._has_replica_pool.wait()
         if job.run_id not in self._samplers:
             engine = (self._hosted or self._replica_pool) if uses_model else None
-            sampler = Sampler(job.request.sampling, self._episodes, engine, self._process_reward)
+            settings, agent = job.request.sampling, self._agents.get(job.request.plan.agent or "")
+            sampler = Sampler(settings, self._episodes, engine, self._process_reward, agent)
             self._samplers = dict([*self._samplers.items(), (job.run_id, sampler)][-MAX_RUNS:])
         rate = job.request.sampling.group.request_rate
         if (rate_limiter := self._samplers[job.run_id].rate_limiter) and rate:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -51,8 +51,19 @@ class WorkerConfig:
             os.chdir(self.folder)
 
 
-def signature(env: ServedEnvironment) -> dict[str, object]:
-    """Describe what must match on every node for the same actions to earn the same rewards."""
+def signatures(
+    envs: Mapping[str, ServedEnvironment], settings: Settings
+) -> dict[str, dict[str, object]]:
+    """Describe what must match on every node for the same policy to earn the same rewards."""
+    found = {name: _signature(env) for name, env in envs.items()}
+    for name, agent in settings.outside_agents().items():
+        file = Path((agent.function or "").rpartition(":")[0]).expanduser()
+        source = file.read_bytes() if file.is_file() else b""
+        found[f"agent {name}"] = {"source": hashlib.sha256(source).hexdigest()}
+    return found
+
+
+def _signature(env: ServedEnvironment) -> dict[str, object]:
     files = [Path(env.source)] if env.source else []
     # If the environment is in a package, its grader may be in another file of it.
     if files and files[0].with_name("__init__.py").exists():

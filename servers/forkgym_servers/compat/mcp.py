@@ -91,13 +91,20 @@ async def serve(request: Request, episode_id: str) -> Response:
         episode = service_of(request).pool.get(episode_id)
     except GymError as error:
         return error_response(error)
+    return await respond(request, rpc, episode.env, partial(step_or_raise, episode))
+
+
+async def respond(
+    request: Request, rpc: Rpc, env: ServedEnvironment, take_step: TakeStep
+) -> Response:
+    """Return the HTTP response to the message `rpc`, which `request` carried."""
     if (asked := request.headers.get("mcp-protocol-version", VERSIONS[0])) not in VERSIONS:
         message = f"This server speaks MCP {', '.join(VERSIONS)}. Use one of those."
         versions = {"supported": VERSIONS, "requested": asked}
         return JsonReply(_error(rpc.id, UNSUPPORTED_VERSION, message, versions), 400)
     if rpc.id is None:
         return Response(status_code=202)
-    return JsonReply(await answer(rpc, episode.env, partial(step_or_raise, episode)))
+    return JsonReply(await answer(rpc, env, take_step))
 
 
 async def read_rpc(request: Request) -> Rpc:

@@ -13,6 +13,7 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Collection
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -24,6 +25,15 @@ def children() -> list[int]:
             if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
                 found.append(int(name))
     return found
+
+
+def kill_children(spare: Collection[int] = ()) -> None:
+    """Kill each child but those to `spare`, with its process group unless that is ours."""
+    for pid in set(children()).difference(spare):
+        with contextlib.suppress(ProcessLookupError):
+            if (group := os.getpgid(pid)) != os.getpgrp():
+                os.killpg(group, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
 
 
 def reap(program: int, channel: int) -> bool:
@@ -66,11 +76,7 @@ def main(channel: int, argv: list[str]) -> None:
             break
 
     while reap(program, channel):  # Killing a child hands its own children to us.
-        for pid in children():
-            with contextlib.suppress(ProcessLookupError):
-                if (group := os.getpgid(pid)) != os.getpgrp():
-                    os.killpg(group, signal.SIGKILL)
-                os.kill(pid, signal.SIGKILL)
+        kill_children()
         time.sleep(0.005)
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from forkgym.agents.outside_agent_recording import Allowance, unlimited
 from forkgym.constrained.reply_plan import ReplyPlan
 from forkgym.constrained.staged_engine import StagedEngine
 from forkgym.engines.protocol import (
@@ -44,6 +45,8 @@ class Job(NamedTuple):
     sampling: Sampling
     session: str
     plan: ReplyPlan | None = None
+    allow: Callable[[Sampling], contextlib.AbstractAsyncContextManager[Allowance]] = unlimited
+    """The choice is sampled within this, which applies a run's budgets and deadlines."""
 
     def sampler(self, engine: StreamingEngine) -> StreamingEngine:
         return StagedEngine(engine, self.plan) if self.plan else engine
@@ -105,7 +108,10 @@ async def sample_response(
 
     async def generate(job: Job) -> Generation:
         sampler = job.sampler(engine)
-        generation = await sampler.generate(job.prompt_ids, job.sampling, session=job.session)
+        async with job.allow(job.sampling) as allowance:
+            sampling = allowance.sampling
+            generation = await sampler.generate(job.prompt_ids, sampling, session=job.session)
+            allowance.used = len(generation.token_ids)
         check_generation(generation)
         return generation
 
@@ -147,12 +153,17 @@ class EventStream(Response):
 
         async def relay(index: int) -> None:
             job = self._jobs[index]
+            async with job.allow(job.sampling) as allowance:
+                await relay_pieces(index, job, allowance)
+
+        async def relay_pieces(index: int, job: Job, allowance: Allowance) -> None:
             sampler = job.sampler(self._engine)
-            pieces = sampler.stream(job.prompt_ids, job.sampling, session=job.session)
+            pieces = sampler.stream(job.prompt_ids, allowance.sampling, session=job.session)
             async with contextlib.aclosing(pieces):
                 async for piece in pieces:
                     if piece.token_ids or piece.logprobs:
                         check_generation(piece)
+                    allowance.used += len(piece.token_ids)
                     await write(self._writer.piece(index, piece))
                     if piece.finish_reason:
                         return

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import uuid
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any, Protocol
 
+from forkgym.agents.outside_agent_recording import Allowance, unlimited
 from forkgym.constrained.reply_plan import Demands, plan_reply
 from forkgym.engines.image_support import images_for
 from forkgym.engines.join_partial_generations import join_pieces
@@ -37,6 +39,10 @@ class Conversation(Protocol):
 
     def sampling(self, asked: Sampling) -> Sampling:
         """Return the values for one choice. Its `max_tokens` is later cut to fit the context."""
+        ...
+
+    def allow(self, sampling: Sampling) -> AbstractAsyncContextManager[Allowance]:
+        """Admit one choice for the length of the block, or raise if a budget has run out."""
         ...
 
     def record(
@@ -73,6 +79,9 @@ class Unrecorded:
 
     def sampling(self, asked: Sampling) -> Sampling:
         return replace(asked, logprobs=self._logprobs)
+
+    def allow(self, sampling: Sampling) -> AbstractAsyncContextManager[Allowance]:
+        return unlimited(sampling)
 
     def record(
         self, prompt: Prompt, sampling: Sampling, generation: Generation, message: dict[str, Any]
@@ -151,7 +160,7 @@ async def prepare_turns(
     jobs = [
         fit_job(
             engine, prompt.token_ids, conversation.sampling(sampling), conversation.session, plan
-        )
+        )._replace(allow=conversation.allow)
         for sampling in asked
     ]
     return [Turn(body, conversation, engine.tokenizer, prompt, job) for job in jobs]

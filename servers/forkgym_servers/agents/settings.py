@@ -1,0 +1,117 @@
+"""Declares the outside agents of a service, which a run chooses among by name."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from forkgym.composed_settings import SettingsPart
+from forkgym.errors import BadRequest, suggest
+
+BUILT_IN = "builtin"
+ONLY_FOR_COMMANDS = ("files", "stdin", "answer", "exit_codes")
+
+Name = Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
+Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+VariableName = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
+
+
+class AgentSettings(SettingsPart):
+    """These settings describe one outside agent, which is a function or a command."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    function: str | None = Field(
+        default=None, description="Call this function, given as FILE.py:function."
+    )
+    command: list[Word] = Field(
+        default=[], description="Run this program with these arguments, without a shell."
+    )
+    env: dict[VariableName, Word] = Field(
+        default={}, description="Add these environment variables to the service's."
+    )
+    files: dict[Word, str] = Field(
+        default={}, description="Write these texts into the command's folder, by file name."
+    )
+    stdin: Literal["nothing", "prompt"] = Field(
+        default="nothing", description="Choose what the command reads on its standard input."
+    )
+    answer: Literal["last_reply", "stdout", "none"] = Field(
+        default="last_reply",
+        description="Choose what is played as the last action, if the command exits before the "
+        "episode has ended.",
+    )
+    exit_codes: list[int] = Field(
+        default=[0], min_length=1, description="Take any other exit code for a crash."
+    )
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _split(cls, command: Any) -> Any:
+        return shlex.split(command) if isinstance(command, str) else command
+
+    @field_validator("function")
+    @classmethod
+    def _check_function(cls, function: str | None) -> str | None:
+        if function is not None and not function_name(function):
+            raise ValueError("Must be FILE.py:function or module:function")
+        return function
+
+    @field_validator("files")
+    @classmethod
+    def _check_files(cls, files: dict[str, str]) -> dict[str, str]:
+        for path in map(PurePosixPath, files):
+            if path.is_absolute() or ".." in path.parts or not path.name:
+                raise ValueError(f"{path} is not a file inside the command's folder")
+        return files
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if bool(self.function) == bool(self.command):
+            raise ValueError("Give either function or command")
+        for name in ONLY_FOR_COMMANDS if self.function else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} is only for a command. Leave it out")
+        return self
+
+
+class OutsideAgentSettings(SettingsPart):
+    """These settings name the programs that can play a run's episodes."""
+
+    agents: dict[Name, AgentSettings] = Field(
+        default={}, description="Describe outside agents, by the names that runs choose them with."
+    )
+
+    def with_default(self, default: str | None) -> Mapping[str, AgentSettings]:
+        """Return all agents by name. `default` is the service's `agent`, which may add one."""
+        agents = dict(self.agents)
+        if default and (name := function_name(default)):
+            if agents.setdefault(name, AgentSettings(function=default)).function != default:
+                raise BadRequest(f"Two agents are called {name}. Drop or rename one.")
+        elif default is not None and default not in (*agents, BUILT_IN):
+            raise BadRequest(
+                f"agent must be FILE.py:function or the name of an agent, not {default!r}. "
+                + suggest(default, [*agents, BUILT_IN])
+            )
+        if BUILT_IN in agents:
+            raise BadRequest(f"The name {BUILT_IN} stands for the built-in loop. Choose another.")
+        return agents
+
+
+def function_name(spec: str) -> str | None:
+    """Return the function that `spec` names, or None if it does not name code.
+
+    >>> function_name("agents/mine.py:play"), function_name("codex")
+    ('play', None)
+    """
+    source, _, name = spec.rpartition(":")
+    return name if source and name.isidentifier() else None
+
+
+def name_in_runs(agent: str | None) -> str | None:
+    """Return the name that a run stores for the service's `agent`. None is the built-in loop."""
+    return None if agent in (None, BUILT_IN) else function_name(agent or "") or agent
