@@ -1,0 +1,1 @@
+"""Builds container images into cached layers, without root or a daemon."""
