@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from forkgym.backend import Backend, Refused
+from forkgym.delegation import Delegation, Subagent, SubagentResult
 from forkgym.environment import (
     Action,
     Environment,
@@ -41,6 +42,7 @@ __all__ = [
     "Container",
     "ContainerImage",
     "ContainerLimits",
+    "Delegation",
     "Engine",
     "Environment",
     "Generation",
@@ -56,6 +58,8 @@ __all__ = [
     "Sampling",
     "ScriptedEngine",
     "Step",
+    "Subagent",
+    "SubagentResult",
     "Task",
     "Tokenizer",
     "ToolCall",

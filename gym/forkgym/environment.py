@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from forkgym.delegation import Delegation, SubagentResult, describe
 from forkgym.errors import BadRequest, GymError, ModelError
 from forkgym.service_calls import call_service, call_service_async
 from forkgym.tools.json_schema import ToolError
@@ -24,6 +26,7 @@ Message = dict[str, Any]
 Observation = str | list[Message]
 Rewards = Mapping[str, float]
 
+MAIN_AGENT = "main"
 TURN_PASSED = "Done."
 """This answers a tool call whose observation goes to the next player."""
 
@@ -52,6 +55,11 @@ class Action:
 
     text: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    _: KW_ONLY
+    agent: str = field(default=MAIN_AGENT, repr=False)
+    """This is `main`, or the name of a sub-agent, such as `main.1`."""
+    results: tuple[SubagentResult, ...] | None = field(default=None, repr=False)
+    """If set, the action has been played before, and this answers its `Step.delegation`."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,8 @@ class Step:
 
     By default the same player goes on. Tool results always go to the player that called the tools.
     """
+    delegation: Delegation | None = None
+    """This asks for sub-agents in place of an observation. `step` then gets the action again."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +111,9 @@ class Environment:
 
     Names that are equal up to a colon, such as `solver:1` and `solver:2`, share a baseline.
     """
+
+    subagent_worlds: Sequence[str] = ()
+    """To allow sub-agents, list the values that `Subagent.world` may have."""
 
     splits: Sequence[str] = ("train",)
     """Name the splits here. The first one is the default."""
@@ -214,7 +227,7 @@ class Environment:
         A tool ends the episode by returning a `Step` that does; later calls are then not run.
         """
         results = _ToolResults(self, action)
-        for call in action.tool_calls:
+        for call in results.calls():
             try:
                 result = results.prepare(call)()
                 results.add(call, _run_coroutine(result) if inspect.iscoroutine(result) else result)
@@ -225,7 +238,7 @@ class Environment:
     async def call_tools_async(self, action: Action) -> Step:
         """Do `call_tools` for an async `step`. In the service, a blocking tool gets a thread."""
         results = _ToolResults(self, action)
-        for call in action.tool_calls:
+        for call in results.calls():
             try:
                 run = results.prepare(call)
                 in_service = self.isolation in ("none", "container")
@@ -363,11 +376,25 @@ class _ToolResults:
         self._environment = environment
         self._messages: list[Message] = []
         self._for_next_player: list[Message] = []
+        self._action = action
+        self._resume: Callable[[], Any] | None = None
+        if action.results is not None:
+            self._messages, then = self._waiting_calls().pop(action.agent)
+            self._resume = functools.partial(then, action.results)
         self.step = Step(self._messages)
         if not action.tool_calls:
             self.step = Step(f"Call a tool: {', '.join(tools_of(environment))}.")
 
+    def calls(self) -> Iterator[ToolCall]:
+        """Yield the calls that have no result yet, up to one that asks for sub-agents."""
+        for call in self._action.tool_calls[len(self._messages) :]:
+            if not self.step.delegation:
+                yield call
+
     def prepare(self, call: ToolCall) -> Callable[[], Any]:
+        if resume := self._resume:
+            self._resume = None
+            return resume
         if self.step.done or self.step.truncated:
             raise ToolError("The episode has ended, so this call was not run.")
         if self.step.player:
@@ -375,6 +402,11 @@ class _ToolResults:
         return prepare_call(self._environment, call.name, call.arguments)
 
     def add(self, call: ToolCall, result: Any) -> None:
+        if isinstance(result, Step) and result.delegation:
+            raise GymError("A tool asks for sub-agents by returning the Delegation itself.")
+        if isinstance(result, Delegation):
+            self._wait(result)
+            return
         if isinstance(result, Step):
             info = {**self.step.info, **result.info}
             reward = self.step.reward
@@ -392,6 +424,22 @@ class _ToolResults:
         self._messages.append({"role": "tool", "content": content, "tool_call_id": call.id})
         if self._for_next_player:
             self.step = replace(self.step, observation=self._messages + self._for_next_player)
+
+    def _wait(self, delegation: Delegation) -> None:
+        """Note where the calls go on. A fork copies the note, but would share a closure."""
+        then = delegation.then or describe
+        method = then.func if isinstance(then, functools.partial) else then
+        if then is not describe and getattr(method, "__self__", None) is not self._environment:
+            raise GymError(
+                "Delegation.then must be a method of the environment, or a functools.partial of "
+                f"one, so that the episode can be forked. It is {then!r:.80}."
+            )
+        self._waiting_calls()[self._action.agent] = self._messages, then
+        self.step = replace(self.step, observation=[], delegation=replace(delegation, then=None))
+
+    def _waiting_calls(self) -> dict[str, tuple[list[Message], Callable[..., Any]]]:
+        waiting: dict[str, Any] = vars(self._environment).setdefault("_waiting_tool_calls", {})
+        return waiting
 
 
 def assistant_message(text: str, calls: Sequence[ToolCall]) -> Message:

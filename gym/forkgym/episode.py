@@ -67,6 +67,15 @@ class PlayedTurn(NamedTuple):
     player: str | None = None
     model_seconds: float = 0.0
 
+    def continued_by(self, later: PlayedTurn) -> PlayedTurn:
+        """Add a step in which the same action went on after it had waited for sub-agents."""
+        rewards = [reward for reward in (self.reward, later.reward) if reward is not None]
+        return self._replace(
+            seconds=later.began + later.seconds - self.began,
+            reward=sum(rewards) if rewards else None,
+            info={**self.info, **later.info},
+        )
+
 
 @dataclass(frozen=True)
 class TimeLimits:

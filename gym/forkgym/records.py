@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
+from forkgym.environment import MAIN_AGENT as MAIN_AGENT
 from forkgym.environment import Message
 from forkgym.episode import Failure
 
-MAIN_AGENT = "main"
 SUBAGENT_ROLE = "subagent"
 
 
@@ -119,6 +119,22 @@ class AgentRecord(TypedDict):
     """These are the agent's conversations that `messages` does not continue."""
 
 
+class SubagentStep(TypedDict):
+    """Holds, for replays, one step of a `turn` in which the main agent asked for sub-agents.
+
+    It is an agent's action, or an earlier action that goes on with its sub-agents' `results`.
+    """
+
+    turn: int
+    agent: str
+    message: Message
+    results: list[dict[str, str]] | None
+    digest: str
+    """A replay must give an outcome with this hash."""
+    lost: NotRequired[bool]
+    """If present, the step lost its sandbox and was undone."""
+
+
 class Rollout(TypedDict):
     """Holds one finished episode: its messages, its rewards and the tokens to train on."""
 
@@ -145,6 +161,7 @@ class Rollout(TypedDict):
     """Only older data lacks this."""
     agents: NotRequired[list[AgentRecord]]
     """This is present if there are several agents or conversations. The main agent is first."""
+    subagent_steps: NotRequired[list[SubagentStep]]
 
 
 def is_solved(rollout: Mapping[str, Any], min_reward: float | None = None) -> bool:

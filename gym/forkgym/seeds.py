@@ -3,7 +3,7 @@
 import hashlib
 
 
-def derive_seed(*parts: int) -> int:
+def derive_seed(*parts: int | str) -> int:
     """Hash `parts` into a seed. Consecutive seeds would give an engine overlapping samples.
 
     >>> derive_seed(0, 1) == derive_seed(0, 1) != derive_seed(1, 0)

@@ -57,6 +57,9 @@ def _check_agent(request: RunRequest, served: list[str], model: Model | HostedMo
         "a hosted model, which gives no tokens to record": isinstance(model, HostedModel),
         f"the sampler {group.sampler}, which must drive the loop itself": group.sampler != "linear",
         "gigpo, which needs one reply for each step": group.advantage == "gigpo",
+        "compaction or max_context_tokens, since it manages its own context": (
+            request.sampling.rollout.compaction or request.sampling.rollout.max_context_tokens
+        ),
     }
     for what, applies in refusals.items():
         if applies:

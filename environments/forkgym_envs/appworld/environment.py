@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from forkgym import Action, Environment, GymError, Message, Rewards, Step, Task
 from forkgym_envs.appworld import (
@@ -24,6 +25,7 @@ from forkgym_envs.prompts_and_replies import fenced
 
 if TYPE_CHECKING:
     from forkgym_envs.appworld.shell.ipython_shell import Shell
+    from forkgym_envs.appworld.shell.subagent_shells import SubagentShells
 
 REQUIREMENTS = Path(__file__).with_name("requirements.txt").read_text().splitlines()
 
@@ -47,9 +49,11 @@ class AppWorld(Environment):
         max_output_chars: int = 200_000
         moved_from: Path | None = None
         log_api_calls: bool = False
+        subagents: Literal["none", "shared", "fork"] = "none"
 
     options: Options
     _shell: Shell
+    _subagent_shells: SubagentShells | None = None
     _started = False
 
     def __init__(self) -> None:
@@ -70,6 +74,14 @@ class AppWorld(Environment):
             "whose scores are not AppWorld scores. Run `gym prepare appworld` for train, dev, "
             "test_normal and test_challenge, or set APPWORLD_ROOT."
         )
+
+    @property
+    def subagent_worlds(self) -> Sequence[str]:  # type: ignore[override]
+        return {"none": (), "shared": ("shared",), "fork": ("shared", "fork")}[self._subagents]
+
+    @property
+    def _subagents(self) -> str:
+        return getattr(self.options, "subagents", "none")  # A subclass may replace `Options`.
 
     def tasks(self, split: str) -> list[Task]:
         return self._root(split).tasks(split)
@@ -119,15 +131,24 @@ class AppWorld(Environment):
 
         self._link = BackendLink(self.call_backend)
         self._shell = build_shell(self._link, self.options.max_output_chars)
+        if self.subagent_worlds:
+            from forkgym_envs.appworld.shell.subagent_shells import SubagentShells
+
+            self._subagent_shells = SubagentShells(self._shell, "fork" in self.subagent_worlds)
 
     def reset(self, task: Task, seed: int) -> list[Message]:
         self._shell.start(task.data["datetime"], seed)
         self._started = True
-        return prompt.opening(task)
+        if self._subagent_shells:
+            opening = functools.partial(prompt.subagent_opening, task, self._subagents)
+            self._subagent_shells.start(opening, seed)
+        return prompt.opening(task, self._subagents)
 
     def step(self, action: Action) -> Step:
         if not self._started:
             raise GymError(f"{type(self).__name__}.reset must call super().reset(task, seed).")
+        if self._subagent_shells:
+            return replace(self._subagent_shells.step(action), done=self._link.task_completed)
         observation = action_execution.perform(action, self._shell.run)
         return Step(observation, done=self._link.task_completed)
 

@@ -43,8 +43,7 @@ class DefaultAgent:
         assert self.action
         action, self.action = self.action, None
         self.state = await episode.step(action)
-        if "step_timeout" not in self.state.incidents:  # A step that timed out has no observation.
-            self.model.observe(self.state.observation)
+        self.model.observe(self.state.observation)  # A step that timed out has none.
         if self.state.done or len(self.model.reply_indexes) >= self._max_turns:
             self.stop_reason = self.state.stop_reason or StopReason.MAX_TURNS
 

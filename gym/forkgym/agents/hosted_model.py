@@ -22,6 +22,8 @@ SETTINGS_THAT_NEED_TOKENS = (
     "max_prompt_tokens",
     "max_response_tokens",
     "max_observation_tokens",
+    "max_context_tokens",
+    "compaction",
     "routed_experts",
     "max_search_tokens",
     "step_stop",
@@ -69,7 +71,10 @@ class HostedSession(ModelSession):
         message, thinking = self._parse(reply["choices"][0])
         self._history += (_with_valid_arguments(message),)
         cut_off = reply["choices"][0].get("finish_reason") == "length"
-        self._count_incident("cut_off", cut_off)
+        self.count_incident("cut_off", cut_off)
+        self.last_reply_was_cut = cut_off
+        if self.tokens_allowed is not None:
+            self.tokens_allowed -= _tokens_in(reply)
         return message | ({"reasoning_content": thinking} if thinking else {})
 
     async def _ask_within_limit(self) -> dict[str, Any]:
@@ -77,8 +82,9 @@ class HostedSession(ModelSession):
 
         The older name comes first because some providers silently ignore the newer one.
         """
+        most = self._settings.max_tokens
         try:
-            return await self._ask({self._limit_name: self._settings.max_tokens})
+            return await self._ask({self._limit_name: min(most, self.tokens_allowed or most)})
         except BadRequest as error:
             renamed = "max_completion_tokens" in str(error) and self._limit_name == "max_tokens"
             if isinstance(error, HostedOverflow) or not renamed:
@@ -92,7 +98,7 @@ class HostedSession(ModelSession):
             "messages": list(self._history),
             "temperature": settings.temperature,
             "top_p": settings.top_p,
-            "seed": derive_seed(self._seed, len(self._history)),
+            "seed": derive_seed(self.seed, len(self._history)),
         }
         optional = {  # Providers refuse unknown fields and empty lists.
             "tools": [dict(tool) for tool in self._tools],
@@ -124,6 +130,14 @@ class HostedAgent(DefaultAgent):
     """Runs the built-in loop with a hosted model, so its rollouts have no tokens."""
 
     session_type = HostedSession
+
+
+def _tokens_in(reply: dict[str, Any]) -> int:
+    """Return the length of a reply as its provider counts it, or else a guess from its size."""
+    match reply.get("usage"):
+        case {"completion_tokens": int(count)} if count > 0:
+            return count
+    return len(json.dumps(reply["choices"][0]["message"])) // 4
 
 
 def _with_valid_arguments(message: Message) -> Message:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Self, cast
+from collections.abc import Callable, Sequence
+from typing import Self, TypeVar, cast
 
+from forkgym.agents.compaction import Compactor, Shortened, Turn
+from forkgym.agents.message_clipping import clipped
 from forkgym.agents.protocol import AgentSetup, LimitReached
+from forkgym.agents.subagent_records import NO_SUBAGENTS
 from forkgym.agents.traces import AgentTrace
 from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.image_support import images_for
-from forkgym.engines.pausable_deadline import RolloutDeadline
+from forkgym.engines.pausable_deadline import RolloutDeadline, off_the_clock
 from forkgym.engines.protocol import ContextOverflow, Engine, EngineError, Generation, Sampling
 from forkgym.environment import Message
 from forkgym.episode import PlayedTurn, State
@@ -21,9 +25,12 @@ from forkgym.images.parts import image_urls
 from forkgym.records import MAIN_AGENT
 from forkgym.seeds import derive_seed
 from forkgym.tokens.call_tree import Context, ModelCall
-from forkgym.tokens.prompt import TooManyImages
-from forkgym.tokens.tokenizer import Tokenizer, vision_of, with_text_content
+from forkgym.tokens.prompt import TooManyImages, check_image_count
+from forkgym.tokens.prompt_building import text_of
+from forkgym.tokens.tokenizer import vision_of
 from forkgym.tokens.transcript import Transcript
+
+T = TypeVar("T")
 
 
 class PromptTooLong(BadRequest):
@@ -40,8 +47,8 @@ class ModelSession(ABC):
     """
 
     def __init__(self, setup: AgentSetup) -> None:
-        self._settings, self._seed = setup.settings, setup.settings.seed
-        self._rate_limiter = setup.rate_limiter
+        self._settings, self.seed = setup.settings, setup.settings.seed
+        self.setup, self._rate_limiter = setup, setup.rate_limiter
         self.messages: tuple[Message, ...] = ()
         self.reply_indexes: tuple[int, ...] = ()
         """The index in `messages` of each reply of the model."""
@@ -52,6 +59,12 @@ class ModelSession(ABC):
         self.out_of_turns = False
         """If true, the episode takes no more actions, so no more replies are sampled."""
         self.turns: tuple[PlayedTurn, ...] = ()
+        self.subagents = NO_SUBAGENTS
+        self.tokens_allowed: int | None = None
+        """A sub-agent's session may sample this many more tokens."""
+        self.last_reply_was_cut = False
+        self.earlier_conversations: tuple[Sequence[Message], ...] = ()
+        """This holds what the context held before each compaction."""
         self._turn_seconds = self._seconds_before_turn = 0.0
 
     def observe(self, messages: list[Message]) -> None:
@@ -65,6 +78,8 @@ class ModelSession(ABC):
         """
         if self.out_of_turns:
             raise LimitReached(StopReason.MAX_TURNS)
+        if self.tokens_allowed is not None and self.tokens_allowed <= 0:
+            raise LimitReached(StopReason.MAX_TOKENS)
         settings = self._settings
         if not self._turn_seconds and self.seconds >= settings.rollout_timeout:
             raise engine_timeout()  # Scoring here would blame the policy for a slow engine.
@@ -88,7 +103,7 @@ class ModelSession(ABC):
     def fork(self, seed: int) -> Self:
         """Return an independent session with the same history, which samples with `seed`."""
         twin = copy.copy(self)
-        twin._seed = seed
+        twin.seed = seed
         return twin
 
     def note_turn(self, state: State, began: float, seconds: float) -> None:
@@ -102,13 +117,17 @@ class ModelSession(ABC):
 
     def traces(self) -> list[AgentTrace]:
         """Return what each agent of this session did. The rollout is built from this."""
-        return [AgentTrace(MAIN_AGENT, self.messages, self.model_calls(), self.turns)]
+        calls, earlier = self.model_calls(), self.earlier_conversations
+        own = AgentTrace(
+            MAIN_AGENT, self.messages, calls, self.turns, earlier_conversations=earlier
+        )
+        return [own, *self.subagents.traces]
 
     @abstractmethod
     async def _reply(self) -> Message | None:
         """Get the reply for `query`, which applies the deadline and records the message."""
 
-    def _count_incident(self, name: str, count: int = 1) -> None:
+    def count_incident(self, name: str, count: int = 1) -> None:
         if count:
             self.incidents = self.incidents | {name: self.incidents.get(name, 0) + count}
 
@@ -129,11 +148,15 @@ class TokenSession(ModelSession):
         )
         self._sees_images = bool(vision_of(self._engine.tokenizer).family)
         self.calls: tuple[ModelCall, ...] = ()
+        self.turn_ends: tuple[int, ...] = ()
+        """The length of `calls` after each reply. A turn may have a summary or several parts."""
         self._turn_tokens = 0  # This much of the current turn's max_tokens is used.
+        self._compactor: Compactor | None = None
+        self._summary = ""
 
     def observe(self, messages: list[Message]) -> None:
         if self.calls and (limit := self._settings.max_observation_tokens):
-            messages = [_clipped(message, self._engine.tokenizer, limit) for message in messages]
+            messages = [clipped([each], self._engine.tokenizer, limit)[0] for each in messages]
         self.messages += tuple(messages)
 
     def fork(self, seed: int) -> Self:
@@ -150,62 +173,148 @@ class TokenSession(ModelSession):
         return self._engine.tokenizer.decode([t for t in call.sampled if t not in ends])
 
     async def _reply(self) -> Message | None:
-        transcript, stop = self.transcript, self._settings.stop
+        stop = self._settings.stop
         try:
-            if not transcript.replying:
+            if not self.transcript.replying:
                 unread = self.messages[self.reply_indexes[-1] + 1 if self.reply_indexes else 0 :]
-                if self._sees_images and any(map(image_urls, unread)):
-                    await asyncio.to_thread(self._begin_turn, unread)  # Decoding them is slow.
+                if self._compactor:
+                    await self._observe_or_compact(self._compactor, unread)
+                elif self._sees_images and any(map(image_urls, unread)):
+                    await asyncio.to_thread(self.transcript.observe, unread)  # Decoding is slow.
                 else:
-                    self._begin_turn(unread)
-            seed = derive_seed(self._seed, len(self.calls))
+                    self.transcript.observe(unread)
+                self._begin_turn()
+            transcript, seed = self.transcript, derive_seed(self.seed, len(self.calls))
             generation = await self._generate(transcript.context, (*stop, *self._pauses), seed)
         except (ContextOverflow, TooManyImages):
-            if transcript.replying:
+            if self.transcript.replying:
                 return self._end_turn(cut_off=True)
             if self.calls:
                 raise LimitReached(StopReason.CONTEXT_LENGTH) from None
             raise  # The policy did not write the first prompt, so this is a failure, not a zero.
-        self.calls += (transcript.add(generation),)
+        self._add_call(generation)
         self._turn_tokens += len(generation.token_ids)
         cut_off = generation.finish_reason == "length"
         if cut_off or not self._pauses or self._ends_turn(generation) or transcript.has_said(stop):
             return self._end_turn(cut_off)
         return None if self._tokens_left(transcript.context) > 0 else self._end_turn(cut_off=True)
 
-    def _begin_turn(self, unread: tuple[Message, ...]) -> None:
-        """Tokenize the messages since the last reply, and check that a reply can follow them."""
-        self.transcript.observe(list(unread))
+    def _add_call(self, generation: Generation) -> None:
+        self.calls += (self.transcript.add(generation),)
+        if self.tokens_allowed is not None:
+            self.tokens_allowed -= len(generation.token_ids)
+
+    def _begin_turn(self) -> None:
+        """Check that a reply can follow the messages that the transcript has just been given."""
         self._turn_tokens, context = 0, self.transcript.context
         length, limit = context.length, self._settings.max_prompt_tokens
         if not self.calls and limit and length > limit:
             raise prompt_too_long(length, limit)
-        if length >= self._engine.max_model_len:
-            raise ContextOverflow(length, self._engine.max_model_len)
+        if not self.calls and self._settings.compaction:
+            builder, window = self.transcript.builder, self._window()
+            compactor = Compactor(builder, self._settings, self.messages, length, window)
+            self._compactor = compactor if compactor.has_room else None
+        if length >= (window := self._window()):
+            raise ContextOverflow(length, window)
         if self._tokens_left(context) <= 0:
             raise LimitReached(StopReason.MAX_TOKENS)
 
     def _end_turn(self, cut_off: bool) -> Message:
-        self._count_incident("cut_off", cut_off)
+        self.count_incident("cut_off", cut_off)
+        self.last_reply_was_cut = cut_off
+        self.turn_ends += (len(self.calls),)
         message = self.transcript.close(self._settings.stop)
-        self._count_incident("unreadable_call", self.transcript.unreadable_calls)
+        self.count_incident("unreadable_call", self.transcript.unreadable_calls)
         return message
 
     def _tokens_left(self, context: Context) -> int:
         """Return how many tokens may be sampled after `context`, which continues the transcript."""
-        settings, transcript = self._settings, self.transcript
-        left = min(
-            self._engine.max_model_len - context.length, settings.max_tokens - self._turn_tokens
+        end = self._window() - (self._compactor.reserve if self._compactor else 0)
+        left = min(end - context.length, self._settings.max_tokens - self._turn_tokens)
+        return self._within_budgets(
+            self.transcript, left, context.length - self.transcript.context.length
         )
-        if settings.max_response_tokens:
-            used = transcript.response_length + context.length - transcript.context.length
-            left = min(left, settings.max_response_tokens - used)
+
+    def _window(self) -> int:
+        limit, most = self._settings.max_context_tokens, self._engine.max_model_len
+        return min(limit, most) if limit else most
+
+    def _within_budgets(self, transcript: Transcript, left: int, extra: int = 0) -> int:
+        """Lower `left` to what the budgets allow after `transcript` and `extra` tokens."""
+        if self.tokens_allowed is not None:
+            left = min(left, self.tokens_allowed)
+        if limit := self._settings.max_response_tokens:
+            left = min(left, limit - transcript.response_length - extra)
         return left
 
-    async def _generate(self, context: Context, stop: tuple[str, ...], seed: int) -> Generation:
+    async def _observe_or_compact(self, compactor: Compactor, unread: Sequence[Message]) -> None:
+        """Add `unread` to the context, after shortening that if a reply would have no room."""
+        trial = self.transcript.fork()
+        with contextlib.suppress(TooManyImages):
+            await self._tokenize(trial.observe, unread)
+            check_image_count([image.url for image in trial.context.all_images()])
+            if trial.context.length <= compactor.limit:
+                self.transcript = trial
+                return
+        if self._within_budgets(self.transcript, 1) <= 0:
+            raise LimitReached(StopReason.MAX_TOKENS)
+        turns = compactor.turns([*self.transcript.messages, *unread])
+        shortened = await self._shortened(compactor, turns)
+        if not shortened:
+            raise LimitReached(StopReason.CONTEXT_LENGTH)
+        self.earlier_conversations += ([dict(message) for message in self.transcript.messages],)
+        await self._tokenize(self.transcript.restart, *shortened)
+        self.count_incident("compaction")
+
+    async def _shortened(self, compactor: Compactor, turns: list[Turn]) -> Shortened | None:
+        """Summarize if the run asks for that and there are old turns. Otherwise, drop some."""
+        if compactor.summary_tokens and len(turns) > 1:
+            if summary := await self._write_summary(compactor, turns[-1].observation):
+                self._summary = summary
+                return await self._tokenize(compactor.after_summary, summary, turns[-1])
+            self.count_incident("no_summary")
+        return await self._tokenize(compactor.after_dropping, self._summary, turns)
+
+    async def _write_summary(self, compactor: Compactor, observation: Sequence[Message]) -> str:
+        """Sample a summary in the current sequence. Return it without its thinking, if any."""
+        requests = compactor.summary_requests(observation)
+        for request in requests:
+            try:
+                await self._tokenize((transcript := self.transcript.fork()).observe, request)
+                break
+            except BadRequest:
+                if request is requests[-1]:
+                    raise
+        context = transcript.context
+        room = min(compactor.summary_tokens, self._window() - context.length)
+        if (room := self._within_budgets(transcript, room)) <= 0:
+            return ""
+        try:
+            generation = await self._generate(
+                context, (), derive_seed(self.seed, len(self.calls)), room
+            )
+        except ContextOverflow:  # An engine may reserve more of the context than it reports.
+            return ""
+        self.transcript = transcript
+        self._add_call(generation)
+        self.count_incident("summary_cut_off", generation.finish_reason == "length")
+        if self._rate_limiter:  # The reply that follows is a second call.
+            with off_the_clock():
+                await self._rate_limiter.wait()
+        return text_of(transcript.close()).strip()
+
+    async def _tokenize(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call `function`, on a thread if it may have to decode images."""
+        if self._sees_images:
+            return await asyncio.to_thread(function, *arguments)
+        return function(*arguments)
+
+    async def _generate(
+        self, context: Context, stop: tuple[str, ...], seed: int, max_tokens: int | None = None
+    ) -> Generation:
         settings = self._settings
         sampling = Sampling(
-            max_tokens=self._tokens_left(context),
+            max_tokens=max_tokens or self._tokens_left(context),
             temperature=settings.temperature,
             top_p=settings.top_p,
             top_k=settings.top_k,
@@ -218,18 +327,6 @@ class TokenSession(ModelSession):
 
     def _ends_turn(self, generation: Generation) -> bool:
         return generation.token_ids[-1] in self._engine.tokenizer.end_of_turn_ids
-
-
-def _clipped(message: Message, tokenizer: Tokenizer, limit: int) -> Message:
-    """Cut a message's text to `limit` tokens. Its images stay whole, and do not count."""
-    if not image_urls(message):
-        return message | {"content": tokenizer.clip(with_text_content(message)["content"], limit)}
-    parts = [dict(part) for part in message["content"]]
-    texts = sorted((part for part in parts if part["type"] == "text"), key=lambda p: len(p["text"]))
-    for done, part in enumerate(texts):  # What a short text leaves of its share goes to the others.
-        part["text"] = tokenizer.clip(part["text"], limit // (len(texts) - done))
-        limit -= len(tokenizer.encode(part["text"]))
-    return message | {"content": parts}
 
 
 def engine_timeout() -> EngineError:

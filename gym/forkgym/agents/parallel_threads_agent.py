@@ -49,7 +49,7 @@ class ThreadedSession(TokenSession):
             return message
         self.parts += (ReplyPart("step", text, tokens),)
         labels = self._tags.labels(text)
-        self._count_incident("skipped_outline", len(labels[self._max_threads :]))
+        self.count_incident("skipped_outline", len(labels[self._max_threads :]))
         joined = await self._run_threads(labels[: self._max_threads])
         if joined and self._tokens_left(self.transcript.context) > 0:
             return None
@@ -77,7 +77,7 @@ class ThreadedSession(TokenSession):
                 longest = max(longest, len(call.sampled))
             if closing not in text:
                 token_ids += self._encode(closing)
-                self._count_incident("unclosed_thread")
+                self.count_incident("unclosed_thread")
             self.transcript.insert(context.given + token_ids)
         self._turn_tokens += longest
         self.critical_path += longest
@@ -88,7 +88,7 @@ class ThreadedSession(TokenSession):
     ) -> Generation | None:
         if self._rate_limiter:
             await self._rate_limiter.wait()
-        seed = derive_seed(self._seed, len(self.calls), number)
+        seed = derive_seed(self.seed, len(self.calls), number)
         try:
             return await self._generate(context, (closing,), seed)
         except ContextOverflow:  # An engine may reserve more of the context than it reports.

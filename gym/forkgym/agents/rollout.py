@@ -14,6 +14,7 @@ from forkgym.agents.default import DefaultAgent
 from forkgym.agents.model_session import ModelSession
 from forkgym.agents.protocol import Agent, AgentSetup, LimitReached
 from forkgym.agents.rollout_settings import RolloutSettings
+from forkgym.agents.subagents import play_with_subagents
 from forkgym.agents.traces import AgentTrace, agent_records, invalid_reward, sequences_and_turns
 from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.protocol import Engine
@@ -65,7 +66,7 @@ class LimitedEpisode:
         self._episode, self._turns_left = episode, settings.max_turns
         self._limits = TimeLimits(settings.step_timeout, settings.rollout_timeout)
         self.seconds = 0.0
-        """The time spent waiting for the environment. It never includes the model's time."""
+        """The time spent waiting for the environment. It includes that for sub-agents."""
 
     @property
     def state(self) -> State:
@@ -81,7 +82,10 @@ class LimitedEpisode:
         self._turns_left -= 1
         began = time.monotonic()
         try:
-            if isinstance(self._episode, TimedEpisode):
+            if self._agent and (world_of := self._agent.model.setup.subagent_world):
+                world = world_of(self._episode, self._limits)
+                state = await play_with_subagents(self._agent.model, world, action)
+            elif isinstance(self._episode, TimedEpisode):
                 state = await self._episode.step(action, limits=self._limits)
             else:
                 state = await self._step_by_wall_clock(action)
@@ -128,10 +132,13 @@ async def finish_rollout(
     stop_reason = stop_reason or last.stop_reason or StopReason.CLOSED
     result = build_rollout(first, last, model.traces(), stop_reason, failure)
     result["timings"] = {
-        "model": round(model.seconds, 4),
-        "environment": round(environment_seconds, 4),
+        "model": round(model.seconds + model.subagents.waited, 4),
+        "environment": round(environment_seconds - model.subagents.waited, 4),
     }
-    result["incidents"] |= model.incidents
+    for name, count in model.incidents.items():
+        result["incidents"][name] = result["incidents"].get(name, 0) + count
+    if model.subagents.steps:
+        result["subagent_steps"] = [step.outcome for step in model.subagents.steps]
     return result
 
 

@@ -8,6 +8,11 @@ from forkgym.composed_settings import SettingsPart
 from forkgym.user_input_validation import at_most
 
 MAX_STOPS = 64
+SUMMARY_PROMPT = (
+    "Your context is nearly full, and your turns so far will be removed. Write a summary from "
+    "which you can go on: what you have done and found, with the exact names and values that you "
+    "will need, and what is left to do. Take no action and call no tool."
+)
 
 Seed = Annotated[int, Field(ge=0, lt=2**53)]  # Every JSON reader holds these exactly.
 
@@ -96,6 +101,41 @@ class RolloutSettings(SettingsPart):
         lt=2**53,
         description="Shorten an observation to this many tokens, by replacing its middle with a "
         "marker.",
+    )
+    max_context_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        lt=2**53,
+        description="Use at most this much of the model's context, so that no sequence is longer.",
+    )
+    compaction: Literal["summarize", "drop"] | None = Field(
+        default=None,
+        description="When the context is nearly full, have the policy summarize its turns, or "
+        "drop the oldest observations, and go on. By default, a full context ends the episode.",
+    )
+    max_summary_tokens: int = Field(
+        default=2048,
+        ge=1,
+        lt=2**53,
+        description="Sample at most this many tokens for a summary, including any thinking.",
+    )
+    summary_prompt: str = Field(
+        default=SUMMARY_PROMPT, min_length=1, description="Ask for a summary with this text."
+    )
+    max_subagent_depth: int = Field(
+        default=2,
+        ge=0,
+        le=16,
+        description="Allow this many levels of sub-agents. With 1, a sub-agent can start none.",
+    )
+    max_subagents: int = Field(
+        default=8, ge=1, le=256, description="Let an agent start this many sub-agents at once."
+    )
+    max_subagent_tokens: int = Field(
+        default=65536,
+        ge=1,
+        lt=2**53,
+        description="Sample at most this many tokens for all the sub-agents of a rollout.",
     )
     seed: Seed = Field(
         default=0, description="Use this number as the root of all environment and sampling seeds."

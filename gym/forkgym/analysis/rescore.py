@@ -21,10 +21,15 @@ from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, GymError, NotFound
 from forkgym.runtimes.forking.replay import Diverged
 from forkgym.runtimes.protocol import EnvironmentFailure
+from forkgym.runtimes.recovery import LOSSES
 from forkgym.sampling.advantages.group_baselines import Kind, advantages
 from forkgym.sampling.retries import with_retries
 
-NOT_REPLAYED = ("cut_off", "unreadable_call", "step_timeout", "rollout_timeout")
+NOT_REPLAYED = (
+    *("cut_off", "unreadable_call", "step_timeout", "rollout_timeout"),
+    *("compaction", "no_summary", "summary_cut_off"),
+    *("subagent_refused", "subagent_limit", "keep_conflict"),
+)
 """These incidents come from a run's own limits and its model's tokens, which a replay lacks."""
 
 
@@ -148,7 +153,9 @@ class Rescorer:
         scores: Saved = {"reward": last.reward, "rewards": last.rewards, "info": last.info}
         if rollout["failure"]:
             scores |= {"failure": None, "stop_reason": last.stop_reason}
-        kept = {k: n for k, n in rollout.get("incidents", {}).items() if k in NOT_REPLAYED}
+        # A replay does not repeat what happened in the forks that sub-agents threw away.
+        lacks = (*NOT_REPLAYED, *LOSSES, "refused") if "subagent_steps" in rollout else NOT_REPLAYED
+        kept = {k: n for k, n in rollout.get("incidents", {}).items() if k in lacks}
         return rollout | scores | {"messages": messages, "incidents": last.incidents | kept}
 
     def _give_up(self, group: Saved, rollout: Saved, error: GymError) -> Saved:

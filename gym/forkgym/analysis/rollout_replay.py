@@ -9,7 +9,9 @@ from forkgym.analysis.observation_comparison import check_same
 from forkgym.analysis.saved_groups import Saved
 from forkgym.endings import StopReason
 from forkgym.environment import Action, Message
-from forkgym.episode import Episode, State, action_from
+from forkgym.episode import State, action_from
+from forkgym.episodes.live_episode import LiveEpisode
+from forkgym.episodes.subagent_world import from_saved, replay_turn
 from forkgym.runtimes.forking.replay import Diverged, RecordedTurn, replay_turns
 from forkgym.runtimes.forking.volatile_text import VolatileText
 
@@ -21,7 +23,11 @@ class _EpisodeFailed(Exception):
 
 
 async def replay(
-    episode: Episode, rollout: Saved, volatile: VolatileText, *, new_last_observation: bool = False
+    episode: LiveEpisode,
+    rollout: Saved,
+    volatile: VolatileText,
+    *,
+    new_last_observation: bool = False,
 ) -> tuple[State, list[Message]]:
     """Replay `rollout` on a new episode. Return the final state and the rollout's messages.
 
@@ -36,10 +42,15 @@ async def replay(
 
 class _Replayer:
     def __init__(
-        self, episode: Episode, rollout: Saved, volatile: VolatileText, new_last_observation: bool
+        self,
+        episode: LiveEpisode,
+        rollout: Saved,
+        volatile: VolatileText,
+        new_last_observation: bool,
     ) -> None:
         self._episode, self._rollout, self._volatile = episode, rollout, volatile
         self._new_last_observation = new_last_observation
+        self._subagent_steps = [*map(from_saved, rollout.get("subagent_steps", ()))]
         self.messages: list[Message] = rollout["messages"]
 
     async def run(self) -> None:
@@ -55,7 +66,7 @@ class _Replayer:
 
     async def _play(self, action: Action) -> list[Message]:
         self._check_not_over()
-        state = await self._episode.step(action)
+        state = await replay_turn(self._episode, action, self._subagent_steps)
         if state.failure:
             raise _EpisodeFailed
         return state.observation

@@ -56,6 +56,21 @@ class _Message(TypedDict):
     tool_calls: NotRequired[list[_Call] | None]
 
 
+class _SubagentResult(TypedDict):
+    agent: str
+    text: str
+    outcome: str
+
+
+@with_config(_ALLOW_EXTRA)
+class _SubagentStep(TypedDict):
+    turn: int
+    agent: str
+    message: _Message
+    results: list[_SubagentResult] | None
+    digest: str
+
+
 @with_config(_ALLOW_EXTRA)
 class _Rollout(TypedDict):
     id: NotRequired[str]
@@ -70,6 +85,7 @@ class _Rollout(TypedDict):
     timings: NotRequired[dict[str, float]]
     tokens: NotRequired[dict[str, int] | None]
     sequences: list[_Sequence]
+    subagent_steps: NotRequired[list[_SubagentStep]]
 
 
 @with_config(_ALLOW_EXTRA)

@@ -13,11 +13,12 @@ from dataclasses import replace
 from typing import Any
 
 from forkgym import metrics
+from forkgym.delegation import Delegation
 from forkgym.endings import FailureKind, StopReason
-from forkgym.environment import Action, Step, Task
+from forkgym.environment import MAIN_AGENT, Action, Step, Task
 from forkgym.episode import PlayedTurn, State, TimedEpisode, TimeLimits
 from forkgym.episodes.served_environment import ServedEnvironment
-from forkgym.errors import Conflict, Full, GymError
+from forkgym.errors import BadRequest, Conflict, Full, GymError
 from forkgym.runtimes import return_value_checks
 from forkgym.runtimes.env_adapter.plain_results import plain_error
 from forkgym.runtimes.protocol import (
@@ -35,6 +36,7 @@ from forkgym.runtimes.time_limits.fair_timeout import Starved, StepBudget, StepT
 log = logging.getLogger("forkgym")
 
 REMEMBERED_TURNS = 64
+NO_SUBAGENTS = "This environment has no sub-agents."
 
 
 class LiveEpisode(TimedEpisode):
@@ -51,6 +53,10 @@ class LiveEpisode(TimedEpisode):
         player, scores = next(iter(env.players), None), self._default_scores()
         self.state = State(episode_id=self.id, turn=0, observation=[], player=player, **scores)
         self.turns: list[PlayedTurn] = []
+        self.delegation: Delegation | None = None
+        """This is what the last step asked for, if it waits for sub-agents."""
+        self.is_scored = True
+        """If false, the episode is a sub-agent's fork, which keeps its instance when it ends."""
         self.last_used = time.monotonic()
         self._on_end: Callable[[LiveEpisode], None] | None = on_end
         self._instance: EnvInstance | None = None
@@ -91,18 +97,23 @@ class LiveEpisode(TimedEpisode):
         metrics.EPISODES.labels(self.env.name, "reset").inc()
 
     async def step(
-        self, action: Action, turn: int | None = None, limits: TimeLimits | None = None
+        self,
+        action: Action,
+        turn: int | None = None,
+        limits: TimeLimits | None = None,
+        may_delegate: bool = False,
     ) -> State:
         """Play one action. If it exceeds `limits`, the episode is scored and ends as a `timeout`.
 
         A caller that gives `turn` can safely repeat a request: it gets the same result again.
+        Without `may_delegate`, the caller has no model for sub-agents, and asking for one fails.
         """
         async with self._lock:
             if turn is not None and turn != self.state.turn:
                 return self._repeat_earlier_result(action, turn)
             instance = self._open_instance()
             self._change(
-                turn=self.state.turn + 1,
+                turn=self.state.turn + (action.agent == MAIN_AGENT and action.results is None),
                 observation=[],
                 info={},
                 turn_reward=None,
@@ -110,7 +121,7 @@ class LiveEpisode(TimedEpisode):
             )
             began, player = time.monotonic(), self.state.player
             try:  # This inlines `_exclusive`, which costs more than a small step.
-                await self._advance(instance, action, limits)
+                await self._advance(instance, action, limits, may_delegate)
             except Exception as error:
                 self._fail(error)
                 await self.discard()
@@ -118,7 +129,10 @@ class LiveEpisode(TimedEpisode):
                 self.last_used = time.monotonic()
                 self.env.step_seconds.observe(seconds := self.last_used - began)
             self._recent_turns.append((action, state := self.state))
-            self.turns.append(PlayedTurn(began, seconds, state.turn_reward, state.info, player))
+            if action.agent == MAIN_AGENT:
+                played = PlayedTurn(began, seconds, state.turn_reward, state.info, player)
+                is_new = action.results is None
+                self.turns.append(played if is_new else self.turns.pop().continued_by(played))
             return state
 
     async def reward(self) -> State:
@@ -146,6 +160,17 @@ class LiveEpisode(TimedEpisode):
                 twin.state = replace(self.state, episode_id=twin.id)
                 twin._seconds_used, twin.turns = self._seconds_used, list(self.turns)
                 metrics.EPISODES.labels(self.env.name, "fork").inc()
+
+    async def adopt(self, twin: LiveEpisode) -> None:
+        """Go on from the state of `twin`, a fork of this episode. The caller discards it."""
+        async with self._exclusive():
+            self._instance, twin._instance = twin._instance, self._instance
+            self._seconds_used, state = twin._seconds_used, twin.state
+            ending = ("terminated", "truncated", "stop_reason", "info")
+            self._change(**{name: getattr(state, name) for name in ending})
+            if self.state.done and self.is_scored:
+                await self._score()
+                await self.discard()
 
     async def close(self) -> State:
         """End the episode, and return its final, scored state."""
@@ -177,8 +202,9 @@ class LiveEpisode(TimedEpisode):
                 on_end(self)
 
     async def _advance(
-        self, instance: EnvInstance, action: Action, limits: TimeLimits | None
+        self, instance: EnvInstance, action: Action, limits: TimeLimits | None, may_delegate: bool
     ) -> None:
+        self.delegation = None
         try:
             step = await self._step_within_limits(instance, action, limits)
         except StepTimedOut:
@@ -211,9 +237,30 @@ class LiveEpisode(TimedEpisode):
                 )
             elif limits and self._seconds_used >= limits.rollout:
                 self._time_out("rollout_timeout")
-        if self.state.done:
+            if step.delegation and not self.state.done:
+                self._note_delegation(step.delegation, action, may_delegate)
+        if self.state.done and self.is_scored:
             await self._score()
             await self.discard()
+
+    def _note_delegation(self, delegation: Delegation, action: Action, may_delegate: bool) -> None:
+        if self.env.subagent_worlds and may_delegate:
+            self.delegation = delegation
+        elif self.env.subagent_worlds:
+            raise BadRequest(
+                f"{self.env.name} asked for a sub-agent, and only a run of the built-in loop with "
+                "a model can play one. Start such a run, or turn the environment's sub-agents off."
+            )
+        elif (
+            self.env.sandboxed
+        ):  # The policy's code forged it, and must not escape a zero that way.
+            self._change(observation=return_value_checks.answer(action, NO_SUBAGENTS))
+            self._count({"refused": 1})
+        else:
+            raise EnvironmentFailure(
+                f"{self.env.name} asked for a sub-agent. To allow that, give its class "
+                'subagent_worlds = ["shared"], ["fork"] or both.'
+            )
 
     async def _step_within_limits(
         self, instance: EnvInstance, action: Action, limits: TimeLimits | None

@@ -44,6 +44,7 @@ class EpisodeRegistry:
         self._ended: OrderedDict[str, LiveEpisode] = OrderedDict()
         self._expired: OrderedDict[str, None] = OrderedDict()
         self._reservations: set[Reservation] = set()
+        self._over_the_limit: dict[LiveEpisode, object] = {}  # These all have one owner.
         self.waiting = 0
         self.draining = False
         self._queue = asyncio.Lock()
@@ -107,6 +108,22 @@ class EpisodeRegistry:
             finally:
                 self._reservations.remove(room)
                 self._room.set()
+
+    async def admit_fork(self, env: ServedEnvironment, owner: object) -> LiveEpisode:
+        """Return a new episode for a sub-agent's fork, which the caller must discard.
+
+        Rollouts that all hold an episode and wait for one more would never end. So one `owner` at
+        a time may go over the limits, and the others wait.
+        """
+        while True:
+            with contextlib.suppress(Full):
+                self.claim(env, 1)
+                return self._admit(env, 1)[0]
+            if next(iter(self._over_the_limit.values()), owner) is owner:
+                (episode,) = self._admit(env, 1)
+                self._over_the_limit[episode] = owner
+                return episode
+            await self._room_may_have_changed()
 
     def get(self, episode_id: str) -> LiveEpisode:
         """Return a leased episode, live or recently ended, and restart its idle timer."""
@@ -192,9 +209,12 @@ class EpisodeRegistry:
                 if waiting_since and time.monotonic() - waiting_since > 30:
                     log.warning("A run has waited 30 s for room. %s", full)
                     waiting_since = None
-            self._room.clear()
-            with contextlib.suppress(TimeoutError):  # Memory can come free with no episode ending.
-                await asyncio.wait_for(self._room.wait(), MEMORY_READING_SECONDS)
+            await self._room_may_have_changed()
+
+    async def _room_may_have_changed(self) -> None:
+        self._room.clear()
+        with contextlib.suppress(TimeoutError):  # Memory can come free with no episode ending.
+            await asyncio.wait_for(self._room.wait(), MEMORY_READING_SECONDS)
 
     def claim(self, env: ServedEnvironment, count: int) -> None:
         """Raise unless there is room. The caller must take the room before it awaits anything."""
@@ -232,6 +252,7 @@ class EpisodeRegistry:
 
     def _on_end(self, episode: LiveEpisode) -> None:
         self._live.remove(episode)
+        self._over_the_limit.pop(episode, None)
         self._room.set()
         if self._leased.pop(episode.id, None):
             _remember(self._ended, episode.id, episode)

@@ -20,6 +20,7 @@ from forkgym.data.file_and_row_types import File
 from forkgym.data.find_split_files import files_by_split
 from forkgym.data.settings import DataSettings
 from forkgym.data.task_loading import read_tasks
+from forkgym.delegation import WORLDS
 from forkgym.environment import Message, Rewards, Task, overrides
 from forkgym.episodes.environment_discovery import DiscoveredEnvironment
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
@@ -86,6 +87,7 @@ class ServedEnvironment:
             raise BadRequest(f"{self.name}: each of reward_defaults must be a finite number.")
         self.reward_weights = self._checked_weights(own.overrides.reward_weights)
         self.players = self._checked_players(self._sample.players)
+        self.subagent_worlds = self._checked_subagent_worlds(self._sample.subagent_worlds)
         self.step_timeout_is_failure = self._sample.step_timeout_is_failure
         stops = self._sample.step_stop
         self.step_stop = [stops] if isinstance(stops, str) else list(stops)
@@ -268,6 +270,16 @@ class ServedEnvironment:
                     f"reward_defaults. {suggest(key, list(self.reward_defaults))}".strip()
                 )
         return dict(players)
+
+    def _checked_subagent_worlds(self, worlds: object) -> tuple[str, ...]:
+        if not isinstance(worlds, list | tuple) or not all(world in WORLDS for world in worlds):
+            raise BadRequest(
+                f"{self.name}: subagent_worlds must be a list of 'shared', 'fork' or both, unlike "
+                f"{worlds!r:.80}."
+            )
+        if worlds and self.players:
+            raise BadRequest(f"{self.name}: an environment with players cannot have sub-agents.")
+        return tuple(worlds)
 
     def _checked_weights(self, weights: dict[str, float]) -> dict[str, float]:
         keys = list(self.reward_defaults)

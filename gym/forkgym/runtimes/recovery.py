@@ -22,6 +22,7 @@ from forkgym.runtimes.service_calls.scope import calls_of_last_step
 MAX_REPLAY_SECONDS = 2.0  # A standby is due once the steps since the last one took this long.
 LOSSES = ("timeout", "crash", "memory", "error", "unrestorable")  # The values of info["lost"].
 UNDONE = "Nothing that it did was kept: the episode goes on from its state before this step."
+UNDONE_AFTER_WAIT = "What it did after its sub-agents returned was undone. The rest was kept."
 
 
 class Unrestorable(Exception):
@@ -104,7 +105,8 @@ class Recovery(Generic[F]):
 
 def undone_step(action: Action, cause: str, explanation: str) -> Step:
     """Return the step that tells the policy that its action was undone. `cause` is in `LOSSES`."""
-    return Step(answer(action, f"{explanation} {UNDONE}"), info={"lost": cause})
+    undone = UNDONE if action.results is None else UNDONE_AFTER_WAIT
+    return Step(answer(action, f"{explanation} {undone}"), info={"lost": cause})
 
 
 def unrestorable_step(action: Action) -> Step:

@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from forkgym.delegation import STOPPED_WAITING, WORLDS, Delegation, Subagent
 from forkgym.environment import TURN_PASSED, Action, Message, Rewards, Step
 from forkgym.images.decoding import model_image
 from forkgym.images.parts import BadImage, image_urls, with_frames
@@ -15,6 +16,7 @@ from forkgym.runtimes.protocol import EnvironmentFailure
 
 TEXT_KEYS = ("role", "tool_call_id", "name")
 MAX_CONFINED_IMAGES = 64
+MAX_CONFINED_SUBAGENTS = 256
 MAX_CONFINED_PIXELS = 64_000_000
 
 
@@ -105,6 +107,9 @@ def answer(action: Action, text: str) -> list[Message]:
 def step_from(result: Mapping[str, Any], action: Action, *, confined: bool = False) -> Step:
     """Check the result of `plain_step`, and return a `Step` whose observation is messages."""
     observation, reward, player = result["observation"], result.get("reward"), result.get("player")
+    if (delegation := result.get("delegation")) is not None:
+        # The agent sees this only if the action is never played to its end.
+        delegation, observation = _delegation(delegation, confined), STOPPED_WAITING
     if isinstance(observation, str) and action.tool_calls:
         shown = [{"role": "user", "content": observation}] if player else []
         observation = answer(action, TURN_PASSED if player else observation) + shown
@@ -124,7 +129,40 @@ def step_from(result: Mapping[str, Any], action: Action, *, confined: bool = Fal
         info=info,
         reward=reward,
         player=player,
+        delegation=delegation,
     )
+
+
+def _delegation(plain: Mapping[str, Any], confined: bool) -> Delegation:
+    subagents, keep = plain["subagents"], _names(plain["keep"], "Delegation.keep")
+    if confined and len(subagents) + len(keep) > MAX_CONFINED_SUBAGENTS:
+        raise EnvironmentFailure(f"A sandbox may name {MAX_CONFINED_SUBAGENTS} sub-agents at once.")
+    checked = [_subagent(**each) for each in subagents]
+    if confined:
+        _check_confined_images([message for each in checked for message in each.prompt])
+    return Delegation(checked, keep=keep)
+
+
+def _subagent(prompt: Any, world: Any, tools: Any, action_marker: Any) -> Any:
+    messages = _messages(prompt, ("system", "user"), confined=False)
+    if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
+        raise EnvironmentFailure(
+            "A sub-agent's prompt must be a text, or one user message after at most one system "
+            "message."
+        )
+    if world not in WORLDS:
+        raise EnvironmentFailure(f"Subagent.world must be 'shared' or 'fork', not {world!r:.80}.")
+    if not isinstance(action_marker, str | None):
+        raise EnvironmentFailure(f"Subagent.action_marker must be text, not {action_marker!r:.80}.")
+    tools = None if tools is None else _names(tools, "Subagent.tools")
+    marker = action_marker and _text(action_marker)
+    return Subagent(messages, world=world, tools=tools, action_marker=marker)
+
+
+def _names(names: Any, what: str) -> list[str]:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise EnvironmentFailure(f"{what} must be a list of names, not {names!r:.80}.")
+    return [_text(name) for name in names]
 
 
 def check_player(player: object, players: Collection[str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Protocol
 
 import orjson
@@ -23,6 +24,7 @@ from forkgym.episode import Failure
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
+from forkgym.episodes.subagent_world import LiveWorld
 from forkgym.errors import BadRequest
 from forkgym.records import Rollout, Tree
 from forkgym.runtimes.forking.volatile_text import VolatileText
@@ -147,6 +149,7 @@ class Sampler:
         settings: SamplerSettings,
         pauses: Sequence[str] = (),
     ) -> Agent:
+        delegates = assignment.env.subagent_worlds and self._engine
         setup = AgentSetup(
             first=episode.state,
             tools=episode.tools,
@@ -156,6 +159,7 @@ class Sampler:
             solution=assignment.solution or (),
             pauses=pauses,
             threads=settings.search,
+            subagent_world=partial(LiveWorld, self._registry) if delegates else None,
         )
         return agent_for(RunFacts(assignment.env.name, self._engine, settings.group.sampler), setup)
 
@@ -174,8 +178,11 @@ def failed_sample(env: ServedEnvironment, settings: SamplerSettings, failure: Fa
 def _gigpo_turns(model: TokenSession, volatile: VolatileText) -> list[tuple[bytes, int]]:
     """Return each turn's observation as a comparable key, with the length of its reply."""
     turns, start = [], 0
-    for end, call in zip(model.reply_indexes, model.calls, strict=False):
+    # A summary that no reply followed counts with the last turn.
+    ends = pairwise([0, *model.turn_ends[:-1], len(model.calls)])
+    for end, (first_call, last_call) in zip(model.reply_indexes, ends, strict=False):
         seen = [(m["role"], volatile.removed_from(m["content"])) for m in model.messages[start:end]]
-        turns.append((orjson.dumps(seen), len(call.sampled)))
+        tokens = sum(len(call.sampled) for call in model.calls[first_call:last_call])
+        turns.append((orjson.dumps(seen), tokens))
         start = end + 1
     return turns

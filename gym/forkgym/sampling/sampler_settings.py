@@ -222,6 +222,8 @@ class SamplerSettings(ComposedSettings):
             raise BadRequest(
                 f"The advantage {group.advantage} needs the sampler {' or '.join(samplers)}."
             )
+        if group.sampler == "threads" and self.rollout.compaction:
+            raise BadRequest("The sampler threads cannot use compaction. Leave one of them out.")
         if group.sampler == "mcts":
             search.width = search.width or (group.group_size if group.group_size > 1 else 4)
             if search.process_reward_weight is None:
@@ -259,5 +261,9 @@ class SamplerSettings(ComposedSettings):
                     f"{name} does nothing for the advantage {group.advantage}. Leave it out, or "
                     "set the advantage to gigpo."
                 )
+        for name in {"max_summary_tokens", "summary_prompt"}.intersection(asked):
+            is_changed = getattr(self.rollout, name) != RolloutSettings.model_fields[name].default
+            if is_changed and self.rollout.compaction != "summarize":
+                raise BadRequest(f"{name} does nothing unless compaction is summarize.")
         if {"width", "group_size"} <= changed and self.search.width != group.group_size:
             raise BadRequest("For mcts, group_size is another name for width. Give only one.")

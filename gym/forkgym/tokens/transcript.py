@@ -41,7 +41,7 @@ class Transcript:
         routed_experts: bool = False,
     ) -> None:
         require_readable(tokenizer, tools=bool(tools))
-        self._builder = PromptBuilder(tokenizer, tools, chat_template_kwargs)
+        self.builder = PromptBuilder(tokenizer, tools, chat_template_kwargs)
         self._history, self._routed_experts = history, routed_experts
         # These are tuples, so that a fork can share them.
         self._messages: tuple[Mapping[str, Any], ...] = ()
@@ -83,6 +83,11 @@ class Transcript:
         )
 
     @property
+    def messages(self) -> Messages:
+        """The messages that the context holds."""
+        return self._messages
+
+    @property
     def replying(self) -> bool:
         """Whether a reply has begun and has not been closed."""
         return bool(self._parts)
@@ -93,18 +98,29 @@ class Transcript:
             raise RuntimeError("Record a reply before observing again.")
         if self._calls:
             # This runs for either history, since it refuses a message that the template skips.
-            context = self._builder.append(self._calls[-1], self._messages[-1], messages)
+            context = self.builder.append(self._calls[-1], self._messages[-1], messages)
             self.response_length += len(context.given)
             if self._history == "template":
-                context = self._builder.render(self._calls[-1], [*self._messages, *messages])
+                context = self.builder.render(self._calls[-1], [*self._messages, *messages])
             elif self._trailing_insertion:
                 context = context.preceded_by(self._trailing_insertion)
         elif messages:
-            context = self._builder.render(None, messages)
+            context = self.builder.render(None, messages)
         else:
             raise BadRequest("The first observation is empty. Give at least one message.")
         self._messages += tuple(messages)
         self._next_context, self._thinking = context, context.thinking
+
+    def restart(self, messages: Messages, observed_tokens: int) -> None:
+        """Replace the context with `messages`, in place of an `observe`. This starts a sequence.
+
+        Only `observed_tokens` of them are new, and count toward `response_length`.
+        """
+        context = self.builder.render(None, messages)
+        self._messages, self._trailing_insertion = tuple(messages), []
+        self._next_context, self._thinking = context, context.thinking
+        added = context.length - self._calls[0].context.length
+        self.response_length = max(self.response_length + observed_tokens, added)
 
     def record(self, generation: Generation, stop: Sequence[str] = ()) -> dict[str, Any]:
         """Append the sampled ids as they are, and return them read as an assistant message."""
@@ -139,13 +155,13 @@ class Transcript:
 
     def reply(self, stop: Sequence[str] = ()) -> dict[str, Any]:
         """Return the reply so far, with any thinking and tool calls left in its content."""
-        reader = TextReader(self._builder.tokenizer, stop, stop_from=self._stop_from)
+        reader = TextReader(self.builder.tokenizer, stop, stop_from=self._stop_from)
         return {"role": "assistant", "content": reader.read(_concatenate(self._parts), last=True)}
 
     def close(self, stop: Sequence[str] = ()) -> dict[str, Any]:
         """End the reply, and return it as the model's format reads it."""
         self.turns += 1
-        tools = self._builder.tools
+        tools = self.builder.tools
         options = ReplyOptions(
             thinking=self._thinking,
             call_prefix=f"call_{self.turns}" if tools else None,
@@ -153,7 +169,7 @@ class Transcript:
             stop=stop,
             stop_from=self._stop_from,
         )
-        reader = format_of(self._builder.tokenizer).reader(options)
+        reader = format_of(self.builder.tokenizer).reader(options)
         reader.read(_concatenate(self._parts), last=True)
         message, self.unreadable_calls = reader.message(), reader.unreadable_calls
         self._messages += (message,)
@@ -170,7 +186,7 @@ class Transcript:
         return [*self._calls, *self._branch_calls]
 
     def _numbered_call(self, context: Context, generation: Generation) -> ModelCall:
-        vision_of(self._builder.tokenizer).check_sampled(generation)
+        vision_of(self.builder.tokenizer).check_sampled(generation)
         number = len(self._calls) + len(self._branch_calls)
         return context.complete(number, generation, self._routed_experts)
 

@@ -23,6 +23,7 @@ TRAINER_SETTINGS = {
     "seed": "AReaL seeds its servers",
     "max_tokens": "AReaL has gconfig.max_new_tokens",
     "history": "AReaL finds a group by counting rows, so an episode must be one row",
+    "compaction": "AReaL finds a group by counting rows, so an episode must be one row",
     "routed_experts": "AReaL's trainers do not replay routed experts",
 }
 

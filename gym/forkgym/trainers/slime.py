@@ -40,7 +40,7 @@ async def generate(
 ) -> Any:
     """Run one episode, as slime's --custom-generate-function-path, and return its sample.
 
-    With `history: template`, training gets a list with one sample for each sequence.
+    With `history: template` or `compaction`, training gets a list: a sample for each sequence.
     """
     given = dict(getattr(args, "forkgym", None) or {})
     url, model_format = given.pop("url", DEFAULT_URL), given.pop("model_format", None)
@@ -77,7 +77,8 @@ async def generate(
         for one in samples:
             one.reward = one.reward["reward"]
     # An evaluation averages over samples, so each of its episodes must be one sample.
-    return samples if given.get("history") == "template" and not evaluation else samples[-1]
+    splits = given.get("history") == "template" or given.get("compaction")
+    return samples if splits and not evaluation else samples[-1]
 
 
 def post_process_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:

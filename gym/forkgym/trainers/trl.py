@@ -31,6 +31,7 @@ TRAINER_SETTINGS = {
     },
     "max_response_tokens": "GRPOConfig has max_completion_length",
     "history": "TRL takes one sequence for an episode",
+    "compaction": "TRL takes one sequence for an episode",
     "routed_experts": "TRL does not replay routed experts",
 }
 MAX_FAILED_BATCHES = 4  # By default a batch is one task, so one broken task must not stop TRL.

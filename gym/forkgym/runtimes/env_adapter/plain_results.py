@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from forkgym.delegation import Delegation, Subagent
 from forkgym.environment import Action, Step, Task
 from forkgym.episode import action_from
 from forkgym.errors import GymError, Ungradable
@@ -32,7 +33,23 @@ def plain_step(step: object) -> dict[str, Any]:
         if not isinstance(step.player, str):
             raise GymError(f"Step.player must be one of the players, not {step.player!r:.80}.")
         plain["player"] = step.player
+    if step.delegation is not None:
+        plain["delegation"] = _plain_delegation(step.delegation)
     return plain
+
+
+def _plain_delegation(delegation: object) -> dict[str, Any]:
+    if not isinstance(delegation, Delegation) or delegation.then:
+        raise GymError(
+            "Step.delegation must be a forkgym.Delegation without `then`, since its results come "
+            f"to step() as Action.results. It is {delegation!r:.80}."
+        )
+    subagents = delegation.subagents
+    if not isinstance(subagents, list | tuple) or not all(
+        isinstance(s, Subagent) for s in subagents
+    ):
+        raise GymError(f"A Delegation takes a list of forkgym.Subagent, not {subagents!r:.80}.")
+    return {"subagents": [dict(vars(each)) for each in subagents], "keep": delegation.keep}
 
 
 def plain_rewards(rewards: object) -> dict[str, float]:

@@ -5,6 +5,7 @@ Forks by replay, recovery of a lost instance, search and `gym rescore` all use `
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
@@ -94,7 +95,13 @@ def outcome_of(step: Step) -> dict[str, Any]:
     """Return what a replay must repeat. `info` often holds timings, and the model never sees it."""
     assert isinstance(step.observation, list)
     messages = [dict(message) for message in step.observation]
-    outcome = {"observation": messages, "done": step.done, "truncated": step.truncated}
+    outcome: dict[str, Any] = {
+        "observation": messages,
+        "done": step.done,
+        "truncated": step.truncated,
+    }
+    if step.delegation:
+        outcome["delegation"] = dataclasses.asdict(step.delegation)
     return outcome | {"player": step.player} if step.player else outcome
 
 

@@ -42,7 +42,9 @@ def _outcome(
 ) -> dict[str, int]:
     """Return what a replay must repeat. Hashes stand in for it, since a reply may be huge."""
     return {
-        "observation hash": hash(repr(volatile.removed_from(result["observation"]))),
+        "observation hash": hash(
+            repr(volatile.removed_from(result.get("delegation") or result["observation"]))
+        ),
         "evidence hash": hash(volatile.removed_from_json(result["evidence"])),
         "world hash": process.relay.digest() if process.relay else 0,
     }

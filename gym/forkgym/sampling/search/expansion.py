@@ -7,7 +7,7 @@ end of the next step.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from forkgym.agents.model_session import TokenSession
 from forkgym.agents.protocol import ForkableAgent
@@ -23,6 +23,7 @@ from forkgym.sampling.search.delivered_tree import new_node
 from forkgym.sampling.search.live_episode_limit import LiveForks
 from forkgym.sampling.search.node import Node
 from forkgym.seeds import derive_seed
+from forkgym.tokens.call_tree import ModelCall
 
 Priority = Callable[[Node], float]
 """Given a new node, this returns how much the search wants to keep a fork of its parent."""
@@ -66,14 +67,18 @@ class TreeExpansion:
 
         node = await with_retries(query, lambda node: node.failure)
         agent, before = node.agent, parent.agent.model
-        if node.failure or agent.stop_reason:
+        if node.failure:
             return node
-        call = None
+        calls: Sequence[ModelCall] = ()
         if isinstance(agent.model, TokenSession) and isinstance(before, TokenSession):
-            call = next(iter(agent.model.calls[len(before.calls) :]), None)
-        self.calls += 1
-        self.tokens += len(call.sampled) if call else 0
-        return Node(parent, "turn" if agent.action else "step", agent, seed, call, agent.action)
+            calls = agent.model.calls[len(before.calls) :]
+        node.tokens = sum(len(call.sampled) for call in calls)
+        self.tokens += node.tokens
+        if agent.stop_reason:
+            return node
+        self.calls += len(calls) or 1
+        kind, call = "turn" if agent.action else "step", calls[-1] if calls else None
+        return Node(parent, kind, agent, seed, call, agent.action, node.tokens)
 
     async def follow(self, node: Node, more: int | None, priority_of: Priority) -> Node:
         """Attach and play a new child, then continue for up to `more` nodes, and return the last.
@@ -113,7 +118,7 @@ class TreeExpansion:
                 node.kind,
                 messages=node.agent.model.messages[inherited:],
                 text=_partial_text(node),
-                tokens=len(node.call.sampled) if node.call else 0,
+                tokens=node.tokens,
             )
             exported["samples"], exported["visits"] = node.samples, node.visits
             exported["value"] = node.value

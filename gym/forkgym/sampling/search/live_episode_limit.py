@@ -11,6 +11,7 @@ from forkgym.environment import Action
 from forkgym.episode import State, TimeLimits
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.search_reservation import Reservation
+from forkgym.episodes.subagent_world import replay_turn
 from forkgym.errors import GymError
 from forkgym.runtimes.forking.replay import (
     ADVICE,
@@ -134,7 +135,8 @@ class LiveForks:
         """
 
         async def play(action: Action) -> object:
-            state = await episode.step(action, limits=TimeLimits(self._timeout, math.inf))
+            steps = path[-1].agent.model.subagents.steps
+            state = await replay_turn(episode, action, steps, TimeLimits(self._timeout, math.inf))
             if state.stop_reason == StopReason.TIMEOUT:
                 raise InstanceLost(
                     "A step that was replayed for a search did not return within step_timeout."

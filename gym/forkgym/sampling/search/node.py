@@ -27,6 +27,8 @@ class Node:
     seed: int
     call: ModelCall | None = None
     action: Action | None = None
+    tokens: int = 0
+    """The number of tokens sampled here: those of `call`, and of any summary before it."""
     failure: Failure | None = None
     """This is set if the model call failed."""
     rollout: Rollout | None = None

@@ -71,6 +71,8 @@ def _check_policy(service: Service, row: Row, settings: RolloutSettings) -> None
     """Refuse a row that the service's model or settings cannot serve correctly."""
     if settings.history != "append":
         raise BadRequest("NeMo RL needs contiguous tokens. Serve without --history template.")
+    if settings.compaction:
+        raise BadRequest("NeMo RL needs contiguous tokens. Serve without --compaction.")
     if service.hosted:
         check_needs_no_tokens(settings.model_dump())
     elif service.model is None:
