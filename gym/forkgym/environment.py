@@ -80,6 +80,8 @@ class Step:
     """
     delegation: Delegation | None = None
     """This asks for sub-agents in place of an observation. `step` then gets the action again."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+    """These OpenAI function schemas replace the episode's tools from now on."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,10 @@ class Environment:
     """List the texts that end a reasoning step, so that a search can also branch within a reply."""
 
     requirements: ClassVar[Sequence[str]] = ()
-    """List packages for the environment's virtual environment. Import them inside methods."""
+    """List packages for the environment's virtual environment. Import them inside methods.
+
+    With `"--no-deps"` among them, only the listed packages are installed.
+    """
 
     assemble_prompts: ClassVar[bool] = False
     """Set it to get each row of `--data` with the whole question in its `prompt`.
@@ -218,6 +223,13 @@ class Environment:
         `Ungradable` with the reason if you know that the task's grading cannot be trusted.
         """
         return ()
+
+    def tools_for(self, task: Task) -> Sequence[Mapping[str, Any]] | None:
+        """Return the OpenAI function schemas of `task`, if it has others than `tools`.
+
+        This runs in the service, on an instance that plays no episode.
+        """
+        return None
 
     # Call the next two methods from step() to run tools.
 
@@ -412,7 +424,10 @@ class _ToolResults:
             reward = self.step.reward
             if result.reward is not None:
                 reward = result.reward if reward is None else reward + result.reward
-            self.step = replace(result, observation=self._messages, info=info, reward=reward)
+            tools = self.step.tools if result.tools is None else result.tools
+            self.step = replace(
+                result, observation=self._messages, info=info, reward=reward, tools=tools
+            )
             if not result.player:
                 content = observation_content(result.observation)
             elif isinstance(seen := result.observation, str):

@@ -40,6 +40,8 @@ class State:
     """If the environment has players, this one gets the observation and acts next."""
     player_rewards: dict[str, float] = field(default_factory=dict)
     """This gives each player's own entry of `rewards`, by the player's name."""
+    tools: list[dict[str, Any]] | None = None
+    """These are the episode's tools, if its task or a step has replaced the environment's."""
 
     @property
     def done(self) -> bool:

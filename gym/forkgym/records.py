@@ -159,6 +159,8 @@ class Rollout(TypedDict):
     sequences: list[TokenSequence]
     turns: NotRequired[list[Turn]]
     """Only older data lacks this."""
+    tools: NotRequired[list[dict[str, Any]]]
+    """If a step changed the tools, these are the last ones. The group has the first."""
     agents: NotRequired[list[AgentRecord]]
     """This is present if there are several agents or conversations. The main agent is first."""
     subagent_steps: NotRequired[list[SubagentStep]]

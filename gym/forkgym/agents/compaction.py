@@ -6,6 +6,7 @@ nothing: the session asks for the summary, and starts a new sequence from the re
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 from bisect import bisect_left
@@ -66,6 +67,12 @@ class Compactor:
         """A prompt that is longer than this is compacted."""
         self.has_room = self.limit - opening_tokens - self.summary_tokens >= 4 * MARKUP_TOKENS
         """If false, the first prompt leaves too little of the context for compaction to help."""
+
+    def using(self, builder: PromptBuilder) -> Compactor:
+        """Return a compactor with the same limits, for prompts that `builder` renders."""
+        twin = copy.copy(self)
+        twin._builder = builder
+        return twin
 
     def turns(self, messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
         """Split a conversation into its turns. Thinking is left out."""

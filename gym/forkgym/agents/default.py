@@ -42,7 +42,9 @@ class DefaultAgent:
     async def step(self, episode: Episode) -> None:
         assert self.action
         action, self.action = self.action, None
-        self.state = await episode.step(action)
+        tools, self.state = self.state.tools, await episode.step(action)
+        if self.state.tools is not None and self.state.tools != tools:
+            self.model.offer(self.state.tools)
         self.model.observe(self.state.observation)  # A step that timed out has none.
         if self.state.done or len(self.model.reply_indexes) >= self._max_turns:
             self.stop_reason = self.state.stop_reason or StopReason.MAX_TURNS

@@ -48,7 +48,7 @@ class HostedSession(ModelSession):
 
     def __init__(self, setup: AgentSetup) -> None:
         super().__init__(setup)
-        self._model, self._tools = cast(HostedModel, setup.engine), setup.tools
+        self._model = cast(HostedModel, setup.engine)
         self._history: tuple[Message, ...] = ()  # These are the messages as the provider gets them.
         self._limit_name = "max_tokens"
 
@@ -101,7 +101,7 @@ class HostedSession(ModelSession):
             "seed": derive_seed(self.seed, len(self._history)),
         }
         optional = {  # Providers refuse unknown fields and empty lists.
-            "tools": [dict(tool) for tool in self._tools],
+            "tools": [dict(tool) for tool in self.setup.tools],
             "top_k": max(settings.top_k, 0),
             "stop": settings.stop,
             "chat_template_kwargs": settings.chat_template_kwargs,

@@ -6,8 +6,9 @@ import asyncio
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Self, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self, TypeVar, cast
 
 from forkgym.agents.compaction import Compactor, Shortened, Turn
 from forkgym.agents.message_clipping import clipped
@@ -70,6 +71,10 @@ class ModelSession(ABC):
     def observe(self, messages: list[Message]) -> None:
         """Add `messages` to the conversation."""
         self.messages += tuple(messages)
+
+    def offer(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        """Show the model `tools` from its next reply on, in place of those that it has."""
+        self.setup = replace(self.setup, tools=tools)
 
     async def query(self) -> Message | None:
         """Return the model's next reply, or None if it is paused and another query must finish it.
@@ -158,6 +163,11 @@ class TokenSession(ModelSession):
         if self.calls and (limit := self._settings.max_observation_tokens):
             messages = [clipped([each], self._engine.tokenizer, limit)[0] for each in messages]
         self.messages += tuple(messages)
+
+    def offer(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        super().offer(tools)
+        self.transcript.offer(tools)
+        self._compactor = self._compactor and self._compactor.using(self.transcript.builder)
 
     def fork(self, seed: int) -> Self:
         twin = super().fork(seed)

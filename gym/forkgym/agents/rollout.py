@@ -177,6 +177,8 @@ def build_rollout(
         "sequences": sequences,
         "turns": turns,
     }
+    if last.tools is not None and last.tools != first.tools:
+        result["tools"] = last.tools
     if agents := agent_records([_as_player(trace, last) for trace in traces], bool(failure)):
         result["agents"] = agents
     return result

@@ -114,7 +114,7 @@ async def survives(
     task, problems, fixes = subject.tasks[0], [], []
     for lead in dict.fromkeys([(), tuple(subject.solution(task)[:-1])]):
         before = await subject.played(task, lead)
-        for action in actions(subject.env.tools) if not before.step_error else ():
+        for action in actions(subject.env.first_tools(task)) if not before.step_error else ():
             if error := (await subject.played(task, [*lead, action])).failure:
                 await _rule_out_a_bad_row(subject, task, error)
                 problems.append(f"Turn {len(lead) + 1}, {shown(action)}: {error}")

@@ -130,7 +130,8 @@ class EnvironmentUnderTest:
         """Return action lists for `task`: its solution, if any, and moves that any
         model might try.
         """
-        return [s for s in (self.solution(task), ordinary_actions(self.env.tools)) if s]
+        moves = ordinary_actions(self.env.first_tools(task))
+        return [script for script in (self.solution(task), moves) if script]
 
     def success(self, rewards: Rewards) -> float:
         return rewards["reward/success"] if "reward/success" in rewards else self.env.total(rewards)

@@ -93,7 +93,7 @@ class AsyncEpisode(TimedEpisode):
     """Controls a live episode. `state` is its latest state. Leaving `async with` closes it."""
 
     def __init__(self, client: AsyncClient, state: State, tools: Sequence[Mapping[str, Any]]):
-        self.state, self.tools = state, tools
+        self.state, self.tools = state, tools if state.tools is None else state.tools
         self._client = client
         self._closed = False
         self._rollout: Rollout | None = None
@@ -148,6 +148,8 @@ class AsyncEpisode(TimedEpisode):
 
     async def _update(self, call: rest_calls.RestCall) -> State:
         self.state = rest_calls.state_from(await self._client._transport.send(call))
+        if self.state.tools is not None:
+            self.tools = self.state.tools
         return self.state
 
 

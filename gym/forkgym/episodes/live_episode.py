@@ -66,7 +66,7 @@ class LiveEpisode(TimedEpisode):
 
     @property
     def tools(self) -> Sequence[Mapping[str, Any]]:
-        return self.env.tools
+        return self.env.tools if self.state.tools is None else self.state.tools
 
     @property
     def busy(self) -> bool:
@@ -91,7 +91,7 @@ class LiveEpisode(TimedEpisode):
                 self._instance, observation = await self.env.open(split, task, seed)
             except Full as error:
                 full, observation = error, []
-            self._change(observation=observation)
+            self._change(observation=observation, tools=self.env.own_tools(task))
         if full:
             raise full
         metrics.EPISODES.labels(self.env.name, "reset").inc()
@@ -222,6 +222,8 @@ class LiveEpisode(TimedEpisode):
             self._change(
                 observation=step.observation, info=dict(step.info), turn_reward=step.reward
             )
+            if step.tools is not None:
+                self._change(tools=step.tools)
             if step.player is not None:
                 return_value_checks.check_player(step.player, self.env.players)
                 self._change(player=step.player)

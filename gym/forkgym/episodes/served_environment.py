@@ -24,7 +24,7 @@ from forkgym.delegation import WORLDS
 from forkgym.environment import Message, Rewards, Task, overrides
 from forkgym.episodes.environment_discovery import DiscoveredEnvironment
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
-from forkgym.runtimes.env_adapter.plain_results import plain_error, plain_rewards
+from forkgym.runtimes.env_adapter.plain_results import checked_tools, plain_error, plain_rewards
 from forkgym.runtimes.environment_options import options_for
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.forkserver.pickled_tasks import is_sealed, unsealed
@@ -81,6 +81,7 @@ class ServedEnvironment:
             self.tools = [dict(tool) for tool in self._sample.tools]
         except Exception as error:
             raise EnvironmentFailure(f"{self.name}: {plain_error(error)['error']}") from None
+        self.tools_vary = overrides(found.cls, "tools_for")
         self.runtime = runtime_for(self.env_spec, self._sample, settings)
         self.models = EnvironmentModels(self.name, self._sample, second_models or {})
         if not all(map(math.isfinite, self.reward_defaults.values())):
@@ -182,6 +183,25 @@ class ServedEnvironment:
             cause = plain_error(error)["error"]
             raise EnvironmentFailure(f"report_labels of {self.name} failed: {cause}") from None
         return {"labels": labels} if labels else {}
+
+    def own_tools(self, task: Task) -> list[dict[str, Any]] | None:
+        """Return the tools that `task` has in place of the environment's, if it has any."""
+        if not self.tools_vary:
+            return None
+        try:
+            tools = self._sample.tools_for(unsealed(task))
+            return None if tools is None else checked_tools(tools, "Its result")
+        except Exception as error:
+            cause = plain_error(error)["error"]
+            raise EnvironmentFailure(f"tools_for of {self.name} failed: {cause}") from None
+
+    def first_tools(self, task: Task) -> list[dict[str, Any]]:
+        """Return the tools that an episode of `task` starts with. A task that fails has none."""
+        try:
+            own = self.own_tools(task)
+        except EnvironmentFailure:  # Each of its episodes reports this.
+            return []
+        return self.tools if own is None else own
 
     def split(self, name: str | None) -> str:
         """Return `name` if it is a split, or the first split if `name` is None."""

@@ -290,7 +290,8 @@ class RunManager:
     def _require_readable(self, request: RunRequest, engine: Engine | HostedModel) -> None:
         """Refuse a run in which the model's thoughts or calls would be misread."""
         if not isinstance(engine, HostedModel):
-            tools = any(environment_named(self._envs, part.env).tools for part in request.parts())
+            envs = [environment_named(self._envs, part.env) for part in request.parts()]
+            tools = any(env.tools or env.tools_vary for env in envs)
             require_readable(engine.tokenizer, tools=tools)
 
     async def _wait_for_version(self) -> None:

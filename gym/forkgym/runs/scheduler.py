@@ -142,7 +142,7 @@ class Scheduler:
             "split": assignment.split,
             "task_id": assignment.task.id,
             "seed": self._request.group_seed(index),
-            **({"tools": assignment.env.tools} if assignment.env.tools else {}),
+            **({"tools": tools} if (tools := assignment.env.first_tools(assignment.task)) else {}),
             **({"skipped_rows": skipped_rows} if skipped_rows else {}),
             **assignment.env.labels_field(assignment.task),
             "rollouts": rollouts,

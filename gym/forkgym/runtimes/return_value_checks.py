@@ -10,8 +10,10 @@ import orjson
 
 from forkgym.delegation import STOPPED_WAITING, WORLDS, Delegation, Subagent
 from forkgym.environment import TURN_PASSED, Action, Message, Rewards, Step
+from forkgym.errors import GymError
 from forkgym.images.decoding import model_image
 from forkgym.images.parts import BadImage, image_urls, with_frames
+from forkgym.runtimes.env_adapter.plain_results import checked_tools
 from forkgym.runtimes.protocol import EnvironmentFailure
 
 TEXT_KEYS = ("role", "tool_call_id", "name")
@@ -129,6 +131,7 @@ def step_from(result: Mapping[str, Any], action: Action, *, confined: bool = Fal
         info=info,
         reward=reward,
         player=player,
+        tools=None if "tools" not in result else _tools(result["tools"]),
         delegation=delegation,
     )
 
@@ -163,6 +166,14 @@ def _names(names: Any, what: str) -> list[str]:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise EnvironmentFailure(f"{what} must be a list of names, not {names!r:.80}.")
     return [_text(name) for name in names]
+
+
+def _tools(tools: object) -> list[dict[str, Any]]:
+    """Check `Step.tools` again, because a sandbox may have forged it."""
+    try:
+        return checked_tools(tools, "Step.tools")
+    except GymError as error:
+        raise EnvironmentFailure(str(error)) from None
 
 
 def check_player(player: object, players: Collection[str]) -> None:

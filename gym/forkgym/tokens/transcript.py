@@ -51,7 +51,7 @@ class Transcript:
         self._stop_from = 0  # No stop string cuts the reply before the end of its last insertion.
         self._next_context: Context | None = None
         self._trailing_insertion: list[int] = []
-        self._thinking = False
+        self._thinking = self._tools_changed = False
         self.turns = 0
         self.unreadable_calls = 0
         """The number of calls that the last reply began and that could not be read."""
@@ -100,7 +100,7 @@ class Transcript:
             # This runs for either history, since it refuses a message that the template skips.
             context = self.builder.append(self._calls[-1], self._messages[-1], messages)
             self.response_length += len(context.given)
-            if self._history == "template":
+            if self._history == "template" or self._tools_changed:
                 context = self.builder.render(self._calls[-1], [*self._messages, *messages])
             elif self._trailing_insertion:
                 context = context.preceded_by(self._trailing_insertion)
@@ -110,6 +110,12 @@ class Transcript:
             raise BadRequest("The first observation is empty. Give at least one message.")
         self._messages += tuple(messages)
         self._next_context, self._thinking = context, context.thinking
+        self._tools_changed = False
+
+    def offer(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        """Replace the tools. The template then renders the next prompt, which starts a sequence."""
+        require_readable(self.builder.tokenizer, tools=bool(tools))
+        self.builder, self._tools_changed = replace(self.builder, tools=tools), True
 
     def restart(self, messages: Messages, observed_tokens: int) -> None:
         """Replace the context with `messages`, in place of an `observe`. This starts a sequence.
@@ -117,7 +123,7 @@ class Transcript:
         Only `observed_tokens` of them are new, and count toward `response_length`.
         """
         context = self.builder.render(None, messages)
-        self._messages, self._trailing_insertion = tuple(messages), []
+        self._messages, self._trailing_insertion, self._tools_changed = tuple(messages), [], False
         self._next_context, self._thinking = context, context.thinking
         added = context.length - self._calls[0].context.length
         self.response_length = max(self.response_length + observed_tokens, added)

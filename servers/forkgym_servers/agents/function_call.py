@@ -38,7 +38,9 @@ class _RunEpisode(Episode):
 
     def step(self, action: AnyAction) -> State:
         with self._stepping:
-            return super().step(_plain(action))
+            state = super().step(_plain(action))
+            self.tools = self.tools if state.tools is None else state.tools
+            return state
 
     def fork(self, count: int = 1) -> list[Episode]:
         return [_RunEpisode(self._client, twin.state, self.tools) for twin in super().fork(count)]

@@ -141,7 +141,7 @@ async def _serve_mcp(request: Request) -> Response:
     seat: Seat = request.scope[SEAT]
     rpc = await mcp.read_rpc(request)
     request.scope[NOTED] = True
-    reply = await mcp.respond(request, rpc, seat.episode.env, seat.step_or_raise)
+    reply = await mcp.respond(request, rpc, seat.episode, seat.step_or_raise)
     # A client may try a newer version of the protocol first, and then fall back.
     seat.rollout.unresolved = None
     if reply.status_code >= 400:

@@ -18,7 +18,6 @@ from pydantic import BaseModel, StrictInt
 from forkgym.environment import Action, Message, ToolCall
 from forkgym.episode import State
 from forkgym.episodes.live_episode import LiveEpisode
-from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, Conflict, GymError
 from forkgym.user_input_validation import validated
 from forkgym_servers.api.authentication import AGENTS, agent_key
@@ -27,6 +26,7 @@ from forkgym_servers.api.request_schemas import Text
 from forkgym_servers.api.route_helpers import JsonReply, service_of
 
 Json = dict[str, Any]
+Tools = Sequence[Mapping[str, Any]]
 TakeStep = Callable[[Action], Awaitable[State]]
 
 VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
@@ -91,11 +91,11 @@ async def serve(request: Request, episode_id: str) -> Response:
         episode = service_of(request).pool.get(episode_id)
     except GymError as error:
         return error_response(error)
-    return await respond(request, rpc, episode.env, partial(step_or_raise, episode))
+    return await respond(request, rpc, episode, partial(step_or_raise, episode))
 
 
 async def respond(
-    request: Request, rpc: Rpc, env: ServedEnvironment, take_step: TakeStep
+    request: Request, rpc: Rpc, episode: LiveEpisode, take_step: TakeStep
 ) -> Response:
     """Return the HTTP response to the message `rpc`, which `request` carried."""
     if (asked := request.headers.get("mcp-protocol-version", VERSIONS[0])) not in VERSIONS:
@@ -104,7 +104,7 @@ async def respond(
         return JsonReply(_error(rpc.id, UNSUPPORTED_VERSION, message, versions), 400)
     if rpc.id is None:
         return Response(status_code=202)
-    return JsonReply(await answer(rpc, env, take_step))
+    return JsonReply(await answer(rpc, episode.env.name, episode.tools, take_step))
 
 
 async def read_rpc(request: Request) -> Rpc:
@@ -129,7 +129,7 @@ def error_response(error: GymError) -> Response:
     return JsonReply(_rpc_error_from(None, code, error), error.status)
 
 
-async def answer(rpc: Rpc, env: ServedEnvironment, take_step: TakeStep) -> Json:
+async def answer(rpc: Rpc, env_name: str, tools: Tools, take_step: TakeStep) -> Json:
     """Return the JSON-RPC response to a request. A tool call is run through `take_step`."""
     params = rpc.params or {}
     result: Json
@@ -140,14 +140,14 @@ async def answer(rpc: Rpc, env: ServedEnvironment, take_step: TakeStep) -> Json:
                 result = {
                     "protocolVersion": asked if asked in VERSIONS else VERSIONS[0],
                     "capabilities": {"tools": {}},
-                    "serverInfo": {"name": f"forkgym/{env.name}", "version": version("forkgym")},
+                    "serverInfo": {"name": f"forkgym/{env_name}", "version": version("forkgym")},
                 }
             case "ping":
                 result = {}
             case "tools/list":
-                result = {"tools": tools_of(env)}
+                result = {"tools": tools_of(tools)}
             case "tools/call":
-                result = await _call_tool(env, validated(Call, params), take_step)
+                result = await _call_tool(tools, validated(Call, params), take_step)
             case _:
                 message = f"There is no method {rpc.method!r:.60}. Use tools/list and tools/call."
                 return _error(rpc.id, UNKNOWN_METHOD, message)
@@ -158,9 +158,9 @@ async def answer(rpc: Rpc, env: ServedEnvironment, take_step: TakeStep) -> Json:
     return {"jsonrpc": "2.0", "id": rpc.id, "result": result}
 
 
-def tools_of(env: ServedEnvironment) -> list[Json]:
+def tools_of(tools: Tools) -> list[Json]:
     """List the tools in MCP's format. A text-only environment gets the one tool `reply`."""
-    functions = [tool["function"] for tool in env.tools]
+    functions = [tool["function"] for tool in tools]
     return [
         {
             "name": function["name"],
@@ -171,9 +171,9 @@ def tools_of(env: ServedEnvironment) -> list[Json]:
     ] or [REPLY_TOOL]
 
 
-def action_of(env: ServedEnvironment, call: Call) -> Action:
+def action_of(tools: Tools, call: Call) -> Action:
     # A wrong name or argument is still the model's action, so the environment answers it.
-    if env.tools:
+    if tools:
         arguments = json.dumps(call.arguments or {})
         return Action(tool_calls=(ToolCall(call.name, arguments, "call_0"),))
     if call.name != REPLY_TOOL["name"]:
@@ -200,10 +200,10 @@ async def step_or_raise(episode: LiveEpisode, action: Action) -> State:
         raise
 
 
-async def _call_tool(env: ServedEnvironment, call: Call, take_step: TakeStep) -> Json:
+async def _call_tool(tools: Tools, call: Call, take_step: TakeStep) -> Json:
     """Run a tool call. The model's mistakes become results with `isError`, not RPC errors."""
     try:
-        state = await take_step(action_of(env, call))
+        state = await take_step(action_of(tools, call))
     except GymError as error:
         ended = error.code == "episode_ended"
         if not ended and not isinstance(error, BadRequest):
@@ -213,7 +213,7 @@ async def _call_tool(env: ServedEnvironment, call: Call, take_step: TakeStep) ->
     else:
         content = content_of(state.observation)
         # This prefix is how `call_tools` reports an error.
-        is_error = bool(env.tools) and state.text.startswith("Error: ")
+        is_error = bool(tools) and state.text.startswith("Error: ")
         ended = state.done
     return {"content": content, "isError": is_error, "_meta": {"forkgym/done": ended}}
 

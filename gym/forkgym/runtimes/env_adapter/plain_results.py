@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import traceback
 from collections.abc import Mapping
@@ -33,6 +34,8 @@ def plain_step(step: object) -> dict[str, Any]:
         if not isinstance(step.player, str):
             raise GymError(f"Step.player must be one of the players, not {step.player!r:.80}.")
         plain["player"] = step.player
+    if step.tools is not None:
+        plain["tools"] = checked_tools(step.tools, "Step.tools")
     if step.delegation is not None:
         plain["delegation"] = _plain_delegation(step.delegation)
     return plain
@@ -50,6 +53,20 @@ def _plain_delegation(delegation: object) -> dict[str, Any]:
     ):
         raise GymError(f"A Delegation takes a list of forkgym.Subagent, not {subagents!r:.80}.")
     return {"subagents": [dict(vars(each)) for each in subagents], "keep": delegation.keep}
+
+
+def checked_tools(tools: Any, what: str) -> list[dict[str, Any]]:
+    """Return a copy of a list of OpenAI function schemas. `what` names it in an error."""
+    try:
+        schemas: list[dict[str, Any]] = json.loads(json.dumps(list(tools), allow_nan=False))
+        if all(isinstance(schema["function"]["name"], str) for schema in schemas):
+            return schemas
+    except (TypeError, ValueError, KeyError):
+        pass
+    raise GymError(
+        f'{what} must be a list of schemas such as {{"type": "function", "function": {{"name": '
+        f'"f", "parameters": {{}}}}}}, not {tools!r:.80}.'
+    )
 
 
 def plain_rewards(rewards: object) -> dict[str, float]:

@@ -103,7 +103,7 @@ async def _run_with_retries(
     rollout, turns, opening = await with_retries(
         attempt, lambda made: made[0]["failure"], NOT_RETRIED
     )
-    tools, policy = flat_tools(task[0].tools), service.hosted or service.model
+    tools, policy = flat_tools(task[0].first_tools(task[2])), service.hosted or service.model
     assert policy
     response = {
         "id": f"resp_{rollout['id']}",

@@ -82,8 +82,8 @@ async def rows(
                 if failure := episode.state.failure:
                     raise GymError(f"Task {task.id} could not be reset: {failure['message']}")
                 params["input"] = input_items(episode.state.observation)
-        if prompts or served.tools:
-            params["tools"] = flat_tools(served.tools)
+        if (tools := served.first_tools(task)) or prompts:
+            params["tools"] = flat_tools(tools)
         row = {
             "responses_create_params": params,
             "agent_ref": {"type": "responses_api_agents", "name": agent},

@@ -75,6 +75,8 @@ def observation(state: State, reward: float | None, metadata: Json) -> Json:
         "messages": messages,
         "metadata": metadata,
     }
+    if state.tools is not None:
+        observed["tools"] = state.tools
     data = {"observation": observed, "reward": reward, "done": state.terminated or state.truncated}
     if metadata:
         data["metadata"] = metadata

@@ -25,6 +25,7 @@ class Session:
         self._pool, self.env = pool, env
         self._episode_id: str | None = None
         self._max_turns: int | None = None
+        self._tools = env.tools
 
     async def reset(self, data: Json) -> Json:
         asked = validated(messages.Reset, data)
@@ -33,10 +34,11 @@ class Session:
         await self.release()
         state = await self._pool.reset(self.env, split, task, seed)
         self._episode_id, self._max_turns = state.episode_id, asked.max_turns
+        self._tools = self.env.tools if state.tools is None else state.tools
         about = {"episode_id": state.episode_id, "task_id": task.id, "split": split, "seed": seed}
         reply = messages.observation(mcp.raise_if_failed(state), None, about)
-        if self.env.tools:
-            reply["observation"]["tools"] = self.env.tools
+        if self._tools:
+            reply["observation"]["tools"] = self._tools
         return reply
 
     async def step(self, data: Json) -> Json:
@@ -44,10 +46,14 @@ class Session:
         if "type" not in data:
             return messages.after_step(await self._take_step(messages.action_of(data)))
         if data["type"] == "list_tools":
-            return {"observation": {"tools": mcp.tools_of(self.env)}, "reward": 0.0, "done": False}
+            return {
+                "observation": {"tools": mcp.tools_of(self._tools)},
+                "reward": 0.0,
+                "done": False,
+            }
         asked = validated(messages.CallTool, data)
         call = mcp.Call(name=asked.tool_name, arguments=asked.arguments)
-        reply = messages.after_step(await self._take_step(mcp.action_of(self.env, call)))
+        reply = messages.after_step(await self._take_step(mcp.action_of(self._tools, call)))
         seen = reply["observation"]
         content = mcp.content_of(seen["messages"])
         seen |= {"tool_name": call.name, "result": content if _has_image(content) else seen["text"]}
@@ -60,7 +66,7 @@ class Session:
 
     async def rpc(self, rpc: mcp.Rpc) -> Json:
         """Answer an MCP request against the current episode."""
-        reply = await mcp.answer(rpc, self.env, self._take_step)
+        reply = await mcp.answer(rpc, self.env.name, self._tools, self._take_step)
         if rpc.method == "tools/call" and (result := reply.get("result")):
             # OpenEnv's call_tool() returns this field.
             content = result["content"]
@@ -81,6 +87,7 @@ class Session:
     async def _take_step(self, action: Action) -> State:
         episode = self._episode()
         state = await mcp.step_or_raise(episode, action)
+        self._tools = self._tools if state.tools is None else state.tools
         if self._max_turns and state.turn >= self._max_turns and not state.done:
             last = mcp.raise_if_failed(await episode.close())
             return replace(last, stop_reason=StopReason.MAX_TURNS.value)

@@ -181,7 +181,8 @@ function title(branch) {
 }
 
 function actionForm() {
-  const { tools } = service.envs.find(({ name }) => name === current.task.env);
+  const tools =
+    current.state.tools ?? service.envs.find(({ name }) => name === current.task.env).tools;
   const kind = select(
     "tool",
     [["", "text"], ...tools.map((tool) => [tool.function.name, `a call of ${tool.function.name}`])],

@@ -1,0 +1,38 @@
+"""An environment whose tools depend on the task, and grow once the model has asked for more."""
+
+from forkgym import Action, Environment, Step, Task, ToolCall
+
+
+def schema(name):
+    parameters = {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+class Workshop(Environment):
+    def tasks(self, split):
+        return [Task(name) for name in ("hammer", "saw", "broken")]
+
+    def tools_for(self, task):
+        return ["no schema"] if task.id == "broken" else [schema(task.id)]
+
+    def reset(self, task, seed):
+        self.first, self.used = task.id, []
+        return "Build it."
+
+    def step(self, action):
+        self.used += [call.name for call in action.tool_calls]
+        if action.text == "nonsense":
+            return Step("", tools=[{"name": "glue"}])
+        if self.used == [self.first]:
+            return Step("Now glue it.", tools=[schema(self.first), schema("glue")])
+        return Step("Go on.", done=not action.tool_calls)
+
+    def reward(self):
+        return {"reward/success": float(self.used == [self.first, "glue"])}
+
+    def solution(self, task):
+        return [*(Action(tool_calls=(ToolCall(n, "{}"),)) for n in (task.id, "glue")), "Done."]
+
+
+class ConfinedWorkshop(Workshop):
+    isolation = "sandbox"
