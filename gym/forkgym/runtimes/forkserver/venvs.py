@@ -20,6 +20,7 @@ from forkgym.runtimes.supervision.supervised_process import SupervisedProcess
 log = logging.getLogger("forkgym")
 
 INSTALL_TIMEOUT = 3600
+NO_DEPS = "--no-deps"
 PIP_SETTINGS = {"PIP_INDEX_URL": "UV_DEFAULT_INDEX", "PIP_EXTRA_INDEX_URL": "UV_INDEX"}
 
 
@@ -58,7 +59,9 @@ async def venv_python(
             await _uv(folder, "venv", "--no-project", "--python", base, str(folder))
             # The packages are copied, as an environment may unpack files over the installed ones.
             install = ("pip", "install", "--link-mode=copy", "--python", str(python))
-            await _uv(folder, *install, "--", *requirements)
+            options = [each for each in requirements if each == NO_DEPS]
+            packages = [each for each in requirements if each != NO_DEPS]
+            await _uv(folder, *install, *options, "--", *packages)
             complete.touch()
     return python
 
