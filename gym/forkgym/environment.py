@@ -179,6 +179,12 @@ class Environment:
     A subclass that defines its own `task_from` must set this again.
     """
 
+    task_markers: ClassVar[Sequence[str]] = ()
+    """Name the files that mark a folder as one task, if `--data` may be a tree of such folders.
+
+    `task_from` then gets the folder's name as the id, and its absolute path as `row["folder"]`.
+    """
+
     submission_format: ClassVar[Any] = None
     """Set it to let `gym export --format NAME` write a run for a benchmark's own tools.
 

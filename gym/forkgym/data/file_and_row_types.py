@@ -49,6 +49,8 @@ class File:
     fetch: Callable[[], Path] | None = None
     root: Path | None = None
     """The dataset's folder, if the user named one. Rows may name the images in it."""
+    task_folders: tuple[Path, ...] = ()
+    """If this is a tree of folders that are one task each, these are the folders."""
 
     @functools.cached_property
     def suffix(self) -> str:

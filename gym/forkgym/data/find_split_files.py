@@ -12,6 +12,7 @@ from typing import Any
 
 from forkgym.data.file_and_row_types import ARROW, CSV, JSON, File, extra
 from forkgym.data.image_cells import FILE_NAME
+from forkgym.data.task_folders import find_task_folders
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
 
 HUB = "hf:"
@@ -22,13 +23,19 @@ NAME_THE_FILES = "Give each file that you want as --data SPLIT=FILE."
 CARD_NAMES_FILES = re.compile(rb"^[ -]*data_(files|dir):", re.M)
 
 
-def files_by_split(specs: Sequence[str]) -> dict[str, list[File]]:
-    """Return each split's files. A spec is `[SPLIT=]SOURCE`, and a split may have several."""
+def files_by_split(specs: Sequence[str], task_markers: Sequence[str] = ()) -> dict[str, list[File]]:
+    """Return each split's files. A spec is `[SPLIT=]SOURCE`, and a split may have several.
+
+    A folder that holds one of `task_markers` is a task, and a tree of them counts as one file.
+    """
     splits: dict[str, list[File]] = {}
     for spec in specs:
         named = None if _exists(spec) else re.fullmatch(r"([\w.-]+)=(.+)", spec)
         split, source = (named[1], named[2]) if named else (None, spec)
-        offered = _splits_in_source(source)
+        if folders := find_task_folders(Path(source).expanduser(), task_markers):
+            offered = {DEFAULT_SPLIT: [File(source, task_folders=folders)]}
+        else:
+            offered = _splits_in_source(source)
         if split:
             only = next(iter(offered)) if len(offered) == 1 else split
             offered = {split: _pick(offered, only, source)}

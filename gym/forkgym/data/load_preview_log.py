@@ -47,6 +47,9 @@ class Overview:
 
     def log(self, cls: type[Environment]) -> None:
         name = self._file.name
+        if self._file.task_folders:
+            log.info("Read %s task folder%s in %s.", self._rows, "s" * (self._rows != 1), name)
+            return
         # Probing calls task_from again without one column, so it is done only for a task_from that
         # was written for assembled prompts.
         probed = self._reader.assemble and overrides(cls, "task_from")

@@ -24,6 +24,7 @@ from forkgym.data.load_preview_log import Overview, log_example
 from forkgym.data.prompt_template import Template, no_column
 from forkgym.data.row_to_prompt_and_answer import WITHOUT_SYSTEM, RowReader
 from forkgym.data.settings import AnswerKind
+from forkgym.data.task_folders import folder_rows
 from forkgym.environment import Environment, Task, overrides
 from forkgym.errors import BadRequest, GymError
 
@@ -150,6 +151,8 @@ def _assembles_prompts(cls: type[Environment]) -> bool:
 
 
 def _rows(file: File, reader: RowReader) -> Iterator[Row | BrokenRow]:
+    if file.task_folders:
+        return folder_rows(file)
     if file.suffix in JSON:
         # Another environment may take such an object for one row.
         return read_json(file, reader.known if reader.assemble else ())

@@ -110,7 +110,7 @@ class ServedEnvironment:
     def start(self, split: str | None = None) -> asyncio.Task[None]:
         """Start the runtime for `split` first. Requests wait until the returned task is done."""
         self.models.settings()
-        self._files = files_by_split(self._data)
+        self._files = files_by_split(self._data, self.cls.task_markers)
         splits = list(self._files) or self._sample.splits
         if isinstance(splits, str) or not splits:
             raise BadRequest(f'{self.name}: splits must be a list of names, such as ["train"].')
