@@ -68,6 +68,8 @@ async def audit_row(
 ) -> AuditedRow:
     solution, found = references.solution, solution_grading.reference_errors(subject, references)
     results = [await solution_grading.check_solution(subject, task, solution)] if solution else []
+    if results == [None] and subject.runs_in_containers:
+        results.append(await solution_grading.check_solution_in_fork(subject, task, solution))
     for attempt in references.wrong_solutions:
         results.append(await solution_grading.check_wrong_solution(subject, task, attempt))
     if solution != [Action("")]:

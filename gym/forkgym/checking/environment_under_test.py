@@ -78,6 +78,11 @@ class EnvironmentUnderTest:
         return self.listed.places() if isinstance(self.listed, Tasks) else {}
 
     @property
+    def runs_in_containers(self) -> bool:
+        """Return whether each task has files and tests of its own, and so its own faults."""
+        return self.env.cls.isolation == "container"
+
+    @property
     def has_backend(self) -> bool:
         return backend_of(self.env.cls) is not None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from forkgym.checking.environment_under_test import Broken, CheckedEpisode, Envi
 from forkgym.checking.error_advice import CORRECT_IT, Failure, sandbox_advice
 from forkgym.checking.sample_actions import shown
 from forkgym.environment import Action, Task
-from forkgym.runtimes.protocol import References
+from forkgym.runtimes.protocol import EnvironmentFailure, References
 
 Cause = Literal["false_zero", "false_one", "empty_reply", "doubted", "failure"]
 
@@ -58,6 +59,11 @@ PAID_BY_DEFAULT = (
     "An episode that is not scored gets reward_defaults, which already score 1. Set them to the "
     "rewards of an episode that has achieved nothing."
 )
+LOST_IN_FORK = (
+    "A fork keeps files and the shell's state, and restarts background processes by replay. Make "
+    "the solution's output the same in every play, and the tests depend on nothing else."
+)
+HEAD_START = "Make the tests give nothing for what the task starts with, or remove the task."
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,30 @@ async def check_solution(
     return Finding("false_zero", f"{scores}. {saw}.", fix)
 
 
+async def check_solution_in_fork(
+    subject: EnvironmentUnderTest, task: Task, actions: Sequence[Action]
+) -> Finding | None:
+    """Fork the episode before the solution's last action, and finish it in the fork alone."""
+    try:
+        async with contextlib.AsyncExitStack() as stack:
+            parent = await stack.enter_async_context(subject.episode(task))
+            await parent.step(*actions[:-1])
+            if parent.ended:
+                return None
+            twin = await stack.enter_async_context(parent.fork())
+            await parent.aclose()
+            await twin.finish(actions[-1:])
+    except Broken as fault:
+        return Finding("failure", str(fault), fault.fix)
+    except EnvironmentFailure as error:
+        return Finding("failure", f"The solution's episode cannot be forked: {error}", LOST_IN_FORK)
+    if twin.failure:
+        return _failed(subject, "The solution failed in a fork", twin.failure)
+    if is_full(twin.success):
+        return None
+    return Finding("false_zero", f"In a fork, the solution scores {twin.success:g}.", LOST_IN_FORK)
+
+
 async def check_wrong_solution(
     subject: EnvironmentUnderTest, task: Task, actions: Sequence[Action]
 ) -> Finding | None:
@@ -124,6 +154,8 @@ async def check_empty_reply(subject: EnvironmentUnderTest, task: Task) -> Findin
     if isinstance(play, Finding):
         return play
     if not is_full(play.success):
+        if play.success > 0 and subject.runs_in_containers:
+            return Finding("empty_reply", f"An empty reply scores {play.success:g}.", HEAD_START)
         return None
     idle = await _attempt(subject, task, [], 0, "No action")
     fix = idleness_advice(

@@ -64,7 +64,8 @@ def check(
             min=1,
             metavar="N",
             help="Audit the grading of this many tasks, spread over the split. By default, every "
-            "row of --data is audited, and none of the environment's own tasks.",
+            "row of --data is audited, and an environment's own tasks only if they run in "
+            "containers.",
         ),
     ] = None,
     calls_model: Annotated[
@@ -110,9 +111,10 @@ async def _check(flags: _CheckFlags, settings: Settings, report: CheckReport) ->
         report.begin(subject)
         async for result in run_checks(subject, reasons):
             report.add(result)
-        if (subject.from_data or flags.rows) and AUDIT in reasons:
+        is_audited = subject.from_data or subject.runs_in_containers or flags.rows
+        if is_audited and AUDIT in reasons:
             report.skip_audit(reasons[AUDIT])
-        elif (subject.from_data or flags.rows) and subject.tasks:
+        elif is_audited and subject.tasks:
             report.add_audit(await _audit(subject, flags.rows))
 
 
