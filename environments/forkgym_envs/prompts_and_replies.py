@@ -91,7 +91,14 @@ def code_blocks(text: str) -> list[str]:
 
 
 def python_and_unnamed_blocks(text: str) -> tuple[list[str], list[str]]:
-    """Return the closed blocks after any thinking: the Python ones, and those with no language.
+    """Return the closed blocks after any thinking: the Python ones, and those with no language."""
+    blocks = [(language, textwrap.dedent(code)) for language, code in fenced_blocks(text)]
+    python = [code for language, code in blocks if language in PYTHON]
+    return python, [code for language, code in blocks if not language]
+
+
+def fenced_blocks(text: str) -> list[tuple[str, str]]:
+    """Return the language and the text of each closed block after any thinking.
 
     An unclosed block was cut off, and half a program must not run.
     """
@@ -102,17 +109,16 @@ def python_and_unnamed_blocks(text: str) -> tuple[list[str], list[str]]:
             if match := OPENING.search(line):
                 fence, language, lines = match[1], match[2].lower(), []
         elif re.match(rf"\s*+{fence}`*+(?!\w)", line):
-            blocks.append((language, textwrap.dedent("\n".join(lines))))
+            blocks.append((language, "\n".join(lines)))
             fence = ""
         elif line.rstrip().endswith(fence):
-            blocks.append((language, textwrap.dedent("\n".join([*lines, line.rstrip(" \t`")]))))
+            blocks.append((language, "\n".join([*lines, line.rstrip(" \t`")])))
             fence = ""
         else:
             lines.append(line)
-    python = [code for language, code in blocks if language in PYTHON]
-    return python, [code for language, code in blocks if not language]
+    return blocks
 
 
-def fenced(code: str) -> str:
+def fenced(code: str, language: str = "python") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}python\n{code}\n{fence}"
+    return f"{fence}{language}\n{code}\n{fence}"

@@ -1,0 +1,1 @@
+"""Shell and repository tasks, played in a container and graded by hidden tests."""

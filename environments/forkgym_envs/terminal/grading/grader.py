@@ -1,0 +1,158 @@
+"""Grades a container, and tells a zero that the policy earned from a verifier that cannot run.
+
+The task's own solution is the evidence for both questions that a file's path cannot answer: which
+protected files a solution has to change, and whether the verifier works here at all. It is played
+only when such a question comes up, and once for each task.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+
+from forkgym import Container, GymError, Ungradable
+from forkgym_envs.terminal.grading.artifacts import carry_artifacts
+from forkgym_envs.terminal.grading.image_files import ImageFiles
+from forkgym_envs.terminal.grading.live_services import shared_folders
+from forkgym_envs.terminal.grading.protected_files import ProtectedFiles, Protection
+from forkgym_envs.terminal.grading.script_analysis import needs_of
+from forkgym_envs.terminal.grading.tampering import Allowance, find_tampering, paths_to_restore
+from forkgym_envs.terminal.task_images import BuiltTask
+from forkgym_envs.terminal.task_spec import LOGS, TaskSpec, Verdict
+
+SOLUTION_SECONDS = 3600
+MAX_OUTPUT = 50_000_000
+
+
+class Grader:
+    """Grades every episode of one task. `success` makes one number of a verifier's rewards."""
+
+    def __init__(
+        self,
+        spec: TaskSpec,
+        built: BuiltTask,
+        editable: Sequence[str],
+        success: Callable[[Mapping[str, float]], float],
+    ) -> None:
+        self._spec, self._built, self._success = spec, built, success
+        self._editable = [*spec.editable, *editable]
+        image = built.verifier.image
+        self._files = ImageFiles(image.layers)
+        self._user, home = _account(self._files, spec.verifier.user or image.user or "root")
+        self._env = {"HOME": home, **image.env, **spec.verifier.env}
+        self._allowance = None if spec.solution else Allowance(instruction=spec.instruction)
+        self._control: Verdict | None = None
+        self._allowance_lock, self._control_lock = asyncio.Lock(), asyncio.Lock()
+
+    @functools.cached_property
+    def _rules(self) -> ProtectedFiles:
+        workdir, verifier = self._built.verifier.image.workdir, self._spec.verifier
+        needs = needs_of(verifier.script, workdir, self._env)
+        workdir = self._files.resolve(workdir)
+        return ProtectedFiles(self._files, needs, verifier, self._env["HOME"], workdir)
+
+    async def needs_live_container(self, container: Container) -> bool:
+        """Return whether the tests will call the container's processes, and so may change it."""
+        uses_services = self._spec.verifier.needs_services and not self._spec.separate
+        return uses_services and bool(await container.processes())
+
+    async def rewards(self, container: Container) -> Mapping[str, float]:
+        """Return the verifier's rewards.
+
+        Raise `Ungradable` if the policy broke the verifier, and `GymError` if it cannot run anyway.
+        """
+        verdict = await self._verify(container)
+        if self._is_full(verdict) or not (verdict.trouble or verdict.unproven):
+            assert verdict.rewards is not None
+            return verdict.rewards
+        await self._check_verifier_works()
+        if verdict.rewards is None:
+            raise Ungradable(f"The policy's changes broke the task's verifier. {verdict.trouble}")
+        return verdict.rewards
+
+    def _is_full(self, verdict: Verdict) -> bool:
+        return verdict.rewards is not None and self._success(verdict.rewards) >= 1
+
+    async def _check_verifier_works(self) -> None:
+        async with self._control_lock:
+            if self._control is None:
+                async with await self._solved() as container:
+                    self._control = await self._verify(container)
+        control, is_solved = self._control, bool(self._spec.solution)
+        earned = bool(control.rewards and self._success(control.rewards) > 0)
+        never_ran = is_solved and control.unproven and not earned
+        if not self._is_full(control) and (control.trouble or never_ran):
+            where = "after the task's own solution" if is_solved else "in an untouched container"
+            raise GymError(
+                f"The task's verifier cannot run, even {where}. "
+                f"{control.trouble or 'Its tests did not run.'} Episodes have no network, so put "
+                f"what it needs into the task's image. Its output ended with: "
+                f"{control.output[-1000:]!r}"
+            )
+
+    async def _solved(self) -> Container:
+        """Start a container in which the solution has been run, if the task has one."""
+        container = await self._built.policy.start()
+        if self._spec.solution:
+            seconds = max(self._spec.seconds or 0, SOLUTION_SECONDS)
+            await container.run(self._spec.solution(), seconds=seconds)
+        return container
+
+    async def _allowed(self) -> Allowance:
+        async with self._allowance_lock:
+            if self._allowance is None:
+                async with await self._solved() as solved, self._graded_files(solved) as container:
+                    found = await find_tampering(container, self._rules)
+                    changed = [p for p, how in found.protected.items() if how != Protection.NEVER]
+                    prints = {path: await found.fingerprint(container, path) for path in changed}
+                    self._allowance = Allowance(prints)
+            return self._allowance
+
+    @contextlib.asynccontextmanager
+    async def _graded_files(self, container: Container) -> AsyncIterator[Container]:
+        """Provide the files to grade, in a container where no process can change them."""
+        if not (separate := self._spec.separate):
+            async with await container.copy() as still:
+                yield still
+            return
+        image = self._built.policy.image
+        async with await self._built.verifier.start() as own:
+            files = ImageFiles(image.layers)
+            await carry_artifacts(container, files, image.workdir, own, separate.artifacts)
+            yield own
+
+    async def _verify(self, container: Container) -> Verdict:
+        rules, mirror = self._rules, self._built.verifier_mirror
+        async with self._graded_files(container) as graded:
+            found = await find_tampering(graded, rules)
+            restored = await paths_to_restore(graded, found, rules, self._editable, self._allowed)
+            async with await graded.copy(revert=restored) as copy:
+                for path in found.rewritten.keys() & restored:
+                    with contextlib.suppress(OSError):
+                        await copy.write_file(path, found.rewritten[path])
+                execute = copy.execute
+                live = graded if self._spec.separate else container
+                if self._spec.verifier.needs_services and await live.processes():
+                    share = shared_folders(rules, found.changes, restored)
+                    execute = functools.partial(live.execute, files_of=copy, share=share)
+                return await self._spec.verifier.run(
+                    functools.partial(
+                        execute,
+                        user=self._user,
+                        env=self._env | dict(mirror.env),
+                        mounts=mirror.mounts,
+                        collect=[LOGS],
+                        output_bytes=MAX_OUTPUT,
+                    )
+                )
+
+
+def _account(files: ImageFiles, user: str) -> tuple[str, str]:
+    """Return a user's number and home in the image, since the policy can edit /etc/passwd."""
+    name, colon, group = user.partition(":")
+    for line in files.read("/etc/passwd").decode(errors="replace").splitlines():
+        if len(fields := line.split(":")) > 5 and name in (fields[0], fields[2]):
+            return f"{fields[2]}{colon}{group}", fields[5]
+    return ("0", "/root") if name in ("root", "0") else (user, "/")

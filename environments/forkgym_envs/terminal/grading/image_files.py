@@ -1,0 +1,81 @@
+"""Looks at an image's files as they were before any episode, without starting a container."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+MAX_LINKS = 40
+
+
+class ImageFiles:
+    """Reads through a stack of overlay layers. Paths are absolute, and links are not followed."""
+
+    def __init__(self, layers: Sequence[Path]) -> None:
+        self._found: dict[str, list[str]] = {"/": [str(layer) for layer in reversed(layers)]}
+
+    def exists(self, path: str) -> bool:
+        return bool(self._on_host(path))
+
+    def is_folder(self, path: str) -> bool:
+        return any(stat.S_ISDIR(os.lstat(each).st_mode) for each in self._on_host(path)[:1])
+
+    def read(self, path: str, size: int = 4_000_000) -> bytes:
+        """Return the start of a regular file, or nothing."""
+        for each in self._on_host(path)[:1]:
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG(os.lstat(each).st_mode):
+                    with open(each, "rb") as file:
+                        return file.read(size)
+        return b""
+
+    def names_in(self, folder: str) -> set[str]:
+        names: set[str] = set()
+        for each in self._on_host(folder) if self.is_folder(folder) else ():
+            with contextlib.suppress(OSError):
+                names.update(os.listdir(each))
+        return {name for name in names if self.exists(posixpath.join(folder, name))}
+
+    def resolve(self, path: str) -> str:
+        """Return `path` with the image's links followed, as `/bin/sh` is `/usr/bin/dash`."""
+        done, waiting, links = "/", path.split("/")[::-1], 0
+        while waiting:
+            step = posixpath.normpath(posixpath.join(done, waiting.pop()))
+            found = self._on_host(step)
+            if found and os.path.islink(found[0]) and (links := links + 1) < MAX_LINKS:
+                target = os.readlink(found[0])
+                done = "/" if target.startswith("/") else done
+                waiting += target.split("/")[::-1]
+            else:
+                done = step
+        return done
+
+    def _on_host(self, path: str) -> list[str]:
+        """Return the file behind `path`, or the folders that are merged there, topmost first."""
+        if (known := self._found.get(path)) is not None:
+            return known
+        parent, name = posixpath.split(path)
+        found: list[str] = []
+        for folder in self._on_host(parent) if self.is_folder(parent) else ():
+            try:
+                mode = os.lstat(each := f"{folder}/{name}").st_mode
+            except OSError:
+                continue
+            if stat.S_ISDIR(mode) or not (found or stat.S_ISCHR(mode)):  # A device is a deletion.
+                found.append(each)
+            if not stat.S_ISDIR(mode) or _hides_lower_layers(each):
+                break
+        if found:  # The policy chooses the paths that do not exist, so they are not kept.
+            self._found[path] = found
+        return found
+
+
+def _hides_lower_layers(folder: str) -> bool:
+    try:
+        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+    except OSError:
+        return False

@@ -1,0 +1,106 @@
+"""A pytest plugin that reports what really ran, and closes the easy exits of code under test.
+
+Tests often import the policy's code, which could then end pytest with status 0, skip the tests, or
+leave a process behind that rewrites the reward. This file is sent into the container as text, and
+runs on the task's own Python, so it keeps to the syntax of Python 3.5.
+"""
+
+import atexit
+import contextlib
+import glob
+import json
+import os
+import signal
+import sys
+from typing import Any, cast
+
+LOGS = "/logs/verifier"
+LIBRARIES = ("/tests/", "/site-packages/", "/dist-packages/", "/lib/python", "<")
+
+
+def pytest_configure(config: Any) -> None:
+    """Start the guard if PYTEST_PLUGINS names this file. Nested runs of pytest stay as they are."""
+    os.environ.pop("PYTEST_PLUGINS", None)
+    guard_session(config, tests_write_reward=False, tests_in_project=True)
+
+
+def guard_session(config: Any, tests_write_reward: bool, tests_in_project: bool = False) -> None:
+    is_worker = hasattr(config, "workerinput")  # The main process of xdist sees all results.
+    if not is_worker and os.access(LOGS, os.W_OK) and not hasattr(sys, "forkgym_guarded"):
+        vars(sys)["forkgym_guarded"] = True
+        config.pluginmanager.register(Guard(config, tests_write_reward, tests_in_project))
+
+
+class Guard:
+    def __init__(self, config: Any, tests_write_reward: bool, tests_in_project: bool) -> None:
+        self.config, self.tests_write_reward = config, tests_write_reward
+        self.tests_in_project = tests_in_project
+        self.outcomes = cast("dict[str, str]", {})
+        self.session = None
+        self.cut_short = False
+        self.processes, self.rewards = own_processes(), reward_files()
+        record({"event": "start"})
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        name = getattr(self.config, "cwd_relative_nodeid", str)(report.nodeid)
+        outcome = "passed" if hasattr(report, "wasxfail") and not report.failed else report.outcome
+        if (report.when == "call" or not report.passed) and self.outcomes.get(name) != "failed":
+            self.outcomes[name] = outcome
+
+    def pytest_runtest_makereport(self, call: Any) -> None:
+        """Notice a test that was skipped by the code which it tests."""
+        skips = ("Skipped", "XFailed", "SkipTest")
+        if call.excinfo and call.excinfo.typename in skips and not self.tests_in_project:
+            for entry in call.excinfo.traceback:
+                if not any(part in str(entry.path) for part in LIBRARIES):
+                    self.cut_short = True
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self.cut_short = True
+
+    def pytest_sessionfinish(self, session: Any) -> None:
+        if self.cut_short and session.exitstatus == 0:
+            session.exitstatus = 1
+        self.session = session
+
+    def pytest_unconfigure(self) -> None:
+        for _ in range(100):
+            strays = own_processes() - self.processes
+            for pid in strays:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+            if not strays:
+                break
+        for path, state in reward_files().items():
+            if state != self.rewards.get(path) and not self.tests_write_reward:
+                with contextlib.suppress(OSError):
+                    os.remove(path)
+        status = int(getattr(self.session, "exitstatus", 0))
+        record({"event": "end", "status": status, "outcomes": self.outcomes})
+        if status:  # The last handler runs first, so no other can change the status.
+            atexit.register(exit_now, status)
+
+
+def exit_now(status: int) -> None:
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+def own_processes() -> "set[int]":
+    """Return the verifier's live processes. The policy's services have another mount namespace."""
+    found = set()
+    for link in glob.glob("/proc/[0-9]*/ns/mnt"):
+        with contextlib.suppress(OSError):
+            if os.readlink(link) == os.readlink("/proc/self/ns/mnt"):
+                found.add(int(link.split("/")[2]))
+    return found
+
+
+def reward_files() -> "dict[str, int]":
+    return {path: os.lstat(path).st_ctime_ns for path in glob.glob(LOGS + "/reward.*")}
+
+
+def record(event: Any) -> None:
+    with open(LOGS + "/pytest-guard.jsonl", "a") as file:
+        file.write(json.dumps(event) + "\n")

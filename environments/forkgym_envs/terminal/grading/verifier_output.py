@@ -1,0 +1,74 @@
+"""Reads a verifier's output for evidence that its tests ran, or that they could not."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from forkgym import CommandResult
+from forkgym_envs.terminal.task_spec import LOGS
+
+GUARD_SOURCE = Path(__file__).with_name("pytest_guard.py").read_text()
+DOWNLOADS = re.compile(r"\b(?:curl|wget|install|uvx|npx|git +clone|uv +(?:add|run|sync))\b")
+SIGNS = re.compile(
+    r"Could not resolve (?:host|')|Temporary failure (?:in name resolution|resolving)"
+    r"|Name or service not known|Network is unreachable|unable to resolve host|dns error"
+    r"|Failed to (?:fetch|download)|Unable to locate package|has no installation candidate"
+    r"|No matching distribution found|No solution found when resolving|EAI_AGAIN|ENOTFOUND"
+    r"|\b(?:pytest|uvx?|python[\d.]*|pip3?|curl|wget|npm|npx|node|tox): (?:command )?not found"
+    r"|No module named '?pytest\b|Failed to spawn"
+)
+
+
+class NoResult(Exception):
+    """The verifier gave no reward that can be used. The message says why, in a whole sentence."""
+
+
+@dataclass
+class PytestRuns:
+    """Holds what `pytest_guard.py` recorded in all runs of pytest together."""
+
+    started: int = 0
+    statuses: list[int] = field(default_factory=list)
+    outcomes: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, result: CommandResult) -> PytestRuns:
+        runs = cls()
+        try:
+            for line in result.files.get(f"{LOGS}/pytest-guard.jsonl", b"").splitlines():
+                if (event := json.loads(line))["event"] == "start":
+                    runs.started += 1
+                else:
+                    runs.statuses.append(int(event["status"]))
+                    runs.outcomes |= {str(k): str(v) for k, v in event["outcomes"].items()}
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+            return cls(started=1)  # Code under test has written there.
+        return runs
+
+    @property
+    def ran_tests(self) -> bool:
+        """Return whether pytest always got as far as passing or failing tests."""
+        return bool(self.outcomes) and set(self.statuses) <= {0, 1}
+
+    @property
+    def failed(self) -> bool:
+        return any(self.statuses)
+
+
+def check_ended_normally(result: CommandResult, runs: PytestRuns) -> None:
+    if result.limit == "time":
+        raise NoResult("It ran out of time.")
+    if runs.started > len(runs.statuses):
+        raise NoResult("Its pytest ended before the tests did.")
+
+
+def missing_tool_or_download(output: str) -> str:
+    """Return a sentence that quotes the first line about a failed download or a missing tool."""
+    if not (found := SIGNS.search(output)):
+        return ""
+    start = max(output.rfind("\n", 0, found.start()) + 1, found.start() - 100)
+    line = output[start : start + 250].partition("\n")[0]
+    return f"It printed {line.strip()!r}."

@@ -1,0 +1,1 @@
+"""Reads and grades tasks in Harbor's format, which Terminal-Bench uses."""

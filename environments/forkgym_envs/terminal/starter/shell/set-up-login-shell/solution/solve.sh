@@ -1,0 +1,6 @@
+#!/bin/bash
+set -eu
+cat > /etc/profile.d/acme.sh <<'END'
+export PATH="$PATH:/opt/acme/bin"
+export ACME_REGION="${ACME_REGION:-north}"
+END

@@ -1,0 +1,1 @@
+"""Reads and grades rows in SWE-bench's format."""
