@@ -91,7 +91,9 @@ class Spawner:
             try:
                 for name in ("uid_map", "gid_map"):
                     with closing(os.open(f"/proc/{holder}/{name}", os.O_WRONLY)) as file:
-                        os.write(file, b"0 0 %d" % self._ids)
+                        # A line may not span two of the outer map, where 0 has its own.
+                        others = b"\n1 1 %d" % (self._ids - 1) if self._ids > 1 else b""
+                        os.write(file, b"0 0 1" + others)
                 return os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
             finally:
                 os.kill(holder, signal.SIGKILL)
