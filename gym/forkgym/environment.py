@@ -344,6 +344,13 @@ class Environment:
         """Fetch the data, for `gym prepare`. `source` is the file or URL given with `--from`."""
         raise BadRequest(f"{type(self).__name__} has no data to prepare; serve it as it is.")
 
+    def prepare_task(self, task: Task) -> Awaitable[None] | None:
+        """Build what `task` needs, such as its image, so that its episodes need no network.
+
+        If this is defined, `gym prepare` without `--from` calls it for each task, in the service.
+        """
+        return None
+
     @classmethod
     def summarize(
         cls, split: str, rewards: Mapping[str, Sequence[Rewards | None]]

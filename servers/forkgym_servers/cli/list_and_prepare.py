@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
+from forkgym.environment import overrides
 from forkgym.episodes.environment_discovery import find, installed
 from forkgym.errors import GymError
 from forkgym_servers.cli.output_and_signals import results, run_to_end
@@ -24,7 +25,7 @@ def list_environments() -> None:
     results.print(table)
 
 
-@with_settings("option", "cache_dir", "side_python")
+@with_settings("data", "option", "cache_dir", "side_python")
 def prepare(
     env: Env,
     source: Annotated[
@@ -35,15 +36,20 @@ def prepare(
             help="Take the data from this file or URL instead of its usual source.",
         ),
     ] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Prepare this many tasks at once.")] = 4,
     *,
     settings: Settings,
 ) -> None:
-    """Download an environment's data."""
-    run_to_end(_prepare(env, source, settings))
+    """Download an environment's data, or build what its tasks need, for use without a network."""
+    run_to_end(_prepare(env, source, jobs, settings))
 
 
-async def _prepare(spec: str, source: str | None, settings: Settings) -> None:
+async def _prepare(spec: str, source: str | None, jobs: int, settings: Settings) -> None:
+    from forkgym_servers.cli.prepare_tasks import prepare_tasks
     from forkgym_servers.setup_from_settings import load_environments
 
     (env,) = load_environments([spec], settings).values()
-    await env.runtime.task_source.prepare(source)
+    if source is None and overrides(env.cls, "prepare_task"):
+        await prepare_tasks(env, jobs)
+    else:
+        await env.runtime.task_source.prepare(source)

@@ -9,7 +9,7 @@ done
 
 mkdir -p /.forkgym-out/apt/partial
 cd /.forkgym-out/apt
-apt-get update -qq --error-on=any || apt-get update -qq  # Old versions lack the flag.
+apt-get update -qq
 for packages; do
     apt-get install -qq --yes --allow-downgrades --download-only -o "Dir::Cache::archives=$PWD" $packages
 done

@@ -163,7 +163,8 @@ class _Reader:
                 return self._install("pip", python, names, flags)
             case "uv", ["venv" | "init", *_]:
                 self._uv_python = _last(flags, "-p", "--python")
-                return self._install("uv", self._uv_python, ["pip"] * ("--seed" in arguments), [])
+                seeds = ["pip", "setuptools", "wheel"] if "--seed" in arguments else []
+                return self._install("uv", self._uv_python, seeds, [])
             case "uv", ["python", "install" | "pin", version]:
                 self._uv_python = version
                 return self._install("uv", version, [], [])
