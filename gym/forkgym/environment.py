@@ -317,6 +317,16 @@ class Environment:
         """
         raise NotImplementedError
 
+    def score_group(
+        self, task: Task, rollouts: Sequence[Mapping[str, Any]]
+    ) -> Sequence[Rewards] | Awaitable[Sequence[Rewards]]:
+        """Return rewards that compare a group's scored rollouts, with a dict for each, in order.
+
+        They replace the same keys of each rollout's `rewards`. This runs on an instance that played
+        no episode, and an exception makes every rollout of the group a failure.
+        """
+        raise NotImplementedError
+
     # The next methods load data and add to reports.
 
     @classmethod

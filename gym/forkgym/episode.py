@@ -9,12 +9,27 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from forkgym.environment import Action, Message, ToolCall, assistant_message
+from forkgym.errors import BadRequest
 
 Failure = dict[str, str]
 """Explains, in a `kind` and a `message`, why the service could not finish an episode.
 
 A failure is never the policy's doing. `forkgym.endings.FailureKind` lists the common kinds.
 """
+
+
+ONLY_IN_RUNS = "Only a run gives each its advantage, so train on a run's stream."
+
+
+def check_one_reward(env: str, players: object, scores_groups: object) -> None:
+    """Refuse an environment whose reward is not one number for each episode, played alone."""
+    if players:
+        raise BadRequest(f"The players of {env} have rewards of their own. {ONLY_IN_RUNS}")
+    if scores_groups:
+        raise BadRequest(
+            f"{env} scores whole groups, and here each episode is played alone. Only a run calls "
+            "its score_group, so train on a run's stream."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

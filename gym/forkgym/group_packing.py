@@ -18,6 +18,7 @@ in the frame's body. The group is the same as in JSON, except for the following:
   `data` of its logprobs and routed experts is then a row number.
 - A rollout's `messages` is null if they equal the messages of the tree's nodes on the path to its
   leaf.
+- A rollout's `turns` and `agents` are shortened, as `packed_turns_and_agents` describes.
 - Images are at the end of the body, as `packed_images` describes.
 """
 
@@ -35,7 +36,7 @@ from typing import Any, Protocol, SupportsBytes
 
 import orjson
 
-from forkgym import packed_images
+from forkgym import packed_images, packed_turns_and_agents
 from forkgym.images.parts import data_url
 
 assert sys.byteorder == "little", "Arrays are written as they lie in memory."
@@ -80,6 +81,8 @@ def pack(group: Mapping[str, Any], *, share_images: bool = True) -> bytes:
     """Pack a group without rounding anything. A shared prefix or image is written once."""
     body = _Body()
     rollouts = [r | {"sequences": [dict(s) for s in r["sequences"]]} for r in group["rollouts"]]
+    for rollout in rollouts:
+        packed_turns_and_agents.shorten(rollout)
     sequences = [sequence for rollout in rollouts for sequence in rollout["sequences"]]
     dtype, rows = _pack_token_ids([sequence["token_ids"] for sequence in sequences])
     stored, numbers = body.put_rows(rows, array(TYPECODES[dtype]).itemsize)
@@ -218,6 +221,8 @@ def unpack_parts(
     for number, messages in _conversations(group["tree"]) if "tree" in group else ():
         if group["rollouts"][number]["messages"] is None:
             group["rollouts"][number]["messages"] = [dict(message) for message in messages]
+    for rollout in group["rollouts"]:
+        packed_turns_and_agents.restore(rollout)
     return {"type": "group", "seq": seq} | group
 
 

@@ -67,8 +67,16 @@ def _url_holders(group: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     for rollout in group["rollouts"]:
         for sequence in rollout["sequences"]:
             yield from sequence.get("images") or ()
-    for owner in (*group["rollouts"], *(group["tree"]["nodes"] if "tree" in group else ())):
-        for message in owner.get("messages") or ():
+    for messages in _conversations(group):
+        for message in messages:
             for part in content if isinstance(content := message.get("content"), list) else ():
                 if isinstance(part, dict) and isinstance(part.get("image_url"), dict):
                     yield part["image_url"]
+
+
+def _conversations(group: Mapping[str, Any]) -> Iterator[Sequence[Any]]:
+    for owner in (*group["rollouts"], *(group["tree"]["nodes"] if "tree" in group else ())):
+        yield owner.get("messages") or ()
+        for agent in owner.get("agents") or ():
+            for packed in (agent["messages"], *agent["earlier_conversations"]):
+                yield packed[1:]  # A number comes before the messages.

@@ -178,6 +178,18 @@ def is_solved(rollout: Mapping[str, Any], min_reward: float | None = None) -> bo
     return bool(rollout["rewards"].get("reward/success", rollout["reward"]) >= 1)
 
 
+def players_of(rollout: Mapping[str, Any]) -> list[AgentRecord]:
+    """Return the players of a game, and nothing for any other rollout."""
+    roots = [agent for agent in rollout.get("agents") or () if not agent["parent"]]
+    return roots if any(agent["name"] != MAIN_AGENT for agent in roots) else []
+
+
+def count_replies(rollout: Mapping[str, Any]) -> int:
+    """Count the assistant's messages in the main conversation, or in those of all players."""
+    conversations = [player["messages"] for player in players_of(rollout)] or [rollout["messages"]]
+    return sum(message["role"] == "assistant" for each in conversations for message in each)
+
+
 class TreeNode(TypedDict):
     """Describes one node of a group's tree. docs/reference/search.md explains the fields."""
 
@@ -192,6 +204,7 @@ class TreeNode(TypedDict):
     process_reward: float | None
     lost: bool
     lost_reason: NotRequired[str]
+    player: NotRequired[str]
     rollout: int | None
 
 

@@ -5,6 +5,7 @@ import os
 
 import pytest
 from tests.conftest import ScriptedModel
+from tests.sampling.conftest import searching
 from typer.testing import CliRunner
 
 from forkgym.client import AsyncClient
@@ -14,6 +15,8 @@ from forkgym_servers.cli.app import app
 from forkgym_servers.http_server import serving
 from forkgym_servers.service import Service
 from forkgym_servers.settings import Settings
+
+__all__ = ["searching"]
 
 
 class Gym:

@@ -42,6 +42,10 @@ FAULTS = {
     "LeaksFolder": ("resource-leaks", "10 temporary files"),
     "CloseRaises": ("resource-leaks", r"close\(\) failed: AttributeError"),
     "LeaksProcess": ("resource-leaks", "10 processes, such as sleep"),
+    "RanksBackwards": ("solution", "In one group, the solution scores 0 and"),
+    "NeedsRivals": ("rewards", "a group of one: ZeroDivisionError"),
+    "PassesToNobody": ("step", "Step.player must be one of the players"),
+    "RandomTurnRewards": ("same-seed", "differs in the reward and the next player"),
 }
 FAULTS |= {
     "SandboxedUnseeded": FAULTS["Unseeded"],
@@ -83,6 +87,7 @@ def test_a_fault_is_found_by_its_own_check_and_by_no_other(check, env):
             pytest.param(env, marks=slow)
             for env in (
                 "TellsAtTheEnd",
+                "Ranks",
                 "KeepsTheLast",
                 "HasNoEquality",
                 "Sandboxed",

@@ -330,3 +330,36 @@ class ForkedTellsAtOnce(TellsAtOnce):
 
 class ForkedLeaksFolder(LeaksFolder):
     isolation = "process"
+
+
+class Ranks(Sound):
+    """Its success comes only from the comparison within a group."""
+
+    reward_defaults = {"reward/success": 0.0, "reward/right": 0.0}
+
+    def reward(self):
+        return {"reward/right": super().reward()["reward/success"]}
+
+    def score_group(self, task, rollouts):
+        return [{"reward/success": 0.5 * each["rewards"]["reward/right"]} for each in rollouts]
+
+
+class RanksBackwards(Ranks):
+    def score_group(self, task, rollouts):
+        return super().score_group(task, rollouts)[::-1]
+
+
+class NeedsRivals(Ranks):
+    def score_group(self, task, rollouts):
+        return [{"reward/success": 1 / (len(rollouts) - 1)} for _ in rollouts]
+
+
+class PassesToNobody(Sound):
+    def step(self, action):
+        return Step("Your turn.", player="nobody")
+
+
+class RandomTurnRewards(Sound):
+    def step(self, action):
+        step = super().step(action)
+        return Step(step.observation, step.done, reward=time.time())

@@ -1,4 +1,5 @@
 import pytest
+from tests.sampling.conftest import searching
 from tests.servers.model.reference import SMOL
 from tests.support import served
 from tests.trainers import sglang as stand_in
@@ -6,6 +7,8 @@ from tests.trainers.sides import HERE
 
 from forkgym import Tokenizer
 from forkgym.tokens.model_files import TOKENIZER_FILES, model_folder
+
+__all__ = ["searching"]
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from forkgym.agents.hosted_model import HostedAgent
 from forkgym.agents.parallel_threads_agent import ThreadedAgent
 from forkgym.agents.protocol import Agent, AgentSetup
 from forkgym.agents.reference import ReferenceAgent
+from forkgym.agents.self_play import seated
 from forkgym.engines.hosted_api import HostedModel
 from forkgym.engines.protocol import Engine
 
@@ -41,5 +42,5 @@ AGENTS = [
 
 
 def agent_for(run: RunFacts, setup: AgentSetup) -> Agent:
-    """Build the first agent in `AGENTS` that matches `run`."""
-    return next(entry for entry in AGENTS if entry.matches(run)).build(setup)
+    """Build the first agent in `AGENTS` that matches `run`, for each player if there are any."""
+    return seated(next(entry for entry in AGENTS if entry.matches(run)).build, setup)

@@ -28,7 +28,12 @@ SETTINGS_THAT_NEED_TOKENS = (
     "max_search_tokens",
     "step_stop",
 )
-CHOICES_THAT_NEED_TOKENS = {"sampler": "threads", "fork_at": "logprob", "advantage": "gigpo"}
+CHOICES_THAT_NEED_TOKENS = (
+    ("sampler", "threads"),
+    ("fork_at", "logprob"),
+    ("advantage", "gigpo"),
+    ("advantage", "turn_returns"),
+)
 
 
 def check_needs_no_tokens(settings: Mapping[str, Any]) -> None:
@@ -36,7 +41,7 @@ def check_needs_no_tokens(settings: Mapping[str, Any]) -> None:
     for name in SETTINGS_THAT_NEED_TOKENS:
         if settings.get(name):
             raise BadRequest(f"A hosted model gives no tokens, which {name} needs. Leave it out.")
-    for name, value in CHOICES_THAT_NEED_TOKENS.items():
+    for name, value in CHOICES_THAT_NEED_TOKENS:
         if settings.get(name) == value:
             raise BadRequest(
                 f"A hosted model gives no tokens, which {value} needs. Choose another {name}."

@@ -14,14 +14,20 @@ class SolutionSession(ModelSession):
     def __init__(self, setup: AgentSetup) -> None:
         super().__init__(setup)
         self._solution = setup.solution
+        self.turn = 0
 
     async def _reply(self) -> Message:
-        if (turn := len(self.reply_indexes)) >= len(self._solution):
+        if self.turn >= len(self._solution):
             raise LimitReached(StopReason.MAX_TURNS)
-        return message_from(self._solution[turn])
+        return message_from(self._solution[self.turn])
 
 
 class ReferenceAgent(DefaultAgent):
     """Samples nothing, so its rollouts have messages and rewards but no tokens."""
 
     session_type = SolutionSession
+
+    async def query(self) -> None:
+        assert isinstance(self.model, SolutionSession)
+        self.model.turn = self.state.turn  # In a game, the solution has every player's actions.
+        await super().query()

@@ -14,6 +14,7 @@ from forkgym.agents.default import DefaultAgent
 from forkgym.agents.model_session import ModelSession
 from forkgym.agents.protocol import Agent, AgentSetup, LimitReached
 from forkgym.agents.rollout_settings import RolloutSettings
+from forkgym.agents.self_play import seated
 from forkgym.agents.subagents import play_with_subagents
 from forkgym.agents.traces import AgentTrace, agent_records, invalid_reward, sequences_and_turns
 from forkgym.endings import FailureKind, StopReason
@@ -35,7 +36,7 @@ async def rollout(episode: Episode, engine: Engine, **settings: Any) -> Rollout:
     not raised, but reported in the rollout's `failure`.
     """
     checked = validated(RolloutSettings, {"seed": secrets.randbits(32), **settings})
-    agent = DefaultAgent(AgentSetup(episode.state, episode.tools, checked, engine))
+    agent = seated(DefaultAgent, AgentSetup(episode.state, episode.tools, checked, engine))
     return await run_rollout(agent, episode, checked)
 
 

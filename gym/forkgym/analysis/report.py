@@ -15,11 +15,13 @@ import orjson
 
 from forkgym.analysis import statistics as estimates
 from forkgym.analysis.opening_messages import OpeningMessages
+from forkgym.analysis.role_summary import RoleSummary
 from forkgym.analysis.saved_groups import Saved
 from forkgym.analysis.search_summary import SearchSummary
 from forkgym.endings import FailureKind
 from forkgym.episodes.environment_discovery import installed
-from forkgym.records import is_solved
+from forkgym.records import count_replies, is_solved
+from forkgym.sampling.advantages.agents_and_turns import can_teach
 
 
 class _Outcome(NamedTuple):
@@ -45,6 +47,7 @@ class _Tally:
         self.lengths: dict[str, array[int]] = defaultdict(lambda: array("q"))
         self.timings: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.openings = OpeningMessages()
+        self.roles = RoleSummary()
         self.searches = SearchSummary(min_reward)
         self.groups = self.groups_without_variance = self.sampled_tokens = self.skipped_rows = 0
 
@@ -65,7 +68,7 @@ class Report:
 
     def add(self, group: Mapping[str, Any]) -> None:
         tally = self._tallies[group["env"], group["split"]]
-        outcomes, rewards = tally.tasks[group["task_id"]], []
+        outcomes, scored = tally.tasks[group["task_id"]], 0
         if isinstance(labels := group.get("labels"), dict):
             tally.labels[group["task_id"]] = labels
         if searched := tally.searches.add(group):  # The rollouts of a search share tokens.
@@ -80,7 +83,8 @@ class Report:
                 outcomes.append(None)
                 continue
             outcomes.append(self._outcome(rollout, group.get("seed")))
-            rewards.append(rollout["reward"])
+            scored += 1
+            tally.roles.add(rollout)
             lengths = _lengths(rollout)
             tally.sampled_tokens += 0 if searched else lengths.get("sampled_tokens", 0)
             for name, length in lengths.items():
@@ -89,7 +93,7 @@ class Report:
                 tally.timings[name].append(seconds)
         tally.groups += 1
         tally.skipped_rows = max(tally.skipped_rows, group.get("skipped_rows", 0))
-        tally.groups_without_variance += len(rewards) > 1 and len(set(rewards)) == 1
+        tally.groups_without_variance += scored > 1 and not can_teach(group["rollouts"])
 
     def summaries(self) -> list[dict[str, Any]]:
         return [_summary(*key, tally, self._ks) for key, tally in self._tallies.items()]
@@ -128,7 +132,7 @@ def _intern_rewards(rewards: tuple[tuple[str, float], ...]) -> Mapping[str, floa
 
 
 def _lengths(rollout: Saved) -> dict[str, int]:
-    lengths = {"turns": sum(message["role"] == "assistant" for message in rollout["messages"])}
+    lengths = {"turns": count_replies(rollout)}
     if sequences := rollout["sequences"]:
         lengths["sampled_tokens"] = sum(sum(sequence["loss_mask"]) for sequence in sequences)
         lengths["context_tokens"] = max(len(sequence["token_ids"]) for sequence in sequences)
@@ -164,6 +168,7 @@ def _summary(env: str, split: str, tally: _Tally, ks: Sequence[int]) -> dict[str
             else estimates.mean_interval(means)
         ),
         "rewards": {key: _mean_reward_key(key, tasks.values()) for key in keys},
+        **tally.roles.fields(),
         "pass_at": _estimates_at(ks, attempts, _pass_at),
         "majority_at": _estimates_at(ks, attempts, _majority_at) if voted else {},
         "always_solved": sorted(t for t, each in tasks.items() if all(o.solved for o in each)),

@@ -6,24 +6,31 @@ import asyncio
 import contextlib
 import math
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from forkgym.analysis.rollout_replay import replay
 from forkgym.analysis.saved_groups import Saved
 from forkgym.concurrency import gather_or_cancel
-from forkgym.endings import StopReason
 from forkgym.environment import Message
-from forkgym.episode import Failure, State
+from forkgym.episode import Failure, PlayedTurn, State
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, GymError, NotFound
+from forkgym.records import players_of
 from forkgym.runtimes.forking.replay import Diverged
 from forkgym.runtimes.protocol import EnvironmentFailure
 from forkgym.runtimes.recovery import LOSSES
-from forkgym.sampling.advantages.group_baselines import Kind, advantages
+from forkgym.sampling.advantages.agents_and_turns import (
+    has_own_rewards,
+    has_turn_rewards,
+    set_advantages,
+)
+from forkgym.sampling.group_scoring import mark_failed, score_group, set_rewards
 from forkgym.sampling.retries import with_retries
+from forkgym.sampling.sampler_settings import CREDIT_SETTINGS, RESCORED_ADVANTAGES, GroupSettings
 
 NOT_REPLAYED = (
     *("cut_off", "unreadable_call", "step_timeout", "rollout_timeout"),
@@ -37,14 +44,15 @@ NOT_REPLAYED = (
 class Rescorer:
     """Replays in `env` the groups saved under the name `saved_as`. Other groups pass unchanged.
 
-    Without `advantage`, a group gets the kind of advantage that its run in `runs` had.
+    `credit` may give some of `CREDIT_SETTINGS`. For the others, a group gets what its run in `runs`
+    had.
     """
 
     env: ServedEnvironment
     pool: EpisodeRegistry
     saved_as: str
     concurrency: int
-    advantage: Kind | None = None
+    credit: dict[str, Any] = field(default_factory=dict)
     runs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     keep_going: bool = False
     new_last_observation: bool = False
@@ -88,78 +96,118 @@ class Rescorer:
             self.counts["of other environments"] += len(group["rollouts"])
             return group
         _check_replayable(group)
-        kind = self.advantage or self._advantage_kind(group)
+        settings = self._credit_settings(group)
         rollouts = await gather_or_cancel(
             self._rescore_rollout(group, each) for each in group["rollouts"]
         )
-        for rollout, advantage in zip(rollouts, advantages(_rewards(rollouts), kind), strict=True):
-            rollout["advantage"] = advantage
+        if self.env.scores_groups:
+            await self._score_together(group, rollouts)
+        set_advantages(rollouts := [*map(_without_advantages, rollouts)], settings)
+        for before, now in zip(group["rollouts"], rollouts, strict=True):
+            self._count(before, now)
         with contextlib.suppress(NotFound):  # With keep_going, its rollouts have failed.
             _, task = await self.env.task(group["task_id"], group["split"])
             group = group | self.env.labels_field(task)
         return group | {"rollouts": rollouts}
 
-    def _advantage_kind(self, group: Saved) -> Kind:
-        """Return the kind of advantage that a group has, and check it against the saved values.
+    def _credit_settings(self, group: Saved) -> GroupSettings:
+        """Return how to compute a group's advantages, checked against the saved values if unsure.
 
-        A file does not name its kind, and another kind would silently scale the gradients.
+        A file does not name its settings, and others would silently scale the gradients.
         """
-        settings = self.runs.get(str(group.get("run_id")), {}).get("settings", {})
-        kind: Kind = settings.get("advantage", "centered")
-        rollouts = group["rollouts"]
-        for rollout, expected in zip(rollouts, advantages(_rewards(rollouts), kind), strict=True):
-            if not math.isclose(rollout.get("advantage", expected), expected, abs_tol=1e-6):
+        run = self.runs.get(str(group.get("run_id")), {}).get("settings", {})
+        stored = {name: run[name] for name in CREDIT_SETTINGS if name in run}
+        settings = GroupSettings(**stored | self.credit)
+        settings.check_agent_baseline()
+        if settings.advantage not in RESCORED_ADVANTAGES:
+            raise BadRequest(
+                f"Only a run can compute {settings.advantage}, which {_label(group)} has. Choose "
+                "another kind with --advantage."
+            )
+        if settings.advantage == "turn_returns" and any(
+            "turns" not in r for r in group["rollouts"]
+        ):
+            raise BadRequest(
+                f"A rollout of {_label(group)} has no `turns`, which turn_returns needs. Choose "
+                "another --advantage, or sample it anew."
+            )
+        if "advantage" not in self.credit:
+            set_advantages(expected := [*map(_without_advantages, group["rollouts"])], settings)
+            if not all(map(_same_advantages, group["rollouts"], expected)):
                 raise BadRequest(
-                    f"The advantages of {_label(group)} are not of the kind {kind}. Say which "
-                    "kind to compute with --advantage."
+                    f"The advantages of {_label(group)} are not of the kind {settings.advantage}. "
+                    "Say which kind to compute with --advantage."
                 )
-        return kind
+        return settings
+
+    async def _score_together(self, group: Saved, rollouts: list[Saved]) -> None:
+        """Let the environment score the replayed rollouts as a group."""
+        with contextlib.suppress(NotFound):  # With keep_going, its rollouts have failed.
+            _, task = await self.env.task(group["task_id"], group["split"])
+            async with self._slots:
+                failure = await score_group(self.env, task, rollouts)
+            if failure:
+                self._note_failure(group, GymError(failure["message"]))
+
+    def _count(self, before: Saved, now: Saved) -> None:
+        if now["failure"]:
+            self.counts["failed before" if before["failure"] else "failed now"] += 1
+        elif before["failure"]:
+            self.counts["recovered"] += 1
+        else:
+            self.counts["unchanged" if _scores(before) == _scores(now) else "changed"] += 1
 
     async def _rescore_rollout(self, group: Saved, rollout: Saved) -> Saved:
         if rollout["failure"]:
             if _is_recoverable(rollout):
                 async with self._slots:
                     with contextlib.suppress(GymError):
-                        fresh = await self._replay_and_score(group, rollout)
-                        self.counts["recovered"] += 1
-                        return fresh
-            self.counts["failed before"] += 1
+                        return await self._replay_and_score(group, rollout)
             return self._mark_failed(rollout, rollout["failure"])
         async with self._slots:
             try:
-                fresh = await self._replay_and_score(group, rollout)
+                return await self._replay_and_score(group, rollout)
             except GymError as error:
-                return self._give_up(group, rollout, error)
-        same = all(fresh[key] == rollout[key] for key in ("reward", "rewards"))
-        self.counts["unchanged" if same else "changed"] += 1
-        return fresh
+                self._note_failure(group, error)
+                return self._mark_failed(rollout, {"kind": error.code, "message": str(error)})
 
     async def _replay_and_score(self, group: Saved, rollout: Saved) -> Saved:
         """Replay and score a rollout. A grader's failure is retried, but a divergence is not."""
         split, task = await self.env.task(group["task_id"], group["split"])
 
-        async def attempt() -> tuple[State, list[Message]]:
+        async def attempt() -> tuple[State, list[Message], list[PlayedTurn]]:
             async with self.pool.borrowed(self.env, split, task, group["seed"]) as episode:
-                return await replay(
+                replayed = await replay(
                     episode,
                     rollout,
                     self.env.volatile,
                     new_last_observation=self.new_last_observation,
                 )
+                return *replayed, episode.turns
 
-        last, messages = await with_retries(attempt, lambda result: result[0].failure, permanent=())
+        last, messages, played = await with_retries(
+            attempt, lambda result: result[0].failure, permanent=()
+        )
         if last.failure:
             raise GymError(last.failure["message"], code=last.failure["kind"])
-        scores: Saved = {"reward": last.reward, "rewards": last.rewards, "info": last.info}
+        scores: Saved = {"info": last.info}
+        if "turns" in rollout:
+            scores["turns"] = _with_new_turns(rollout, played)
         if rollout["failure"]:
             scores |= {"failure": None, "stop_reason": last.stop_reason}
         # A replay does not repeat what happened in the forks that sub-agents threw away.
         lacks = (*NOT_REPLAYED, *LOSSES, "refused") if "subagent_steps" in rollout else NOT_REPLAYED
         kept = {k: n for k, n in rollout.get("incidents", {}).items() if k in lacks}
-        return rollout | scores | {"messages": messages, "incidents": last.incidents | kept}
+        fresh = rollout | scores | {"messages": messages, "incidents": last.incidents | kept}
+        if [player["name"] for player in players_of(rollout)] != list(self.env.players):
+            raise Diverged(f"The players are now {', '.join(self.env.players) or 'none'}.")
+        if agents := rollout.get("agents"):
+            fresh["agents"] = [agents[0] | {"messages": messages}, *agents[1:]]
+        set_rewards(self.env, fresh, last.rewards)
+        return fresh
 
-    def _give_up(self, group: Saved, rollout: Saved, error: GymError) -> Saved:
-        """Raise for a rollout that cannot be replayed, or with `keep_going` mark it as failed."""
+    def _note_failure(self, group: Saved, error: GymError) -> None:
+        """Raise for a rollout that cannot be scored again, unless `keep_going` is set."""
         if not self.keep_going:
             setup_differs = isinstance(error, Diverged | NotFound)
             fix = "Give the options and --data that the run had" if setup_differs else "Fix that"
@@ -167,21 +215,46 @@ class Rescorer:
                 f"A rollout of {_label(group)} cannot be scored again, so nothing was written. "
                 f"{error}\n{fix}, or pass --keep-going to mark such rollouts as failed."
             )
-        self.counts["failed now"] += 1
         self._last_failure = str(error)
-        return self._mark_failed(rollout, {"kind": error.code, "message": str(error)})
 
     def _mark_failed(self, rollout: Saved, failure: Failure) -> Saved:
-        """Mark a rollout as failed, as a run would: default rewards, and nothing to train on."""
-        defaults = self.env.reward_defaults
-        sequences = [
-            each | {"loss_mask": [0] * length, "logprobs": [0.0] * length}
-            for each in rollout["sequences"]
-            for length in [len(each["token_ids"])]
-        ]
-        scores = {"reward": self.env.total(defaults), "rewards": dict(defaults), "info": {}}
-        ending = {"stop_reason": StopReason.FAILED.value, "failure": failure}
-        return rollout | scores | ending | {"sequences": sequences}
+        mark_failed(self.env, failed := dict(rollout), failure)
+        return failed
+
+
+def _with_new_turns(rollout: Saved, played: Sequence[PlayedTurn]) -> list[Saved]:
+    """Return the saved turns with the replay's rewards and infos. Sub-agents' turns stay."""
+    subagents = {agent["name"] for agent in rollout.get("agents", ()) if agent["parent"]}
+    fresh, turns = iter(played), []
+    for turn in rollout["turns"]:
+        if turn["agent"] not in subagents and (new := next(fresh, None)):
+            if new.player not in (None, turn["agent"]):
+                raise Diverged(f"A turn of {turn['agent']} is now one of {new.player}.")
+            turn = turn | {"reward": new.reward, "info": dict(new.info)}
+        turns.append(turn)
+    return turns
+
+
+def _scores(rollout: Saved) -> object:
+    earned = [turn["reward"] for turn in rollout.get("turns", ())]
+    return rollout["reward"], rollout["rewards"], earned
+
+
+def _without_advantages(rollout: Saved) -> Saved:
+    """Return a copy in which advantages can be set anew."""
+    copy = rollout | {"sequences": [dict(each) for each in rollout["sequences"]]}
+    for sequence in copy["sequences"]:
+        sequence.pop("advantages", None)
+    return copy | {"agents": [*map(dict, copy["agents"])]} if "agents" in copy else copy
+
+
+def _same_advantages(saved: Saved, expected: Saved) -> bool:
+    def values(rollout: Saved) -> list[Any]:
+        tokens = (value for each in rollout["sequences"] for value in each.get("advantages", ()))
+        return [rollout.get("advantage", expected["advantage"]), *tokens]
+
+    before, now = values(saved), values(expected)
+    return len(before) == len(now) and all(map(partial(math.isclose, abs_tol=1e-6), before, now))
 
 
 def _is_recoverable(rollout: Saved) -> bool:
@@ -193,10 +266,6 @@ def _is_recoverable(rollout: Saved) -> bool:
     return not rollout["sequences"] and rollout["failure"].get("kind") == EnvironmentFailure.code
 
 
-def _rewards(rollouts: list[Saved]) -> list[float | None]:
-    return [None if rollout["failure"] else rollout["reward"] for rollout in rollouts]
-
-
 def _label(group: Saved) -> str:
     name = f" (group {group['group_id']})" if group.get("group_id") else ""
     return f"task {group['task_id']!r}{name}"
@@ -205,8 +274,10 @@ def _label(group: Saved) -> str:
 def _check_replayable(group: Saved) -> None:
     if "seed" not in group:
         raise BadRequest(f"The group of {_label(group)} has no seed. Add its episodes' `seed`.")
-    sequences = (each for rollout in group["rollouts"] for each in rollout["sequences"])
-    if group.get("tree") or any(each.get("advantages") for each in sequences):
+    rollouts = group["rollouts"]
+    by_token = any(each.get("advantages") for rollout in rollouts for each in rollout["sequences"])
+    explained = any(has_own_rewards(rollout) or has_turn_rewards(rollout) for rollout in rollouts)
+    if group.get("tree") or (by_token and not explained):
         raise BadRequest(
             f"The group of {_label(group)} has a tree or per-token advantages, which follow from "
             "the old rewards. Only independent rollouts can be scored again: sample it anew."

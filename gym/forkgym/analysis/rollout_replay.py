@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Sequence
 
 from forkgym.analysis.observation_comparison import check_same
@@ -12,6 +13,8 @@ from forkgym.environment import Action, Message
 from forkgym.episode import State, action_from
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.subagent_world import from_saved, replay_turn
+from forkgym.errors import BadRequest
+from forkgym.records import players_of
 from forkgym.runtimes.forking.replay import Diverged, RecordedTurn, replay_turns
 from forkgym.runtimes.forking.volatile_text import VolatileText
 
@@ -34,10 +37,31 @@ async def replay(
     The state is scored or has failed. The messages differ from the saved ones only in the last
     observation, and only if that was missing or if `new_last_observation` allows a new one.
     """
+    if players_of(rollout):
+        if new_last_observation:
+            raise BadRequest("A game's last observation cannot be replaced. Leave that flag out.")
+        game = rollout | {"messages": _whole_game(rollout), "agents": []}
+        return (await replay(episode, game, volatile))[0], rollout["messages"]
     replayer = _Replayer(episode, rollout, volatile, new_last_observation)
     with contextlib.suppress(_EpisodeFailed):
         await replayer.run()
     return await episode.close(), replayer.messages
+
+
+def _whole_game(rollout: Saved) -> list[Message]:
+    """Merge the players' conversations into one, in which an observation follows each action."""
+    movers = [turn["agent"] for turn in rollout["turns"]]
+    unread = {player["name"]: deque(player["messages"]) for player in players_of(rollout)}
+    movers = [name for name in movers if name in unread]
+    merged: list[Message] = []
+    for number, name in enumerate(movers):
+        own, moves_left = unread[name], movers[number:].count(name)
+        # An opening may hold example replies, so a move is found by counting from the end.
+        while own and sum(message["role"] == "assistant" for message in own) >= moves_left:
+            merged.append(own.popleft())
+        while own and own[0]["role"] == "tool":
+            merged.append(own.popleft())
+    return [*merged, *(message for own in unread.values() for message in own)]
 
 
 class _Replayer:

@@ -8,6 +8,8 @@ from typing import Annotated, Any, NotRequired
 from pydantic import AfterValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12.
 
+from forkgym.records import MAIN_AGENT
+
 _ALLOW_EXTRA = ConfigDict(extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -37,6 +39,8 @@ class _Sequence(TypedDict):
     images: NotRequired[list[_Image]]
     advantages: NotRequired[list[float]]
     weights: NotRequired[list[float]]
+    agent: NotRequired[str]
+    parent: NotRequired[str | None]
 
 
 @with_config(_ALLOW_EXTRA)
@@ -72,6 +76,32 @@ class _SubagentStep(TypedDict):
 
 
 @with_config(_ALLOW_EXTRA)
+class _SequenceSpan(_Span):
+    sequence: int
+
+
+@with_config(_ALLOW_EXTRA)
+class _Turn(TypedDict):
+    agent: str
+    reward: float | None
+    info: dict[str, Any]
+    timings: dict[str, float]
+    spans: list[_SequenceSpan]
+
+
+@with_config(_ALLOW_EXTRA)
+class _Agent(TypedDict):
+    name: str
+    parent: str | None
+    role: str
+    turn: int | None
+    reward: float | None
+    advantage: float
+    messages: list[_Message]
+    earlier_conversations: list[list[_Message]]
+
+
+@with_config(_ALLOW_EXTRA)
 class _Rollout(TypedDict):
     id: NotRequired[str]
     messages: list[_Message]
@@ -86,6 +116,32 @@ class _Rollout(TypedDict):
     tokens: NotRequired[dict[str, int] | None]
     sequences: list[_Sequence]
     subagent_steps: NotRequired[list[_SubagentStep]]
+    turns: NotRequired[list[_Turn]]
+    agents: NotRequired[list[_Agent]]
+
+
+def _check_references(rollout: _Rollout) -> _Rollout:
+    """Check that the agents and the tokens that a rollout's fields name exist."""
+    names: list[str] = []
+    sequences = rollout["sequences"]
+    for agent in rollout.get("agents", ()):
+        if agent["name"] in names or agent["parent"] not in (None, *names):
+            raise ValueError("Each agent needs a name of its own, and must come after its parent")
+        names.append(agent["name"])
+    turns = rollout.get("turns", ())
+    named = {each.get("agent", MAIN_AGENT) for each in sequences} | {t["agent"] for t in turns}
+    if unknown := named - set(names or [MAIN_AGENT]):
+        raise ValueError(f"The agent {min(unknown)!r:.40} is not among the rollout's agents")
+    for turn in turns if sequences else ():
+        for span in turn["spans"]:
+            if not (
+                0 <= span["sequence"] < len(sequences)
+                and sequences[span["sequence"]].get("agent", MAIN_AGENT) == turn["agent"]
+                and 0 <= span["start"] <= span["end"]
+                and span["end"] <= len(sequences[span["sequence"]]["token_ids"])
+            ):
+                raise ValueError("A turn's span must lie within a sequence of the turn's agent")
+    return rollout
 
 
 @with_config(_ALLOW_EXTRA)
@@ -143,5 +199,5 @@ class GroupSchema(TypedDict):
     task_id: str
     seed: NotRequired[int]
     skipped_rows: NotRequired[int]
-    rollouts: list[_Rollout]
+    rollouts: list[Annotated[_Rollout, AfterValidator(_check_references)]]
     tree: NotRequired[Annotated[_Tree, AfterValidator(_check_tree)] | None]

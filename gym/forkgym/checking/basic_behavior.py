@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import AsyncIterator, Callable
 
-from forkgym.checking import solution_grading
+from forkgym.checking import group_scores, solution_grading
 from forkgym.checking.environment_under_test import Broken, EnvironmentUnderTest, NotApplicable
 from forkgym.checking.error_advice import CORRECT_IT, Failure
 from forkgym.checking.sample_actions import SHRUG, Tools, shown
@@ -82,6 +82,8 @@ async def rewards(subject: EnvironmentUnderTest) -> None:
             play, when, fix = await subject.played(task, [SHRUG]), f"after {shown(SHRUG)}", UNSCORED
         if error := play.reward_error:
             raise subject.broken(f"Task {task.id!r} cannot be scored {when}", error, fix)
+    if subject.env.scores_groups:
+        await group_scores.scores_any_group(subject)
 
 
 async def solution(subject: EnvironmentUnderTest) -> None:

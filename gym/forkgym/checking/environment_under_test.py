@@ -138,6 +138,15 @@ class EnvironmentUnderTest:
         moves = ordinary_actions(self.env.first_tools(task))
         return [script for script in (self.solution(task), moves) if script]
 
+    async def in_time(self, name: str, call: Awaitable[T]) -> T:
+        """Await a call of the environment's method `name`, for no longer than a check waits."""
+        settings = self.settings
+        patience = settings.env_timeout if "env_timeout" in settings.model_fields_set else PATIENCE
+        try:
+            return await asyncio.wait_for(call, patience)
+        except TimeoutError:
+            raise EnvironmentFailure(f"{name}() did not return within {patience:g} s.") from None
+
     def success(self, rewards: Rewards) -> float:
         return rewards["reward/success"] if "reward/success" in rewards else self.env.total(rewards)
 
@@ -177,6 +186,8 @@ class CheckedEpisode:
     """Why the last scoring gave the default rewards."""
     incidents: Counter[str] = field(default_factory=Counter)
     """The limits that the policy's code met during the last scoring."""
+    credit: dict[int, tuple[float | None, str | None]] = field(default_factory=dict)
+    """The `reward` and `player` of each turn whose step gave one."""
     _closed: bool = False
 
     @property
@@ -195,11 +206,14 @@ class CheckedEpisode:
                 return
             try:
                 step = await self._with_timeout("step", self.instance.step(action))
+                return_value_checks.check_player(step, self.subject.env.players)
             except EnvironmentFailure as error:
                 self.step_error, self.ended = self._failure("step", error), True
                 return
             assert isinstance(step.observation, list)
             self.seen.append(step.observation)
+            if step.reward is not None or step.player:
+                self.credit[len(self.seen) - 1] = step.reward, step.player
             self.ended = step.done or step.truncated
             if self.subject.env.sandboxed:
                 self._note_undone_step(step)
@@ -226,6 +240,7 @@ class CheckedEpisode:
     @contextlib.asynccontextmanager
     async def fork(self) -> AsyncIterator[CheckedEpisode]:
         twin = CheckedEpisode(self.subject, self.task, await self.instance.fork(), list(self.seen))
+        twin.credit = dict(self.credit)
         async with contextlib.aclosing(twin):
             yield twin
 
@@ -244,6 +259,7 @@ class CheckedEpisode:
         return dict(zip(names, self.seen, strict=True)) | {
             "its end": f"{ending} after {len(self.seen) - 1} turns",
             "its rewards": self.rewards,
+            "the reward and the next player of each turn": self.credit,
         }
 
     def _failure(self, method: str, error: EnvironmentFailure) -> Failure:
@@ -262,9 +278,4 @@ class CheckedEpisode:
     async def _with_timeout(self, name: str, call: Awaitable[T]) -> T:
         if self.subject.env.sandboxed:  # A sandbox enforces its deadlines itself.
             return await call
-        settings = self.subject.settings
-        patience = settings.env_timeout if "env_timeout" in settings.model_fields_set else PATIENCE
-        try:
-            return await asyncio.wait_for(call, patience)
-        except TimeoutError:
-            raise EnvironmentFailure(f"{name}() did not return within {patience:g} s.") from None
+        return await self.subject.in_time(name, call)

@@ -70,6 +70,9 @@ CONTRACT = {
     ),
     r"A sandboxed episode's image": "Make each image with forkgym.image_part(), within the limits.",
     r"Step.info must": "Put only JSON values in Step.info.",
+    r"Step.reward must": "Give Step a finite reward for every action, or leave it out.",
+    r"Step.reward cannot": "Leave Step.reward out, and return the reward from grade().",
+    r"Step.player must": "Declare the player in `players`, and give it a user message.",
     r"Rewards must be|The reward .* must be a number": (
         "Return a dict from each reward key to a number."
     ),

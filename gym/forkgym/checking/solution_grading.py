@@ -10,7 +10,8 @@ from typing import Literal
 
 from forkgym.checking.environment_under_test import Broken, CheckedEpisode, EnvironmentUnderTest
 from forkgym.checking.error_advice import CORRECT_IT, Failure, sandbox_advice
-from forkgym.checking.sample_actions import shown
+from forkgym.checking.group_scores import group_successes
+from forkgym.checking.sample_actions import SHRUG, shown
 from forkgym.environment import Action, Task
 from forkgym.runtimes.protocol import EnvironmentFailure, References
 
@@ -22,6 +23,9 @@ REJECTED = "Correct solution(), or the reward that rejects it."
 REJECTED_ROW = (
     "Compare the row's answer, reference program or tests with what the grader expects, and "
     "correct or remove the row. If the row is right, the grader or solution() is wrong."
+)
+OUTRANKED = (
+    "Correct solution() or score_group(), which must return the rewards in the rollouts' order."
 )
 ONE_SEED = "It scores 1 with seed 0. Make solution() work with every seed."
 VARIES = (
@@ -96,6 +100,8 @@ async def check_solution(
         return play
     if math.isclose(play.success, 1):
         return None
+    if subject.env.scores_groups and not (play.lost_step or play.ungraded):
+        return await _check_in_a_group(subject, task, actions, seed)
     scores = f"The solution scores {play.success:g}"
     if setback := play.lost_step or play.ungraded:
         what = "a step was undone" if play.lost_step else "it could not be graded"
@@ -134,6 +140,20 @@ async def check_solution_in_fork(
     if is_full(twin.success):
         return None
     return Finding("false_zero", f"In a fork, the solution scores {twin.success:g}.", LOST_IN_FORK)
+
+
+async def _check_in_a_group(
+    subject: EnvironmentUnderTest, task: Task, actions: Sequence[Action], seed: int
+) -> Finding | None:
+    """Check that a solution whose score comes from `score_group` beats a reply without one."""
+    try:
+        scores = await group_successes(subject, task, "two rollouts", [[SHRUG], actions], seed)
+    except Broken as fault:
+        return Finding("failure", str(fault), fault.fix)
+    if not scores or scores[1] > scores[0]:
+        return None
+    detail = f"In one group, the solution scores {scores[1]:g} and {shown(SHRUG)} {scores[0]:g}."
+    return Finding("false_zero", detail, OUTRANKED)
 
 
 async def check_wrong_solution(

@@ -35,7 +35,9 @@ class AsyncClient:
 
     async def envs(self) -> list[rest_calls.EnvInfo]:
         """Describe each environment that the service serves."""
-        return list((await self._transport.send(rest_calls.envs()))["envs"])
+        envs = list((await self._transport.send(rest_calls.envs()))["envs"])
+        self._tools = {info["name"]: info["tools"] for info in envs}
+        return envs
 
     async def tasks(self, env: str, split: str | None = None) -> list[str]:
         """Return the ids of a split's tasks."""
@@ -51,7 +53,7 @@ class AsyncClient:
     ) -> AsyncEpisode:
         """Start a new episode of a task."""
         if env not in self._tools:
-            self._tools = {info["name"]: info["tools"] for info in await self.envs()}
+            await self.envs()
         state = rest_calls.state_from(
             await self._transport.send(rest_calls.reset(env, task_id, split, seed))
         )

@@ -11,6 +11,7 @@ from forkgym.client.sequence_images import images
 from forkgym.errors import BadRequest
 from forkgym.group_packing import RunLengths, Spans
 from forkgym.images.parts import data_url
+from forkgym.records import MAIN_AGENT
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -38,7 +39,7 @@ class Batch:
     policy_versions: NDArray[Any]
     """A token that was not sampled has -1."""
     rewards: NDArray[Any]
-    """This has the shape `[rows]`."""
+    """This has the shape `[rows]`, and holds the reward of each row's rollout."""
     rollout_index: NDArray[Any]
     """This gives each row's position among all rollouts of `groups`, including failed ones."""
     group_index: NDArray[Any]
@@ -49,6 +50,12 @@ class Batch:
     """This is true for a token that was sampled under a grammar, which its logprob reflects."""
     images: list[list[Image]] = field(default_factory=list)
     """This lists each row's images in the order of their tokens, ready for an image processor."""
+    agents: list[str] = field(default_factory=list)
+    """This names the agent that sampled each row."""
+    agent_rewards: Any = None
+    """This has the shape `[rows]`, and holds the reward that each row's agent is credited with."""
+    turn_rewards: Any = None
+    """This has each turn's own reward at the last token that was sampled for the turn."""
 
 
 class NumpyDecoder:
@@ -143,7 +150,35 @@ def padded_batch(groups: list[dict[str, Any]], pad_id: int) -> Batch:
         routed_experts=_pad_routed_experts([sequence for *_, sequence in rows]),
         constrained=constrained,
         images=[images(sequence) for *_, sequence in rows],
+        agents=[sequence.get("agent", MAIN_AGENT) for *_, sequence in rows],
+        agent_rewards=numpy.array([_agent_reward(*row[1:]) for row in rows], "float32"),
+        turn_rewards=_turn_rewards([r for r in rollouts if not r["failure"]], shape),
     )
+
+
+def _agent_reward(rollout: Mapping[str, Any], sequence: Mapping[str, Any]) -> float:
+    """Return the reward of the sequence's agent, or of the nearest ancestor that has one."""
+    agents = {agent["name"]: agent for agent in rollout.get("agents", ())}
+    agent = agents.get(sequence.get("agent"))
+    while agent and agent["reward"] is None:
+        agent = agents.get(agent["parent"])
+    return float((agent or rollout)["reward"])
+
+
+def _turn_rewards(rollouts: list[Any], shape: tuple[int, int]) -> NDArray[Any]:
+    """Place each turn's reward. If no token led to a turn, its agent's previous token gets it."""
+    import numpy
+
+    rewards, first_row = numpy.zeros(shape, "float32"), 0
+    for rollout in rollouts:
+        latest = {}
+        for turn in rollout.get("turns", ()):
+            if turn["spans"]:
+                latest[turn["agent"]] = turn["spans"][-1]
+            if turn["reward"] and (span := latest.get(turn["agent"])):
+                rewards[first_row + span["sequence"], span["end"] - 1] += turn["reward"]
+        first_row += len(rollout["sequences"])
+    return rewards
 
 
 def _pad_routed_experts(sequences: list[Any]) -> NDArray[Any] | None:

@@ -29,6 +29,8 @@ class EnvInfo(TypedDict):
     reward_defaults: dict[str, float]
     tools: list[dict[str, Any]]
     notice: str
+    players: dict[str, str]
+    scores_groups: bool
 
 
 class Endpoint(TypedDict):

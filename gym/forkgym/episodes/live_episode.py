@@ -225,7 +225,7 @@ class LiveEpisode(TimedEpisode):
             if step.tools is not None:
                 self._change(tools=step.tools)
             if step.player is not None:
-                return_value_checks.check_player(step.player, self.env.players)
+                return_value_checks.check_player(step, self.env.players)
                 self._change(player=step.player)
             if self.env.sandboxed and (cause := step.info.get("lost")) in LOSSES:
                 self._count({cause: 1})

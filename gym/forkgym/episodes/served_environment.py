@@ -89,6 +89,7 @@ class ServedEnvironment:
         self.reward_weights = self._checked_weights(own.overrides.reward_weights)
         self.players = self._checked_players(self._sample.players)
         self.subagent_worlds = self._checked_subagent_worlds(self._sample.subagent_worlds)
+        self.scores_groups = overrides(self.cls, "score_group")
         self.step_timeout_is_failure = self._sample.step_timeout_is_failure
         stops = self._sample.step_stop
         self.step_stop = [stops] if isinstance(stops, str) else list(stops)
@@ -163,6 +164,8 @@ class ServedEnvironment:
             "reward_defaults": self.reward_defaults,
             "tools": self.tools,
             "notice": self._notice,
+            "players": self.players,
+            "scores_groups": self.scores_groups,
         }
 
     def total(self, rewards: Rewards) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 
 from forkgym import log_context, metrics
 from forkgym.records import Attempt, Rollout
@@ -10,12 +11,16 @@ from forkgym.runs import staleness
 from forkgym.runs.failure_limits import FailureLimits
 from forkgym.runs.run_state import RunState
 from forkgym.runs.task_plan import TaskPlan
-from forkgym.sampling.advantages.group_baselines import has_variance
+from forkgym.sampling.advantages.agents_and_turns import can_teach, has_turn_rewards
 from forkgym.sampling.group_assembly import assemble_group
+from forkgym.sampling.group_scoring import score_group
 from forkgym.sampling.retries import TOO_LONG, with_retries
 from forkgym.sampling.sampler import Assignment, Sample, Source
+from forkgym.sampling.sampler_settings import USE_TURN_REWARDS
 from forkgym.seeds import derive_seed
 from forkgym.storage.background_writer import RETRY_SECONDS
+
+log = logging.getLogger("forkgym")
 
 NO_VARIANCE = (
     "The last group had equal rewards. Turn drop_zero_variance off, or choose other tasks."
@@ -32,6 +37,7 @@ class Scheduler:
         self._request = request = run_state.request
         self._slots = asyncio.Semaphore(max(request.plan.concurrency // request.sampling.lines, 1))
         self._failure_limits = FailureLimits(request.plan, plan.epoch_size)
+        self._may_ignore_turn_rewards = request.sampling.group.advantage not in USE_TURN_REWARDS
 
     async def run(self) -> None:
         """Sample the remaining groups. Raise `GymError` with the cause if the run fails."""
@@ -129,11 +135,14 @@ class Scheduler:
         """Wait for a group's members, and then store the group or drop it."""
         results = [await member for member in members]
         attempts = [attempt for _, attempt in results]
+        if assignment.env.scores_groups:
+            await self._score_group(assignment, results)
         rollouts, tree = assemble_group([sample for sample, _ in results], self._request.sampling)
         for rollout in rollouts:
             metrics.ROLLOUTS.labels(assignment.env.name, rollout["stop_reason"]).inc()
         failures = [rollout["failure"] for rollout in rollouts if rollout["failure"]]
-        rewards = [None if rollout["failure"] else rollout["reward"] for rollout in rollouts]
+        if self._may_ignore_turn_rewards and any(map(has_turn_rewards, rollouts)):
+            self._warn_of_turn_rewards(assignment.env.name)
         skipped_rows = assignment.env.skipped_rows.get(assignment.split)
         group = {
             "run_id": self._run_state.id,
@@ -152,7 +161,7 @@ class Scheduler:
         if too_long := [failure for failure in failures if failure["kind"] in TOO_LONG]:
             self._run_state.drop_group(index, attempts, group, "prompt_too_long")
             failures, cause = [], too_long[0]["message"]
-        elif self._request.plan.drop_zero_variance and not has_variance(rewards):
+        elif self._request.plan.drop_zero_variance and not can_teach(rollouts):
             unscored = len(rollouts) - len(failures) < 2
             self._run_state.drop_group(
                 index, attempts, group, "failed" if unscored else "zero_variance"
@@ -161,6 +170,26 @@ class Scheduler:
         else:
             self._run_state.store_group(index, attempts, group, failures)
         self._failure_limits.check_group(index, len(rollouts), failures, cause)
+
+    async def _score_group(self, assignment: Assignment, results: list[MemberResult]) -> None:
+        """Let the environment score the group. A slot keeps sampling from outrunning a judge."""
+        rollouts = [rollout for sample, _ in results for rollout in sample.rollouts]
+        async with self._slots:
+            failure = await score_group(assignment.env, assignment.task, rollouts)
+        for _, attempt in results:
+            if failure and not attempt["failure"]:
+                metrics.FAILURES.labels(assignment.env.name, failure["kind"]).inc()
+                self._run_state.end_attempt(attempt, failure)
+
+    def _warn_of_turn_rewards(self, env: str) -> None:
+        self._may_ignore_turn_rewards = False
+        log.warning(
+            "%s rewards single turns, which the advantage %s of run %s does not use. To train on "
+            "them, set the advantage to turn_returns.",
+            env,
+            self._request.sampling.group.advantage,
+            self._run_state.id,
+        )
 
 
 def _report_rollout(rollout: Rollout, env: str) -> None:

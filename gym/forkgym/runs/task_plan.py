@@ -88,6 +88,9 @@ async def _select_tasks(
     env: ServedEnvironment, part: Part, request: RunRequest
 ) -> list[Assignment]:
     """Select one part's tasks. For the reference policy, also fetch their solutions."""
+    request.sampling.check_fits(
+        env.name, has_players=bool(env.players), scores_groups=env.scores_groups
+    )
     if part.task_ids:
         chosen = [await env.task(task_id, part.split) for task_id in part.task_ids]
     else:

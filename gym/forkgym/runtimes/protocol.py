@@ -164,6 +164,12 @@ class TaskSource(Protocol):
         """Return each task's right and wrong solutions. An error for one task stops no other."""
         ...
 
+    async def score_group(
+        self, task: Task, rollouts: Sequence[Mapping[str, Any]]
+    ) -> list[dict[str, float]]:
+        """Call the environment's `score_group` under a deadline, with a copy of `rollouts`."""
+        ...
+
 
 class Runtime(Protocol):
     """Runs the episodes of one environment. A class that inherits from this gets the defaults."""

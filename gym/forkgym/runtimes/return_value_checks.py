@@ -176,12 +176,20 @@ def _tools(tools: object) -> list[dict[str, Any]]:
         raise EnvironmentFailure(str(error)) from None
 
 
-def check_player(player: object, players: Collection[str]) -> None:
-    """Refuse a `Step.player` that the environment does not declare."""
-    if player is not None and not (isinstance(player, str) and player in players):
+def check_player(step: Step, players: Collection[str]) -> None:
+    """Refuse a `Step.player` that the environment does not declare, or shows nothing to."""
+    if (player := step.player) is None:
+        return
+    if not (isinstance(player, str) and player in players):
         known = f"are {', '.join(players)}" if players else "are not declared"
         raise EnvironmentFailure(
             f"Step.player must be one of the players, which {known}, not {player!r:.80}."
+        )
+    assert isinstance(step.observation, list)
+    if not (step.done or step.truncated) and all(m["role"] == "tool" for m in step.observation):
+        raise EnvironmentFailure(
+            f"Step.player must come with a user message for {player}, since tool results go to "
+            "the player that called the tools."
         )
 
 

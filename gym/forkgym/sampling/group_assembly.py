@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal
 
-from forkgym.records import Rollout, Tree, is_solved
+from forkgym.records import MAIN_AGENT, Rollout, Tree, is_solved
 from forkgym.sampling.advantages import tree_and_turn
-from forkgym.sampling.advantages.group_baselines import advantages
+from forkgym.sampling.advantages.agents_and_turns import (
+    Credited,
+    credit_agents,
+    has_own_rewards,
+    rewards_by_role,
+    rewards_of,
+    set_advantages,
+)
+from forkgym.sampling.advantages.token_values import TokenParts
 from forkgym.sampling.sampler import Sample
-from forkgym.sampling.sampler_settings import SamplerSettings
+from forkgym.sampling.sampler_settings import GroupSettings, SamplerSettings
 from forkgym.sampling.search.delivered_tree import average_leaves, leaf_paths, merge_trees, new_tree
 from forkgym.sampling.search.preference_pairs import preference_pairs
 
@@ -22,35 +29,79 @@ def assemble_group(
 ) -> tuple[list[Rollout], Tree | None]:
     """Return the group's rollouts with their advantages set, and its tree if it has one."""
     rollouts = [rollout for sample in samples for rollout in sample.rollouts]
-    rewards = [None if rollout["failure"] else rollout["reward"] for rollout in rollouts]
     tree = _group_tree([sample.tree for sample in samples if sample.tree], rollouts, settings)
-    paths = leaf_paths(tree["nodes"]) if tree else []
-    sizes = [[tree["nodes"][node]["tokens"] for node in path] for path in paths] if tree else []
-    match settings.group.advantage:
-        case "tree_grpo":
-            gains = tree_and_turn.tree_grpo(paths, rewards)
-        case "tree_rl":
-            gains = advantages(rewards)
-            _set_per_token(rollouts, "advantages", tree_and_turn.tree_rl(paths, rewards), sizes)
-        case "gigpo":
-            gains = advantages(rewards)
-            seen = [[observation for observation, _ in sample.turns] for sample in samples]
-            by_turn = tree_and_turn.gigpo(
-                seen, rewards, settings.group.discount, settings.group.step_weight
-            )
-            _set_per_token(
-                rollouts, "advantages", by_turn, [[n for _, n in s.turns] for s in samples]
-            )
-        case kind:
-            gains = advantages(rewards, kind)
-    for rollout, gain in zip(rollouts, gains, strict=True):
-        rollout["advantage"] = gain
-    if settings.group.searches:
-        power = PREFIX_WEIGHT_POWERS[settings.search.prefix_weight or "once"]
-        _set_per_token(
-            rollouts, "weights", tree_and_turn.prefix_weights(paths, rewards, power), sizes
-        )
+    set_advantages(rollouts, settings.group)
+    if settings.group.advantage == "gigpo":
+        _set_gigpo(samples, rollouts, settings.group)
+    elif tree and settings.group.searches:
+        _set_from_tree(tree, rollouts, settings)
     return rollouts, tree
+
+
+def _set_from_tree(tree: Tree, rollouts: list[Rollout], settings: SamplerSettings) -> None:
+    """Set the weights of shared tokens, and the advantages that depend on the tree's shape."""
+    nodes, rewards, group = tree["nodes"], rewards_of(rollouts), settings.group
+    paths = leaf_paths(nodes)
+    power = PREFIX_WEIGHT_POWERS[settings.search.prefix_weight or "once"]
+    tokens = []
+    for rollout, path, weights in zip(
+        rollouts, paths, tree_and_turn.prefix_weights(paths, rewards, power), strict=True
+    ):
+        turns = [depth for depth, node in enumerate(path) if nodes[node]["kind"] == "turn"]
+        tokens.append(TokenParts(rollout, [nodes[node]["tokens"] for node in path], turns))
+        tokens[-1].spread("weights", weights)
+
+    def paths_and_rewards(role: Sequence[Credited]) -> tuple[list[list[int]], list[float]]:
+        return [paths[each.member] for each in role], [each.reward for each in role]
+
+    if group.advantage == "tree_grpo":
+        for rollout, gain in zip(rollouts, tree_and_turn.tree_grpo(paths, rewards), strict=True):
+            rollout["advantage"] = gain
+        roles = credit_agents(
+            rollouts, group, lambda role: tree_and_turn.tree_grpo(*paths_and_rewards(role))
+        )
+        for each in itertools.chain(*roles):
+            if has_own_rewards(rollouts[each.member]):
+                values = [each.advantage] * len(paths[each.member])
+                tokens[each.member].spread("advantages", values, each.agents)
+    elif group.advantage == "tree_rl":
+        for parts, path in zip(tokens, paths, strict=True):
+            parts.spread("advantages", [0.0] * len(path))  # A failed rollout keeps these.
+        for role in rewards_by_role(rollouts):
+            by_node = tree_and_turn.tree_rl(*paths_and_rewards(role))
+            for each, values in zip(role, by_node, strict=True):
+                tokens[each.member].spread("advantages", values, each.agents)
+
+
+def _set_gigpo(samples: Sequence[Sample], rollouts: list[Rollout], group: GroupSettings) -> None:
+    """Set GiGPO's advantages. A sub-agent with its own reward keeps those of its role."""
+    sharing = {
+        each.member: each.agents
+        for role in rewards_by_role(rollouts)
+        for each in role
+        if MAIN_AGENT in each.agents
+    }
+    seen = [[observation for observation, _ in sample.turns] for sample in samples]
+    earned = [
+        _main_turn_rewards(rollout, len(seen[member]), sharing.get(member, ()))
+        for member, rollout in enumerate(rollouts)
+    ]
+    by_turn = tree_and_turn.gigpo(
+        seen, rewards_of(rollouts), group.discount, group.step_weight, earned
+    )
+    for member, (sample, values) in enumerate(zip(samples, by_turn, strict=True)):
+        parts = TokenParts(rollouts[member], [n for _, n in sample.turns], range(len(values)))
+        parts.spread("advantages", values, sharing.get(member))
+
+
+def _main_turn_rewards(rollout: Rollout, count: int, agents: Sequence[str]) -> list[float]:
+    """Return what `agents` earned during each of the main agent's `count` turns."""
+    earned, number = [0.0] * count, -1
+    for turn in rollout.get("turns", ()):
+        number += turn["agent"] == MAIN_AGENT
+        if turn["reward"] and turn["agent"] in agents and 0 <= number < count:
+            earned[number] += turn["reward"]
+    return earned
 
 
 def _group_tree(
@@ -74,21 +125,3 @@ def _group_tree(
             (tree["correct"] if solved else tree["incorrect"]).append(number)
     tree["pairs"] = preference_pairs(tree, settings.search.value_gap)
     return tree
-
-
-def _set_per_token(
-    rollouts: list[Rollout],
-    name: Literal["advantages", "weights"],
-    values: Sequence[Sequence[float]],
-    sizes: Sequence[Sequence[int]],
-) -> None:
-    """Give each sampled token the value of its model call, under the key `name` of its sequence.
-
-    For each rollout, `values` and `sizes` list each call's value and token count. The sampled
-    tokens appear in the sequences in that same order.
-    """
-    for rollout, call_values, counts in zip(rollouts, values, sizes, strict=True):
-        tokens = itertools.chain.from_iterable(map(itertools.repeat, call_values, counts))
-        for sequence in rollout["sequences"]:
-            sequence[name] = [next(tokens) if trained else 0.0 for trained in sequence["loss_mask"]]
-        assert rollout["failure"] or next(tokens, None) is None, "A sampled token was lost."

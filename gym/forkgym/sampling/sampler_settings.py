@@ -10,6 +10,7 @@ from forkgym.agents.rollout_settings import MAX_STOPS, RolloutSettings
 from forkgym.agents.thread_tags import Tags
 from forkgym.composed_settings import ComposedSettings, SettingsPart
 from forkgym.errors import BadRequest
+from forkgym.sampling.advantages.group_baselines import Kind
 from forkgym.user_input_validation import at_most
 
 MOST = 10**9
@@ -17,6 +18,9 @@ MOST = 10**9
 Count = Annotated[int, Field(ge=0, le=MOST)]
 Positive = Annotated[int, Field(ge=1, le=MOST)]
 PrefixWeight = Literal["once", "sqrt", "each"]
+Advantage = Literal[
+    "centered", "std", "leave_one_out", "turn_returns", "tree_grpo", "tree_rl", "gigpo"
+]
 
 SEARCHES = ("mcts", "tree")
 SETTINGS_OF_SAMPLERS = {
@@ -31,6 +35,9 @@ SETTINGS_OF_SAMPLERS = {
 }
 PUBLISHED_PREFIX_WEIGHTS: dict[str, PrefixWeight] = {"tree_grpo": "each", "tree_rl": "sqrt"}
 SAMPLERS_OF_ADVANTAGE = {"tree_grpo": SEARCHES, "tree_rl": SEARCHES, "gigpo": ("linear",)}
+USE_TURN_REWARDS = ("turn_returns", "gigpo")
+RESCORED_ADVANTAGES = ("centered", "std", "leave_one_out", "turn_returns")
+CREDIT_SETTINGS = ("advantage", "discount", "step_weight", "agent_baseline")
 
 
 class SearchSettings(SettingsPart):
@@ -170,7 +177,7 @@ class GroupSettings(SettingsPart):
     request_rate: float | None = Field(
         default=None, gt=0, description="Start at most this many calls to the model in a second."
     )
-    advantage: Literal["centered", "std", "leave_one_out", "tree_grpo", "tree_rl", "gigpo"] = Field(
+    advantage: Advantage = Field(
         default="centered",
         description="Choose how the rewards of a group become advantages. The default subtracts "
         "the group's mean reward.",
@@ -179,14 +186,35 @@ class GroupSettings(SettingsPart):
         default=0.95,
         ge=0,
         le=1,
-        description="With gigpo, multiply the reward by this factor for each later turn to get a "
-        "turn's return.",
+        description="With turn_returns or gigpo, multiply a reward by this factor for each turn "
+        "that it lies ahead.",
     )
     step_weight: float = Field(
         default=1.0,
         ge=0,
-        description="With gigpo, give the turn's own advantage this weight beside the episode's.",
+        description="With turn_returns or gigpo, give the turn's own advantage this weight beside "
+        "the episode's.",
     )
+    agent_baseline: Literal["role", "rollout"] = Field(
+        default="role",
+        description="Compare a sub-agent's own reward with those of the group's agents that have "
+        "its role, or with the rewards of the group's rollouts.",
+    )
+
+    @property
+    def baseline(self) -> Kind:
+        """Return how a whole episode's reward is compared with those of its group."""
+        match self.advantage:
+            case "std" | "leave_one_out":
+                return self.advantage
+        return "centered"
+
+    def check_agent_baseline(self) -> None:
+        if self.agent_baseline == "rollout" and self.advantage in ("std", "tree_grpo", "tree_rl"):
+            raise BadRequest(
+                f"agent_baseline rollout subtracts a mean reward, which the advantage "
+                f"{self.advantage} does not. Use centered or leave_one_out."
+            )
 
     @property
     def searches(self) -> bool:
@@ -224,6 +252,7 @@ class SamplerSettings(ComposedSettings):
             )
         if group.sampler == "threads" and self.rollout.compaction:
             raise BadRequest("The sampler threads cannot use compaction. Leave one of them out.")
+        group.check_agent_baseline()
         if group.sampler == "mcts":
             search.width = search.width or (group.group_size if group.group_size > 1 else 4)
             if search.process_reward_weight is None:
@@ -238,6 +267,30 @@ class SamplerSettings(ComposedSettings):
                 raise BadRequest(f"{search.chains} chains need a group_size of at least that.")
         if group.searches and not search.prefix_weight:
             search.prefix_weight = PUBLISHED_PREFIX_WEIGHTS.get(group.advantage, "once")
+
+    def check_fits(self, env: str, *, has_players: bool, scores_groups: bool) -> None:
+        """Refuse a sampler or an advantage that would misread this environment's rewards."""
+        group = self.group
+        if scores_groups and group.sampler == "mcts":
+            raise BadRequest(
+                f"{env} scores whole groups, and mcts needs each reward as soon as its episode "
+                "ends. Use the sampler linear or tree."
+            )
+        if not has_players:
+            return
+        if group.sampler in ("mcts", "threads"):
+            raise BadRequest(
+                f"{env} has players, and the sampler {group.sampler} follows only one agent. Use "
+                "linear or tree."
+            )
+        if group.advantage == "gigpo":
+            raise BadRequest(f"{env} has players, and gigpo follows only one. Use turn_returns.")
+        for name, is_set in (
+            ("step_stop", self.search.step_stop),
+            ("agent_baseline", group.agent_baseline != "role"),
+        ):
+            if is_set:
+                raise BadRequest(f"{name} does not apply to the players of {env}. Leave it out.")
 
     def check_used(self, asked: Collection[str]) -> None:
         """Refuse a setting of another sampler or advantage, which would silently do nothing."""
@@ -255,11 +308,11 @@ class SamplerSettings(ComposedSettings):
                         f"{name} does nothing for the sampler {group.sampler}. Leave it out, or "
                         f"set the sampler to {' or '.join(samplers)}."
                     )
-        for name in () if group.advantage == "gigpo" else ("discount", "step_weight"):
+        for name in () if group.advantage in USE_TURN_REWARDS else ("discount", "step_weight"):
             if name in changed:
                 raise BadRequest(
                     f"{name} does nothing for the advantage {group.advantage}. Leave it out, or "
-                    "set the advantage to gigpo."
+                    "set the advantage to gigpo or turn_returns."
                 )
         for name in {"max_summary_tokens", "summary_prompt"}.intersection(asked):
             is_changed = getattr(self.rollout, name) != RolloutSettings.model_fields[name].default

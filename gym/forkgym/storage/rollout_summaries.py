@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from forkgym.endings import FailureKind
+from forkgym.records import count_replies
 
 
 class Summary(NamedTuple):
@@ -61,7 +62,7 @@ def summaries(
                 advantage=rollout.get("advantage"),
                 stop_reason=rollout["stop_reason"],
                 failure=failure.get("kind", FailureKind.UNKNOWN.value) if failure else None,
-                turns=[message["role"] for message in rollout["messages"]].count("assistant"),
+                turns=count_replies(rollout),
                 tokens=tokens,
                 new_tokens=tree["tokens"] * (not member) if tree else tokens,
                 seconds=sum(rollout["timings"].values()) if rollout.get("timings") else None,

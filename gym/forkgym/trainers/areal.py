@@ -114,7 +114,7 @@ class _Engine:
 
 def _row(rollout: Rollout, rewards: Mapping[str, float]) -> dict[str, Any]:
     torch = import_from_trainer("torch")
-    (sequence,) = rollout["sequences"]
+    sequence = shared_rollout_runner.only_sequence(rollout, "AReaL")
     versions = [-1] * len(sequence["token_ids"])
     for span in sequence["policy_versions"]:
         versions[span["start"] : span["end"]] = [span["version"]] * (span["end"] - span["start"])

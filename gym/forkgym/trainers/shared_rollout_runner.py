@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -17,9 +18,11 @@ from forkgym.agents.rollout_settings import RolloutSettings
 from forkgym.client import AsyncClient, AsyncEpisode
 from forkgym.endings import FailureKind
 from forkgym.engines.protocol import Engine
+from forkgym.episode import ONLY_IN_RUNS, check_one_reward
 from forkgym.errors import BadRequest, Full, GymError
 from forkgym.images.parts import image_urls
 from forkgym.records import Rollout, TokenSequence
+from forkgym.sampling.advantages.agents_and_turns import has_own_rewards
 from forkgym.sampling.retries import PERMANENT, with_retries
 from forkgym.user_input_validation import validated
 
@@ -69,7 +72,10 @@ def check_settings(given: Mapping[str, Any], reserved: Mapping[str, str]) -> dic
     """Validate and return `given`. `reserved` gives the reason for each setting it must omit."""
     for name in given.keys() & reserved.keys():
         raise BadRequest(f"Remove {name} from forkgym's settings: {reserved[name]}.")
-    validated(RolloutSettings, given, where="forkgym's settings")
+    if (choice := given.get("turn_rewards")) not in (None, "sum", "ignore"):
+        raise BadRequest(f"turn_rewards must be sum or ignore, not {choice!r:.40}.")
+    others = {name: value for name, value in given.items() if name != "turn_rewards"}
+    validated(RolloutSettings, others, where="forkgym's settings")
     return dict(given)
 
 
@@ -88,12 +94,15 @@ async def play_task(url: str, task: TaskRef, engine: Engine, **settings: Any) ->
     """Return a scored rollout with tokens, or raise `EpisodeFailed` after a few attempts.
 
     A task that the service refuses is a mistake in the setup, and raises the service's error.
+    So are rewards that a trainer, which takes one number for an episode, would get wrong.
     """
+    turn_rewards = settings.pop("turn_rewards", None)
     timeout = validated(RolloutSettings, settings).rollout_timeout
     async with AsyncClient(url) as client:
 
         async def attempt() -> Rollout:
-            return await _run_episode(await reset(client, task, timeout), engine, settings)
+            result = await _run_episode(await reset(client, task, timeout), engine, settings)
+            return _with_one_reward(result, task.env, turn_rewards)
 
         try:
             return await with_retries(attempt, permanent=NOT_RETRIED, catch=(EpisodeFailed,))
@@ -103,6 +112,16 @@ async def play_task(url: str, task: TaskRef, engine: Engine, **settings: Any) ->
                 logging.DEBUG if failed.code == FailureKind.ABORTED else logging.WARNING, message
             )
             raise EpisodeFailed(message, code=failed.code) from None
+
+
+def only_sequence(rollout: Rollout, trainer: str) -> TokenSequence:
+    """Return the rollout's sequence, for a trainer that cannot take several for one episode."""
+    if len(sequences := rollout["sequences"]) != 1:
+        raise BadRequest(
+            f"An episode has {len(sequences)} sequences, as with sub-agents or compaction, and "
+            f"{trainer} takes one. Turn those off, or train with verl or on a run's stream."
+        )
+    return sequences[0]
 
 
 def prompt_length(sequence: TokenSequence) -> int:
@@ -118,12 +137,30 @@ async def reset(client: AsyncClient, task: TaskRef, timeout: float) -> AsyncEpis
     deadline = time.monotonic() + timeout
     while True:
         try:
+            for env in await client.envs():  # The reset then need not ask for them.
+                if env["name"] == task.env:
+                    check_one_reward(task.env, env.get("players"), env.get("scores_groups"))
             return await client.reset(task.env, task.task_id, split=task.split, seed=task.seed)
         except GymError as error:
             if error.status < 500 and error.status != Full.status:
                 raise
             if error.status != Full.status or time.monotonic() > deadline:
                 raise EpisodeFailed(str(error), code=error.code) from None
+
+
+def _with_one_reward(result: Rollout, env: str, turn_rewards: str | None) -> Rollout:
+    """Return the rollout with the `reward` to train on, or refuse if that would drop a reward."""
+    if has_own_rewards(result):
+        raise BadRequest(f"The agents of {env} have rewards of their own. {ONLY_IN_RUNS}")
+    earned = [turn["reward"] for turn in result["turns"] if turn["reward"] is not None]
+    if earned and not turn_rewards:
+        raise BadRequest(
+            f"{env} rewards single turns, and this trainer takes one reward for an episode. In "
+            "forkgym's settings, set turn_rewards to sum to add them to it, or to ignore."
+        )
+    if turn_rewards == "sum":
+        result["reward"] += math.fsum(earned)
+    return result
 
 
 async def _run_episode(episode: AsyncEpisode, engine: Engine, settings: dict[str, Any]) -> Rollout:

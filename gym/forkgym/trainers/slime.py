@@ -68,6 +68,8 @@ async def generate(
             _placeholder_sample(args, sample, failed, min(router.tokenizer.end_of_turn_ids), routed)
         ]
     else:
+        if given.get("history") != "template" and not evaluation:
+            shared_rollout_runner.only_sequence(rollout, "slime, without `history: template`,")
         samples = [
             _training_sample(args, sample, rollout, part, router) for part in rollout["sequences"]
         ]

@@ -193,7 +193,7 @@ def _row(rollout: Rollout | BaseException, filler: int) -> dict[str, Any]:
         episode["stop_reason"] = StopReason.FAILED.value
         episode["failure"] = {"kind": getattr(rollout, "code", None), "message": str(rollout)}
     else:
-        (only,) = rollout["sequences"]
+        only = shared_rollout_runner.only_sequence(rollout, "TRL")
         token_ids, mask, logprobs = only["token_ids"], only["loss_mask"], only["logprobs"]
         start = shared_rollout_runner.prompt_length(only)
         kept = ("reward", "rewards", "messages", "stop_reason", "failure")

@@ -57,7 +57,7 @@ class AgentLoop:
             raise BadRequest(
                 "Set trainer.use_v1=True: verl's older trainer cannot leave a failed episode out."
             )
-        for name in others.keys() & {*RolloutSettings.model_fields, "model_format"}:
+        for name in others.keys() & {*RolloutSettings.model_fields, "model_format", "turn_rewards"}:
             raise BadRequest(f"Move {name} under `settings:` in the agent loop's config.")
         rollout_config = config.actor_rollout_ref.rollout
         self._url = url

@@ -35,6 +35,10 @@ def _summary_rows(summary: dict[str, Any]) -> Iterator[Row]:
     if summary["reward"] is not None:
         yield "mean reward", _with_interval(summary["reward"], summary["reward_interval"])
     yield from summary["rewards"].items()
+    yield "turn rewards per rollout", summary["turn_rewards"]
+    for role, of in summary["roles"].items():
+        reward = "" if of["reward"] is None else f", mean reward {of['reward']:.3f}"
+        yield f"role {role}", f"{of['agents']} agents{reward}"
     for name in ("pass", "majority"):
         for k, at in summary[f"{name}_at"].items():
             if at["value"] is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 
@@ -16,7 +16,7 @@ from forkgym.data.settings import DataSettings
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.errors import BadRequest
 from forkgym.runtimes.settings import RuntimeSettings
-from forkgym.sampling.advantages.group_baselines import Kind
+from forkgym.sampling.sampler_settings import CREDIT_SETTINGS, RESCORED_ADVANTAGES
 from forkgym_servers.cli.output_and_signals import messages, run_to_end
 from forkgym_servers.cli.replay_support import ProgressLines, running_environment
 from forkgym_servers.cli.report_tables import show_summaries
@@ -27,7 +27,7 @@ from forkgym_servers.setup_from_settings import load_environments
 
 
 @with_settings(
-    "advantage",
+    *CREDIT_SETTINGS,
     "concurrency",
     "second_models",
     *DataSettings.model_fields,
@@ -82,11 +82,11 @@ def rescore(
         "keep_going": keep_going,
         "new_last_observation": new_last_observation,
     }
-    if "advantage" in settings.sampling.group.model_fields_set:
-        advantage = settings.sampling.group.advantage
-        if advantage not in (kinds := get_args(Kind)):
-            raise BadRequest(f"Only a run can compute {advantage}. Use {', '.join(kinds)}.")
-        choices["advantage"] = advantage
+    group = settings.sampling.group
+    if group.advantage not in RESCORED_ADVANTAGES:
+        kinds = ", ".join(RESCORED_ADVANTAGES)
+        raise BadRequest(f"Only a run can compute {group.advantage}. Use {kinds}.")
+    choices["credit"] = group.model_dump(include=group.model_fields_set & {*CREDIT_SETTINGS})
     run_to_end(_rescore(env, saved_as, groups, out, settings, report, choices))
     show_summaries(report.summaries())
     mention_gaps(groups)

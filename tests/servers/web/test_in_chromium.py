@@ -9,6 +9,7 @@ import pytest
 from playwright.async_api import expect
 from tests.agents.test_hosted_model import KEY, provider, says  # noqa: F401
 from tests.agents.test_parallel_threads import block, splitting
+from tests.sampling.credit import NIM
 from tests.servers.web.browser import chromium
 from tests.servers.web.serving import site
 from tests.storage.damaging import change_group, sql
@@ -200,6 +201,18 @@ async def test_play_forks_the_live_world_at_any_turn_and_leaves_nothing(page, tm
         async with asyncio.timeout(10):
             while len(web.service.pool):
                 await asyncio.sleep(0.05)
+
+
+async def test_each_player_and_each_turns_reward_is_shown(page, tmp_path):
+    async with site(tmp_path, [NIM], ["1", "I resign."]) as web:
+        run, _ = await web.finished("nim", limit=1)
+        await page.goto(f"{web.url}/#group?run={run}&number=0")
+        await page.get_by_text("turn rewards").click()
+        await expect(fact(page, "turn 2, by second")).to_have_text(re.compile(r"0\.5"))
+        await page.get_by_text("second (second)").click()
+        second = page.locator("details.agent").last
+        await expect(second.locator("[data-role=assistant] .text")).to_have_text("I resign.")
+        await expect(fact(second, "reward")).to_have_text("0")
 
 
 async def test_play_calls_tools_and_replays_a_rollout(page, tmp_path):

@@ -26,8 +26,25 @@ KNOWN_SHAPES: dict[str, Shape] = {
     "rewards": {},
     "timings": {},
     "tokens": {},
-    "turns": [{"agent": str, "reward": float, "timings": {}, "spans": [{"sequence": int}]}],
-    "agents": [{"name": str, "parent": str, "turn": int, "reward": float, "stop_reason": str}],
+    "turns": [
+        {
+            "agent": str,
+            "reward": float,
+            "timings": {},
+            "spans": [{"sequence": int, "start": int, "end": int}],
+        }
+    ],
+    "agents": [
+        {
+            "name": str,
+            "parent": str,
+            "turn": int,
+            "reward": float,
+            "stop_reason": str,
+            "messages": [{"role": str, "content": str}],
+            "earlier_conversations": [[{"role": str, "content": str}]],
+        }
+    ],
     "failure": {"kind": str, "message": str},
     "sequences": [
         {
@@ -42,6 +59,7 @@ KNOWN_SHAPES: dict[str, Shape] = {
 # These fields get a column only if some row has them.
 OPTIONAL_SHAPES: dict[str, Shape] = {
     "tool_calls": [{"id": str, "type": str, "function": {"name": str}}],
+    "parent": str,
     "constrained": [{"start": int, "end": int}],
     "images": [{"start": int, "end": int, "url": str}],
 }

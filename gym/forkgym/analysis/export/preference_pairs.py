@@ -44,6 +44,11 @@ class PreferenceRows:
                 self.without_tree += 1
                 continue
             trees, nodes = trees + 1, tree["nodes"]
+            if any(node.get("player") for node in nodes):
+                raise BadRequest(
+                    f"{group['env']} has players, whose trees give no preference pairs. Export "
+                    "the rollouts in another format."
+                )
             parents = [node["parent"] for node in nodes]
             gap = self.value_gap
             make_row = partial(_swift_row, self._format(groups, group)) if self.swift else _trl_row

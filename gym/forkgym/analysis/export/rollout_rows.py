@@ -9,10 +9,20 @@ from dataclasses import dataclass, field
 from forkgym.analysis.export.image_column import has_images, in_trl_vision_form
 from forkgym.analysis.saved_groups import Saved
 from forkgym.errors import BadRequest
-from forkgym.records import is_solved
+from forkgym.records import is_solved, players_of
 from forkgym.tokens.prompt_building import arguments_of
 
-SFT_COLUMNS = ("messages", "tools", "env", "split", "task_id", "id", "reward", "stop_reason")
+SFT_COLUMNS = (
+    "messages",
+    "tools",
+    "env",
+    "split",
+    "task_id",
+    "id",
+    "reward",
+    "stop_reason",
+    "agent",
+)
 
 
 @dataclass
@@ -31,7 +41,7 @@ class RolloutRows:
         """Yield the rows of each group that has any. Raise if no rollout is left at all."""
         for group in groups:
             rows = []
-            for rollout in group["rollouts"]:
+            for rollout in _by_player(group["rollouts"]) if self.sft else group["rollouts"]:
                 if cause := self._cause_to_leave_out(rollout):
                     self.left_out[cause] += 1
                     continue
@@ -68,6 +78,17 @@ class RolloutRows:
         self.lack_tools += not row.get("tools") and any(m.get("tool_calls") for m in messages)
         row = {name: row[name] for name in SFT_COLUMNS if name in row}
         return in_trl_vision_form(row) if has_images(row) else row
+
+
+def _by_player(rollouts: list[Saved]) -> Iterator[Saved]:
+    """Yield the rollouts, but of a game each player's conversation with that player's reward."""
+    for rollout in rollouts:
+        if rollout["failure"] or not (players := players_of(rollout)):
+            yield rollout
+            continue
+        for player in players:
+            own: Saved = {"messages": player["messages"], "reward": player["reward"], "rewards": {}}
+            yield rollout | own | {"agent": player["name"]}
 
 
 def _flatten(group: Saved, rollout: Saved) -> Saved:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -78,6 +78,14 @@ def plain_rewards(rewards: object) -> dict[str, float]:
         if not isinstance(value, Real) and not hasattr(value, "__float__"):
             raise GymError(f"The reward {key!r} must be a number, not {value!r:.80}.")
     return {key: float(value) for key, value in rewards.items()}
+
+
+def plain_group_rewards(rewards: object) -> list[dict[str, float]]:
+    if not isinstance(rewards, Iterable) or isinstance(rewards, Mapping | str):
+        raise GymError(
+            f"score_group() must return a list with a dict for each rollout, not {rewards!r:.80}."
+        )
+    return [plain_rewards(each) for each in rewards]
 
 
 def checked_tasks(tasks: Any) -> list[Task]:

@@ -199,7 +199,7 @@ class SandboxedInstance(ProcessInstance):
 
     def _step_from(self, result: dict[str, Any], action: Action) -> Step:
         step = return_value_checks.step_from(result, action, confined=True)
-        return_value_checks.check_player(step.player, self._origin.environment.players)
+        return_value_checks.check_player(step, self._origin.environment.players)
         if step.reward is not None and self._has_grader:
             raise EnvironmentFailure(
                 "Step.reward cannot come from a sandbox that is graded outside it, because the "

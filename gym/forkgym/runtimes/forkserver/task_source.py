@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forkgym.environment import Action, Task
 from forkgym.episode import action_from
 from forkgym.runtimes.env_adapter.env_spec import EnvSpec
+from forkgym.runtimes.forkserver.grader_process import parse_rewards
 from forkgym.runtimes.forkserver.pickled_tasks import pickled_task, task_from_worker
 from forkgym.runtimes.forkserver.venvs import exclusive
 from forkgym.runtimes.forkserver.worker_launcher import WorkerLauncher
@@ -49,6 +50,11 @@ class WorkerTaskSource:
             )
             for solution, wrong, errors in await self._run_once("references", list(tasks))
         ]
+
+    async def score_group(
+        self, task: Task, rollouts: Sequence[Mapping[str, Any]]
+    ) -> list[dict[str, float]]:
+        return [parse_rewards(each) for each in await self._run_once("score_group", task, rollouts)]
 
     async def _run_once(self, command: str, *arguments: Any) -> Any:
         return await self.launcher.run_once(command, *arguments, timeout=self._timeout)

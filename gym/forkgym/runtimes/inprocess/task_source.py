@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from forkgym.environment import Action, Task
@@ -12,6 +13,7 @@ from forkgym.runtimes.env_adapter.plain_results import (
     checked_actions,
     checked_attempts,
     checked_tasks,
+    plain_group_rewards,
 )
 from forkgym.runtimes.inprocess.executor import EpisodeExecutor
 from forkgym.runtimes.protocol import EnvironmentFailure, References
@@ -59,6 +61,14 @@ class InProcessTaskSource:
                     except EnvironmentFailure as error:
                         references.errors[method] = error
         return found
+
+    async def score_group(
+        self, task: Task, rollouts: Sequence[Mapping[str, Any]]
+    ) -> list[dict[str, float]]:
+        rewards: list[dict[str, float]] = await self._run_once(
+            "score_group", task, copy.deepcopy(rollouts), then=plain_group_rewards
+        )
+        return rewards
 
     async def _run_once(
         self, method: str, *arguments: Any, then: Callable[[Any], Any] | None = None

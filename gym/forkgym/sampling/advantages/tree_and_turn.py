@@ -52,21 +52,39 @@ def tree_rl(paths: Paths, rewards: Rewards) -> list[list[float]]:
     return result
 
 
+def turn_returns(rewards: Sequence[float], discount: float) -> list[float]:
+    """Return, for each turn, the discounted sum of its reward and the later ones.
+
+    >>> turn_returns([1.0, 0.0, 4.0], discount=0.5)
+    [2.0, 2.0, 4.0]
+    """
+    returns = [0.0]
+    for reward in reversed(rewards):
+        returns.append(reward + discount * returns[-1])
+    return returns[:0:-1]
+
+
 def gigpo(
-    observations: Sequence[Sequence[Hashable]], rewards: Rewards, discount: float, weight: float
+    observations: Sequence[Sequence[Hashable]],
+    rewards: Rewards,
+    discount: float,
+    weight: float,
+    turn_rewards: Sequence[Sequence[float]] = (),
 ) -> list[list[float]]:
     """Return, for each turn, its rollout's centered reward plus `weight` times its step advantage.
 
     The step advantage is the turn's discounted return, minus the mean return of all turns that saw
-    the same observation.
+    the same observation. The return counts the rollout's reward at the last turn, and any
+    `turn_rewards`.
 
     >>> gigpo([["a", "b"], ["a", "c"]], [1.0, 0.0], discount=0.5, weight=1.0)
     [[0.75, 0.5], [-0.75, -0.5]]
     """
+    earned = turn_rewards or [[0.0] * len(seen) for seen in observations]
     returns = [
-        None if reward is None else reward * discount ** (len(seen) - 1 - turn)
-        for seen, reward in zip(observations, rewards, strict=True)
-        for turn in range(len(seen))
+        None if reward is None else ahead + reward * discount ** (len(own) - 1 - turn)
+        for own, reward in zip(earned, rewards, strict=True)
+        for turn, ahead in enumerate(turn_returns(own, discount))
     ]
     steps = iter(_by_key([key for seen in observations for key in seen], returns, centered))
     return [

@@ -7,7 +7,7 @@ end of the next step.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from forkgym.agents.model_session import TokenSession
 from forkgym.agents.protocol import ForkableAgent
@@ -23,7 +23,6 @@ from forkgym.sampling.search.delivered_tree import new_node
 from forkgym.sampling.search.live_episode_limit import LiveForks
 from forkgym.sampling.search.node import Node
 from forkgym.seeds import derive_seed
-from forkgym.tokens.call_tree import ModelCall
 
 Priority = Callable[[Node], float]
 """Given a new node, this returns how much the search wants to keep a fork of its parent."""
@@ -69,9 +68,7 @@ class TreeExpansion:
         agent, before = node.agent, parent.agent.model
         if node.failure:
             return node
-        calls: Sequence[ModelCall] = ()
-        if isinstance(agent.model, TokenSession) and isinstance(before, TokenSession):
-            calls = agent.model.calls[len(before.calls) :]
+        calls = agent.model.model_calls()[len(before.model_calls()) :]
         node.tokens = sum(len(call.sampled) for call in calls)
         self.tokens += node.tokens
         if agent.stop_reason:
@@ -123,6 +120,8 @@ class TreeExpansion:
             exported["samples"], exported["visits"] = node.samples, node.visits
             exported["value"] = node.value
             exported["process_reward"], exported["lost"] = node.process_reward, node.lost
+            if node.parent and (player := node.parent.agent.state.player):
+                exported["player"] = player
             if node.lost:
                 exported["lost_reason"] = node.lost_reason
             if node.rollout:

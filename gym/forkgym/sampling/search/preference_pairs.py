@@ -18,6 +18,8 @@ def preference_pairs(tree: Tree, gap: float) -> list[Pair]:
     the end of its turn: along the best values if it is chosen, and the worst if it is rejected.
     """
     nodes, weight = tree["nodes"], tree["process_reward_weight"]
+    if any(node.get("player") for node in nodes):
+        return []  # A path mixes the players' conversations, and a value is no one player's.
     values: dict[int, float] = {}
     children: dict[int | None, list[int]] = defaultdict(list)
     for number in reversed(range(len(nodes))):

@@ -117,7 +117,10 @@ async def _run_with_retries(
         "usage": _usage(turns),
     }
     params = {"input": input_items(rollout["messages"][:opening]), "tools": tools}
-    result_fields = {"responses_create_params": params, "response": response}
+    result_fields: Item = {"responses_create_params": params, "response": response}
+    earned = [turn["reward"] for turn in rollout["turns"]]
+    if any(reward is not None for reward in earned):
+        result_fields["turn_rewards"] = earned
     return rollout, result_fields | {"stop_reason": rollout["stop_reason"], "info": rollout["info"]}
 
 

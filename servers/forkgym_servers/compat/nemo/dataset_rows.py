@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, Json
 
 from forkgym.agents.rollout_settings import Seed
 from forkgym.environment import Task
+from forkgym.episode import check_one_reward
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, GymError
 from forkgym_servers.api.request_limits import Items
@@ -58,6 +59,7 @@ class Row(BaseModel):
             names = ", ".join(service.envs)
             raise BadRequest(f"Give the row an env, since this service has several: {names}.")
         env = service.env(next(iter(service.envs)) if self.env is None else self.env)
+        check_one_reward(env.name, env.players, env.scores_groups)
         return env, *await env.task(self.task_id, self.split), self.seed or 0
 
 

@@ -70,7 +70,9 @@ async def step(request: Request, body: Step) -> Response:
         "reward": state.reward if state.done else 0.0,
         "terminated": state.terminated,
         "truncated": state.truncated,
-        "info": state.info | {"tool_outputs": outputs, "rewards": state.rewards},
+        "info": state.info
+        | ({} if state.turn_reward is None else {"turn_reward": state.turn_reward})
+        | {"tool_outputs": outputs, "rewards": state.rewards},
     }
     return _reply(episode, reply)
 

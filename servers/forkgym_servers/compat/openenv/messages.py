@@ -89,6 +89,8 @@ def after_step(state: State) -> Json:
     OpenEnv's callers sum the rewards of all steps, so only the last step carries the total.
     """
     metadata: Json = {"info": state.info} if state.info else {}
+    if state.turn_reward is not None:
+        metadata["turn_reward"] = state.turn_reward
     if not state.done:
         return observation(state, 0.0, metadata)
     for key in ("rewards", "terminated", "truncated", "stop_reason", "incidents"):

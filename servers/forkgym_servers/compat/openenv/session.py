@@ -9,7 +9,7 @@ from itertools import islice
 
 from forkgym.endings import StopReason
 from forkgym.environment import Action, Task
-from forkgym.episode import State
+from forkgym.episode import State, check_one_reward
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
@@ -106,6 +106,7 @@ class Session:
 
         OpenEnv's callers seldom name a task, and expect the seed to choose one.
         """
+        check_one_reward(self.env.name, self.env.players, self.env.scores_groups)
         if asked.task_id is not None:
             return *await self.env.task(asked.task_id, asked.split), asked.seed or 0
         split = self.env.split(asked.split)

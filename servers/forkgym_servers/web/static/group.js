@@ -73,6 +73,7 @@ export async function groupView({ values, signal, service }) {
     if (own !== edition) return;
     const replay = (member) =>
       service?.envs.some(({ name }) => name === group.env) &&
+      !group.rollouts[member].agents &&
       link("play", { ...place, member }, "Replay in Play");
     fill(
       reading,
@@ -175,5 +176,34 @@ export function outcome(rollout) {
     ]),
     Object.keys(info).length > 0 &&
       h("details", {}, h("summary", {}, "info"), code(JSON.stringify(info, null, 2), "json")),
+    turnRewards(rollout),
+    (rollout.agents ?? []).map(agentDetails),
   );
+}
+
+function turnRewards({ turns: steps = [] }) {
+  const rewarded = steps
+    .map(({ agent, reward }, at) => [`turn ${at + 1}, by ${agent}`, reward])
+    .filter(([, reward]) => reward !== null);
+  if (!rewarded.length) return null;
+  const list = rewardDict(Object.fromEntries(rewarded));
+  return h("details", {}, h("summary", {}, "turn rewards"), list);
+}
+
+/** Show one agent. Its conversations may be long, so they are rendered when they are opened. */
+function agentDetails({ name, parent, role, reward, advantage, messages, earlier_conversations }) {
+  const body = h("div", {});
+  const title = `${name} (${role}${parent ? `, started by ${parent}` : ""})`;
+  const details = h("details.agent", {}, h("summary", {}, title), body);
+  const show = () =>
+    fill(
+      body,
+      rewardDict(reward === null ? { advantage } : { reward, advantage }),
+      [...earlier_conversations, messages].map((each, at, all) => [
+        all.length > 1 && h("p.hint", {}, `conversation ${at + 1} of ${all.length}`),
+        transcript(each),
+      ]),
+    );
+  details.addEventListener("toggle", show, { once: true });
+  return details;
 }

@@ -38,6 +38,7 @@ from forkgym.runtimes.env_adapter.plain_results import (
     checked_attempts,
     checked_tasks,
     plain_error,
+    plain_group_rewards,
     plain_rewards,
     plain_step,
 )
@@ -102,6 +103,10 @@ class Commands:
 
     def references(self, tasks: list[Task]) -> list[Any]:
         return [self._references(task) for task in tasks]
+
+    def score_group(self, task: Task, rollouts: list[dict[str, Any]]) -> list[dict[str, str]]:
+        rewards = plain_group_rewards(run_sync(self.environment.score_group(task, rollouts)))
+        return [self._rewards(each) for each in rewards]
 
     def warm(self, zygote: str, sandbox: tuple[list[str], list[Path], int] | None) -> None:
         """Warm up the zygote, and prepare the sandbox that its forks will enter."""

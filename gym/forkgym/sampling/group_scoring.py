@@ -1,0 +1,84 @@
+"""Lets an environment's `score_group` set rewards that depend on a whole group."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forkgym.endings import StopReason
+from forkgym.environment import Task
+from forkgym.episode import Failure
+from forkgym.episodes.served_environment import ServedEnvironment
+from forkgym.errors import GymError
+from forkgym.runtimes import return_value_checks
+from forkgym.runtimes.protocol import EnvironmentFailure
+from forkgym.sampling.retries import with_retries
+
+log = logging.getLogger("forkgym")
+
+SHOWN_FIELDS = ("messages", "reward", "rewards", "stop_reason", "info", "turns", "agents")
+
+
+async def score_group(
+    env: ServedEnvironment, task: Task, rollouts: Sequence[Any]
+) -> Failure | None:
+    """Change the rewards of the scored `rollouts`. If that fails, fail them and return why."""
+    if not (scored := [rollout for rollout in rollouts if not rollout["failure"]]):
+        return None
+    try:
+        rewards = await with_retries(lambda: group_rewards(env, task, scored), catch=(GymError,))
+    except (GymError, OSError) as error:
+        cause = error.for_log() if isinstance(error, EnvironmentFailure) else error
+        log.warning("score_group of %s failed for task %r: %s", env.name, task.id, cause)
+        failure = {
+            "kind": error.code if isinstance(error, GymError) else "host_error",
+            "message": f"The group could not be scored. {error}".encode(errors="replace").decode(),
+        }
+        for rollout in scored:
+            mark_failed(env, rollout, failure)
+        return failure
+    for rollout, own in zip(scored, rewards, strict=True):
+        set_rewards(env, rollout, own)
+    return None
+
+
+async def group_rewards(
+    env: ServedEnvironment, task: Task, rollouts: Sequence[Mapping[str, Any]]
+) -> list[dict[str, float]]:
+    """Call `score_group` once, and return every reward of each rollout, checked."""
+    shown = [{name: each[name] for name in SHOWN_FIELDS if name in each} for each in rollouts]
+    given = await env.runtime.task_source.score_group(task, shown)
+    if len(given) != len(rollouts):
+        raise EnvironmentFailure(
+            f"score_group() must return one dict for each of the {len(rollouts)} rollouts, and "
+            f"returned {len(given)}."
+        )
+    return [
+        return_value_checks.complete(rollout["rewards"] | new, env.reward_defaults)
+        for rollout, new in zip(rollouts, given, strict=True)
+    ]
+
+
+def set_rewards(env: ServedEnvironment, rollout: Any, rewards: dict[str, float]) -> None:
+    """Give a rollout new rewards, and with them its `reward` and those of its players."""
+    rollout["rewards"], rollout["reward"] = rewards, env.total(rewards)
+    if own := env.player_rewards(rewards):
+        rollout["agents"] = [
+            agent | {"reward": own.get(agent["name"], agent["reward"])}
+            for agent in rollout.get("agents") or ()
+        ]
+
+
+def mark_failed(env: ServedEnvironment, rollout: Any, failure: Failure) -> None:
+    """Turn a rollout into a failed one, with the default rewards and nothing to train on."""
+    defaults = dict(env.reward_defaults)
+    rollout |= {"reward": env.total(defaults), "rewards": defaults, "info": {}}
+    rollout |= {"stop_reason": StopReason.FAILED.value, "failure": failure}
+    rollout["sequences"] = [
+        each | {"loss_mask": [0] * length, "logprobs": [0.0] * length}
+        for each in rollout["sequences"]
+        for length in [len(each["token_ids"])]
+    ]
+    if agents := rollout.get("agents"):
+        rollout["agents"] = [agent | {"reward": None} for agent in agents]
