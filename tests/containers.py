@@ -8,7 +8,7 @@ from tests.support import CACHE
 from forkgym import ContainerImage
 
 PROGRAMS = """
-    basename cat chmod chown cp cut date dd dirname du env false find grep head id ln ls mkdir
+    basename cat chmod chown cp cut date dd dirname du echo env false find grep head id ln ls mkdir
     mkfifo mktemp mv nohup readlink rm rmdir sed seq setsid sleep sort stat tail tar tee touch
     tr true truncate uname uniq unshare wc xargs yes
 """.split()  # noqa: SIM905
@@ -23,3 +23,10 @@ def small_image(python=False, folder=CACHE / "host-images"):
     ask = [SYSTEM_PYTHON, "-c", "import sysconfig; print(sysconfig.get_path('stdlib'))"]
     library = subprocess.check_output(ask, text=True).strip()
     return ContainerImage.from_host([*PROGRAMS, SYSTEM_PYTHON], folder, paths=[library])
+
+
+async def said(container, command):
+    """What a command that must succeed prints."""
+    result = await container.run(command)
+    assert (result.status, result.limit) == (0, None), result
+    return result.output.strip()

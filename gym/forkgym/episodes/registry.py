@@ -227,7 +227,7 @@ class EpisodeRegistry:
                 f"{taken} of {limit} episodes are live. Delete those that you no longer need, "
                 "retry later, or raise --max-episodes."
             )
-        if env.needs_processes:
+        if env.needs_memory:
             self._reserve_memory(count * EXPECTED_MEGABYTES)
 
     def _admit(self, env: ServedEnvironment, count: int) -> list[LiveEpisode]:
@@ -237,7 +237,7 @@ class EpisodeRegistry:
 
     def _reserve_memory(self, megabytes: int) -> None:
         if time.monotonic() - self._memory_read_at > MEMORY_READING_SECONDS:
-            promised = sum(room.free for room in self._reservations if room.env.needs_processes)
+            promised = sum(room.free for room in self._reservations if room.env.needs_memory)
             self._free_megabytes = free_megabytes() - promised * EXPECTED_MEGABYTES
             self._memory_read_at = time.monotonic()
         if self._free_megabytes - megabytes < self._settings.min_free_memory:

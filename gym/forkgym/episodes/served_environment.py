@@ -131,6 +131,10 @@ class ServedEnvironment:
         return self.runtime.needs_processes
 
     @property
+    def needs_memory(self) -> bool:
+        return self.runtime.needs_processes or self.runtime.needs_memory
+
+    @property
     def ready(self) -> bool:
         starting = self._starting
         ended = starting and starting.done() and not starting.cancelled()

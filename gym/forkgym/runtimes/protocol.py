@@ -186,6 +186,9 @@ class Runtime(Protocol):
     is_remote: bool = False
     """If true, another process opens the instances, and answers their service calls."""
 
+    needs_memory: bool = False
+    """If true, an episode needs free memory to start although its object is in the service."""
+
     async def start(self, split: str) -> None:
         """Install the environment and get ready for episodes, first for those of `split`."""
         await self.task_source.install()

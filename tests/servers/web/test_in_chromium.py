@@ -215,6 +215,20 @@ async def test_each_player_and_each_turns_reward_is_shown(page, tmp_path):
         await expect(fact(second, "reward")).to_have_text("0")
 
 
+async def test_play_forks_a_container_at_an_earlier_turn(page, tmp_path):
+    env = f"{ENVS / 'bash_session.py'}:Bash"
+    async with site(tmp_path, [env], ["echo $x; ls /file"], cache_dir=tmp_path) as web:
+        await page.goto(f"{web.url}/#play")
+        await button(page, "Reset").click()
+        last = page.locator(".message .text").last
+        await act(page, "x=$(date +%N); touch /file; echo $x")
+        secret = (await last.text_content()).strip()
+        await act(page, "x=0; rm /file; echo removed")
+        await button(page, "Fork at turn 1").click()
+        await button(page, "Let the model act").click()
+        await expect(last).to_have_text(f"{secret}\n/file")
+
+
 async def test_play_calls_tools_and_replays_a_rollout(page, tmp_path):
     buy = '<tool_call>{"name": "buy", "arguments": {"item": "tea"}}</tool_call>'
     async with site(tmp_path, [COUNTER, f"{ENVS / 'shop.py'}:Shop"], [buy]) as web:

@@ -11,6 +11,8 @@ from forkgym.runtimes.container.host_requirements import unsupported_host
 from forkgym.runtimes.container.launcher.messages import HEADER_BYTES, Message, encode
 from forkgym.runtimes.protocol import InstanceLost
 
+DEADLINE_SECONDS = 3600
+
 
 class ContainerFailure(InstanceLost):
     """A container failed for a reason that is not the policy's doing."""
@@ -31,8 +33,20 @@ class Channel:
         self._unanswered += is_answered
         self._flush()
 
-    def expect_reply(self) -> None:
-        self._unanswered += 1
+    async def ask(self, message: Message | None = None) -> Message:
+        """Return the reply to `message`, or to a request that was sent in another way."""
+        if message is None:
+            self._unanswered += 1
+        else:
+            self.post(message)
+        return await self.timely_reply()
+
+    async def timely_reply(self) -> Message:
+        try:
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                return await self.reply()
+        except TimeoutError:
+            raise ContainerFailure(f"A container was silent for {DEADLINE_SECONDS} s.") from None
 
     def has_news(self) -> bool:
         """Return whether the other side is waiting for the service to read."""
@@ -43,7 +57,7 @@ class Channel:
     async def settle(self) -> None:
         """Wait for the replies that cancelled callers have left, and drop them."""
         if self._unanswered:
-            await self.reply()
+            await self.timely_reply()
 
     async def reply(self) -> Message:
         """Return the reply to the last request, which may describe an error."""

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequenc
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+from forkgym.endings import FailureKind
 from forkgym.errors import BadRequest, GymError
 from forkgym.runtimes.container.channel import Channel, ContainerFailure, check
 from forkgym.runtimes.container.commands import CommandResult, ContainerLimits, check_positive
@@ -23,7 +24,7 @@ from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, StepBudget
 
 MAX_IMAGE_LAYERS = 400
 MAX_FROZEN_LAYERS = 50  # More would slow every lookup of a file, so later forks copy instead.
-HOST_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+HOST_TROUBLE = (errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 KILLED = 137
 
 
@@ -50,8 +51,9 @@ class Container:
         self._frozen: list[_FrozenLayer] = []
         self._lock = asyncio.Lock()
         self._has_run = False
+        self._idle_cpu: float | None = None  # This is the CPU time so far, if nothing is running.
         self._closing: asyncio.Future[None] | None = None
-        self._scope = current_scope.get() or EpisodeScope()
+        self._scope = current_scope.get() or EpisodeScope(is_episode=False)
         if self._scope.is_closed:
             raise ContainerFailure("The episode has ended, so it can start no container.")
         self._scope.containers.append(self)
@@ -199,9 +201,9 @@ class Container:
         frozen = [layer.name for layer in self._frozen]
         state = {"frozen": frozen, "shell": shell, "used": used, "revert": list(revert)}
         self._channel = await self._launcher.connect(request)
-        self._channel.post(self._config | state | {"name": self._name})
-        reply = check(await self._channel.reply())
+        reply = check(await self._channel.ask(self._config | state | {"name": self._name}))
         self._pid, self._config = reply["pid"], self._config | {"identity": reply["identity"]}
+        self._idle_cpu = 0.0
 
     async def _completed(self, setup: Awaitable[None]) -> Container:
         """Return this new container after `setup`, or close it if that fails or is cancelled.
@@ -231,18 +233,19 @@ class Container:
     async def _fill(self, twin: Container, revert: list[str] | None) -> None:
         async with self._exclusive() as channel:
             successor = len(self._frozen) < MAX_FROZEN_LAYERS and self._launcher.new_name()
-            channel.post({"do": "snapshot", "name": twin._name, "successor": successor})
-            snapshot = check(await channel.reply())
-            if snapshot["frozen"] and successor:
+            request = {"do": "snapshot", "name": twin._name, "successor": successor}
+            snapshot = await channel.ask(request)
+            if snapshot.get("frozen") and successor:
                 frozen, self._name = self._name, successor
                 self._frozen = [*self._frozen, _FrozenLayer(frozen)]
                 channel.close()
                 self._channel = None
                 await self._launcher.ask("stop", frozen)
                 await self._boot(snapshot["shell"])
-            twin._frozen, twin.lost_processes = self._frozen, snapshot["lost"]
+            twin._frozen = self._frozen
             for layer in twin._frozen:
                 layer.holders += 1
+        twin.lost_processes = check(snapshot)["lost"]  # A copy that failed leaves us as we were.
         shell = snapshot["shell"] if revert is None else None
         await twin._boot(shell, snapshot["used"], revert or ())
 
@@ -285,22 +288,33 @@ class Container:
                 await self._channel.settle()
                 yield self._channel
 
+    def _in_own_episode(self) -> contextlib.AbstractAsyncContextManager[Channel]:
+        """Refuse a call from another episode, as through a closure that a fork has inherited."""
+        caller = current_scope.get()
+        if caller and caller is not self._scope and self._scope.is_episode:
+            caller.failure = GymError(
+                "An episode used the container of another. Keep each Container in an attribute of "
+                "the environment, not in a closure, a global or the class.",
+                code=FailureKind.SHARED_STATE.value,
+            )
+            raise caller.failure
+        return self._exclusive()
+
     async def _request(self, request: Message) -> Message:
-        async with self._exclusive() as channel:
-            channel.post(request)
-            return check(await channel.reply())
+        async with self._in_own_episode() as channel:
+            return check(await channel.ask(request))
 
     async def _file_request(self, request: Message, path: str) -> Message:
-        async with self._exclusive() as channel:
-            channel.post(request | {"path": posixpath.join(self._config["workdir"], path)})
-            reply = await channel.reply()
+        request["path"] = posixpath.join(self._config["workdir"], path)
+        async with self._in_own_episode() as channel:
+            reply = await channel.ask(request)
             if "errno" in reply and reply["errno"] not in HOST_TROUBLE:
                 raise OSError(reply["errno"], reply["error"], str(path))
             return check(reply)
 
     async def _command(self, request: Message, seconds: float | None) -> CommandResult:
         check_positive("seconds", seconds := self._limits.seconds if seconds is None else seconds)
-        async with self._exclusive() as channel:
+        async with self._in_own_episode() as channel:
             step = self._scope.budget or StepBudget(seconds)
             if step.used >= step.limit:
                 return CommandResult(status=KILLED, output="", limit="time")
@@ -329,7 +343,8 @@ class Container:
         self, budget: StepBudget, channel: Channel, request: Message
     ) -> tuple[Message, bool]:
         """Return a command's reply, and whether the command used up `budget`."""
-        usage, reply = ContainerUsage(self._pid, self._limits.cpus, channel.has_news), None
+        usage = ContainerUsage(self._pid, self._limits.cpus, channel.has_news, self._idle_cpu)
+        reply = self._idle_cpu = None
         try:
             async with FairTimeout(usage, budget.limit, budget):
                 channel.post(request)
@@ -338,7 +353,8 @@ class Container:
             channel.post({"do": "interrupt"}, is_answered=False)
             if not isinstance(error, TimeoutError):
                 raise
-            return check(reply or await channel.reply()), True
+            return check(reply or await channel.timely_reply()), True
+        self._idle_cpu = usage.cpu if reply.get("idle") else None
         return check(reply), False
 
     def _path(self, path: str) -> str:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class EpisodeScope:
     """A scope holds what an episode's containers report to its runtime."""
 
+    is_episode: bool = True
     containers: list[Container] = field(default_factory=list)
     incidents: Counter[str] = field(default_factory=Counter)
     budget: StepBudget | None = None

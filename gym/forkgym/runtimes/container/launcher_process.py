@@ -103,8 +103,7 @@ class Launcher:
 
     async def ask(self, do: str, name: str, **details: str) -> None:
         with contextlib.closing(await self.connect({"do": do, "name": name, **details})) as channel:
-            channel.expect_reply()
-            check(await channel.reply())
+            check(await channel.ask())
 
     def stop(self) -> None:
         """End all containers, and wait until their files are gone."""

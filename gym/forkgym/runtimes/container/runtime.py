@@ -25,7 +25,8 @@ from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.container.launcher_process import keep_containers_in
 from forkgym.runtimes.env_adapter.env_spec import EnvSpec
 from forkgym.runtimes.env_adapter.plain_results import plain_step
-from forkgym.runtimes.forking.replay import ADVICE, Diverged, ReplayLog, outcome_of
+from forkgym.runtimes.forking.copy_or_replay import rewards_as_text
+from forkgym.runtimes.forking.replay import ADVICE, Diverged, ReplayLog, compare, outcome_of
 from forkgym.runtimes.forking.shared_file_guard import list_some
 from forkgym.runtimes.inprocess.runtime import InProcessInstance, InProcessRuntime
 from forkgym.runtimes.protocol import CountedStep, EnvInstance, EnvironmentFailure, Scores
@@ -52,12 +53,18 @@ class ContainerInstance(InProcessInstance):
         return opening
 
     async def step(self, action: Action) -> Step:
+        step = await super().step(action)
+        self._log.record(action, outcome_of(step))
+        return CountedStep(**vars(step), incidents=self._take_incidents())
+
+    async def _step(self, action: Action) -> Step:
+        """Charge the step for its commands alone. A step that times out is scored as it is."""
         budget = self._scope.budget = step_budget.get()
         try:
             call = self._executor.call(self._environment.step, action, then=plain_step)
-            step = return_value_checks.step_from(await self._checked(call), action)
+            result = await self._checked(call)
         except EnvironmentFailure:
-            # An environment need not expect that the commands of a timed-out step return nothing.
+            # An environment need not expect that the commands of a timed-out step do nothing.
             if self._scope.failure or not budget or budget.used < budget.limit:
                 raise
         finally:
@@ -65,8 +72,7 @@ class ContainerInstance(InProcessInstance):
         if budget and budget.used >= budget.limit:
             self._scope.incidents.clear()
             raise StepTimedOut(f"The action used more than step_timeout ({budget.limit:g} s).")
-        self._log.record(action, outcome_of(step))
-        return CountedStep(**vars(step), incidents=self._take_incidents())
+        return return_value_checks.step_from(result, action)
 
     async def score(self) -> dict[str, float]:
         return Scores(await self._checked(super().score()), self._take_incidents())
@@ -124,6 +130,9 @@ class ContainerInstance(InProcessInstance):
         async with twin._closed_on_error():
             try:
                 await self._log.replay(opening, play)
+                # State that no observation has shown yet may still show in the rewards.
+                scores = await rewards_as_text(self), await rewards_as_text(twin)
+                compare("at its rewards: the score", *scores)
             except Diverged as error:
                 raise Diverged(
                     f"This episode is branched by replaying its actions, since {obstacle}, and the "
@@ -163,6 +172,8 @@ class ContainerInstance(InProcessInstance):
 
 class ContainerRuntime(InProcessRuntime):
     """Implements `Runtime` for the isolation "container"."""
+
+    needs_memory = True
 
     def __init__(self, env_spec: EnvSpec, sample: Environment, settings: RuntimeSettings) -> None:
         super().__init__(env_spec, sample, settings)

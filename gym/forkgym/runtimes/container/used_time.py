@@ -15,21 +15,20 @@ class ContainerUsage:
     on an idle one. The init's work is ours and is free, but the container is not asleep during it.
     """
 
-    def __init__(self, init: int, cpus: float, waits_for_service: Callable[[], bool]) -> None:
+    def __init__(
+        self, init: int, cpus: float, waits_for_service: Callable[[], bool], cpu: float | None
+    ) -> None:
         self._init, self._cpus, self._waits_for_service = init, cpus, waits_for_service
-        self._cpu_before = self._last_cpu = self._activity().cpu
-        self._is_fresh = False
+        self._cpu_before = self.cpu = self._read_cpu() if cpu is None else cpu
+        """This is the container's CPU time at the last reading. `cpu` saves the first one."""
 
     def sample(self) -> Sample:
-        last, (self._last_cpu, busy) = self._last_cpu, self._activity()
-        self._is_fresh = True
-        asleep = not busy and not self._waits_for_service()
-        return Sample(asleep, still=abs(self._last_cpu - last) < 1e-4)
+        busy = procfs.process_tree(self._init, may_park=True).busy
+        return Sample(not busy and not self._waits_for_service(), self.cpu == self._read_cpu())
 
     def seconds(self, slept: float, elapsed: float) -> float:
-        cpu, self._is_fresh = self._last_cpu if self._is_fresh else self._activity().cpu, False
-        return (cpu - self._cpu_before) / self._cpus + slept
+        self.cpu = self._read_cpu()
+        return (self.cpu - self._cpu_before) / self._cpus + slept
 
-    def _activity(self) -> procfs.Activity:
-        cpu, busy = procfs.process_tree(self._init, may_park=True)
-        return procfs.Activity(cpu - procfs.process_cpu(self._init), busy)
+    def _read_cpu(self) -> float:
+        return procfs.descendants_cpu(self._init)

@@ -195,7 +195,7 @@ class CopyOrReplayInstance:
         await self._log.replay(opening, play)
 
     async def _own_rewards(self) -> str:
-        return await _rewards_as_text(self._instance)
+        return await rewards_as_text(self._instance)
 
     async def _fork_by_replay(
         self, held: Holdings, obstacles: list[str], alone: Callable[[], bool]
@@ -212,7 +212,7 @@ class CopyOrReplayInstance:
                 try:
                     await self._replay_on(twin, opening)
                     # State that no observation has shown yet may still show in the rewards.
-                    scores = await _rewards_as_text(self._instance), await _rewards_as_text(twin)
+                    scores = await rewards_as_text(self._instance), await rewards_as_text(twin)
                     compare("at its rewards: the score", *scores)
                 except Diverged:
                     twin_held = await twin.holdings(began_ns)
@@ -305,7 +305,7 @@ async def _close_or_log(instance: EnvInstance) -> None:
         log.warning("close() failed in a copy or replay of an episode: %s", error.for_log())
 
 
-async def _rewards_as_text(instance: EnvInstance) -> str:
+async def rewards_as_text(instance: EnvInstance) -> str:
     """Return the rewards, or the error of scoring, as text that can be compared."""
     try:
         return str(dict(sorted((await instance.score()).items())))

@@ -117,6 +117,18 @@ def process_tree(root: int, excluded: Container[int] = (), *, may_park: bool = F
     return Activity(cpu, busy)
 
 
+def descendants_cpu(root: int) -> float:
+    """Return the CPU seconds of a process's descendants, both those that run and those reaped."""
+    cpu, pending = 0.0, [root]
+    while pending:
+        if fields := stat(pid := pending.pop(), pid):
+            cpu += (int(fields[REAPED_USER]) + int(fields[REAPED_SYSTEM])) / TICKS_PER_SECOND
+            cpu += process_cpu(pid) if pid != root else 0.0
+            parents = [pid] if fields[THREADS] == b"1" else threads(pid)
+            pending += [child for thread in parents for child in children(pid, thread)]
+    return cpu
+
+
 def own_thread(thread: int, last_cpu: float) -> Activity:
     """Return the activity of a thread of this process. Waiting for the GIL counts as busy.
 

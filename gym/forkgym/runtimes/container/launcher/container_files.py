@@ -99,10 +99,11 @@ def _table(root: int, path: str, columns: int) -> list[list[str]]:
 
 
 def _open_regular(root: int, path: str, flags: int) -> int:
-    """Open a regular file. One in /proc is refused, since it would show the init's own state."""
+    """Open a regular file. Those in /proc and /sys are refused, as they show the init's view."""
     file = open_inside(root, path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     status = os.fstat(file)
-    if stat.S_ISREG(status.st_mode) and status.st_dev != os.stat("/proc").st_dev:
+    kernel = {os.stat(folder).st_dev for folder in ("/proc", "/sys") if os.path.ismount(folder)}
+    if stat.S_ISREG(status.st_mode) and status.st_dev not in kernel:
         return file
     os.close(file)
     if stat.S_ISDIR(status.st_mode):

@@ -196,6 +196,24 @@ def copy_into(source: int, target: int, owner: tuple[int, int] | None = None) ->
     mirror(source, target, functools.partial(copy_entry, owner=owner), owner=owner)
 
 
+def restore_into(source: int, target: int) -> None:
+    """Copy a few entries into a folder that may have no room for more than the originals took."""
+    first_copies: dict[int, int] = {}
+
+    def place(folder: int, name: str, status: os.stat_result, to: int) -> None:
+        if first := first_copies.get(status.st_ino):
+            os.link(f"/proc/self/fd/{first}", name, dst_dir_fd=to)
+            return
+        copy_entry(folder, name, status, to)
+        if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+            first_copies[status.st_ino] = opened.enter_context(
+                closing(os.open(name, os.O_PATH, dir_fd=to))
+            )
+
+    with contextlib.ExitStack() as opened:
+        mirror(source, target, place)
+
+
 def make_folder(parent: int, name: str) -> int:
     """Open a folder, after making it if it is missing."""
     with contextlib.suppress(FileExistsError):

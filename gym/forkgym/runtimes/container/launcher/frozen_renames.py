@@ -21,7 +21,6 @@ RECEIVE, SEND, CONTINUE = 0xC0502100, 0xC0182101, 1
 NOTIFICATION = struct.Struct("QIIiIQ6Q")
 PLAIN_RENAME = seccomp.RENAMES["rename"][linux.COLUMN or 0]
 EXCHANGE = 2
-SCRATCH_NAME = ".forkgym-thawing"
 
 
 class InexactFork(Exception):
@@ -79,6 +78,7 @@ class FrozenRenames:
     def _thaw(self, path: str) -> None:
         """Replace the folder with a new one, and move all its files there."""
         above, _, name = path.rpartition("/")
+        scratch = f".thawing-{os.urandom(8).hex()}"
         if _is_in_use(path):
             raise InexactFork(
                 f"A command renamed {path} while a process was in it, which is not possible after "
@@ -87,11 +87,11 @@ class FrozenRenames:
         with closing(open_inside(self._root, above or "/", FOLDER, linux.NO_LINKS)) as parent:
             with (
                 closing(file_trees.open_folder(parent, name)) as old,
-                closing(file_trees.make_folder(parent, SCRATCH_NAME)) as new,
+                closing(file_trees.make_folder(parent, scratch)) as new,
             ):
                 file_trees.mirror(old, new, lambda at, entry, _, to: _rename(at, entry, to, entry))
             file_trees.remove(parent, name)
-            _rename(parent, SCRATCH_NAME, parent, name)
+            _rename(parent, scratch, parent, name)
 
 
 def _is_in_use(path: str) -> bool:

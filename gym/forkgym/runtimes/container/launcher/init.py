@@ -26,7 +26,7 @@ from .spawning import DEFAULT_PATH, NOT_FOUND, Program, Spawner, SpawnFailure
 COMMAND_WATCH_SECONDS, BACKGROUND_WATCH_SECONDS = 0.05, 0.25
 # Beyond these sizes, copying the changes costs more than starting the parent again.
 MAX_COPIED_ENTRIES, MAX_COPIED_BYTES = 200, 8 << 20
-KILLED = 128 + signal.SIGKILL
+DISK_FULL = {"error": "The disk that holds --container-dir is full. Free some of it."}
 
 
 class Inherited:
@@ -58,6 +58,9 @@ class Init:
         self._channel, self._inherited, self._config = channel, inherited, config
         self._limits = limits = config["limits"]
         self._host_pid = int(os.readlink("/proc/self"))
+        # If the host runs out of memory, the kernel then kills a command and not the service.
+        with closing(os.open("/proc/self/oom_score_adj", os.O_WRONLY)) as file:
+            os.write(file, b"1000")
         self._state = os.open(".", FOLDER)
         self._set_up_root()
         self._user = config["identity"] or self._first_user()
@@ -102,7 +105,8 @@ class Init:
             self._shared_memory = os.open("root/dev/shm", FOLDER)
             if os.access("shm", os.F_OK, dir_fd=own):
                 with closing(file_trees.open_folder(own, "shm")) as saved:
-                    file_trees.copy_into(saved, self._shared_memory)
+                    file_trees.restore_into(saved, self._shared_memory)
+        mounts.check_mount_points(self._layers, config["mounts"])
         binds = {to: mounts.read_only_bind(path) for to, path in config["mounts"].items()}
         mounts.enter_root()
         mounts.attach_all(self._root, binds)
@@ -147,6 +151,7 @@ class Init:
         return None
 
     def _do_execute(self, request: Message) -> None:
+        mounts.check_mount_points(self._layers, PrivateMounts.paths_in(request))
         private = PrivateMounts(request, self._inherited.host_mounts, self._limits["memory"])
         output = Output(request["output"])
         command = Command(output, private)
@@ -163,9 +168,11 @@ class Init:
         program = Program(request["argv"], env, request["workdir"], descriptors)
         program.is_shielded = bool(private)
         try:
-            command.pid = self._spawner.start(
-                program, lambda: private.enter(self._inherited.ids, self._user)
-            )
+            # No background process may disturb the making of the mount points.
+            with processes.paused() if private else contextlib.nullcontext():
+                command.pid = self._spawner.start(
+                    program, lambda: private.enter(self._inherited.ids, self._user)
+                )
         except BaseException:
             os.close(output.writer)
             private.finish()
@@ -182,7 +189,12 @@ class Init:
 
     def _do_write(self, request: Message) -> Message:
         path, data, mode = request["path"], request["data"], request["mode"]
-        container_files.write_file(self._root, path, data, mode, self._user)
+        try:
+            container_files.write_file(self._root, path, data, mode, self._user)
+        except OSError:
+            if self._watch.is_host_disk_full():
+                return DISK_FULL
+            raise
         return {}
 
     def _do_processes(self, request: Message) -> Message:
@@ -228,11 +240,15 @@ class Init:
             return False
         env, workdir = ({}, "/") if shell.state else (config["env"], config["workdir"])
         workdir = workdir if os.path.isdir(workdir) else "/"
-        program = Program([bash, "--norc"], env, workdir, shell.open_descriptors())
+        # Without SHELL, bash would first look for it in the user database.
+        program = Program(
+            [bash, "--norc"], {"SHELL": bash} | env, workdir, shell.open_descriptors()
+        )
+        program.is_alone = not processes.pids()
         if shell.state:
             program.inherits_defaults, program.ulimits = False, shell.state[2]
         shell.pid = self._spawner.start(program, lambda: self._user)
-        self._listen(shell.reports, self._read_report)
+        self._listen(shell.finished, self._on_shell_finished)
         return True
 
     def _begin(self, command: Command) -> None:
@@ -240,20 +256,17 @@ class Init:
         command.limit, self._unreported_limit = self._unreported_limit, None
         self._next_watch = time.monotonic() + COMMAND_WATCH_SECONDS
 
-    def _read_report(self) -> None:
-        try:
-            status = self._shell.read_report()
-        except EOFError:
-            self._ignore(self._shell.reports)
-            return
-        if status is not None and self._command and self._command.pid == self._shell.pid:
+    def _on_shell_finished(self) -> None:
+        if (status := self._shell.take_status()) is None:
+            self._ignore(self._shell.finished)
+        elif self._command and self._command.pid == self._shell.pid:
             self._finish(self._command, status)
 
     def _reap(self) -> None:
         statuses, shell, command = linux.reap(self._exits), self._shell, self._command
         was_in_shell = bool(command and command.pid == shell.pid)
         if shell.pid in statuses:
-            self._ignore(shell.reports)
+            self._ignore(shell.finished)
             shell.forget_process(statuses[shell.pid])
         if command and command.pid in statuses:
             self._finish(command, statuses[command.pid], shell_ended=was_in_shell)
@@ -269,13 +282,13 @@ class Init:
             command.limit = "disk"
             processes.kill_all_but(())
         if self._watch.is_host_disk_full():
-            reply = {"error": "The disk that holds --container-dir is full. Free some of it."}
+            reply = dict(DISK_FULL)
         elif status and not command.limit and host_memory_kills() != command.host_memory_kills:
             reply = {"error": "The machine ran out of memory. Lower the concurrency."}
         reply |= command.output.take()
         self._command = None
         self._rest_if_idle()
-        messages.send(self._channel, reply | {"limit": command.limit})
+        messages.send(self._channel, reply | {"limit": command.limit, "idle": not self._next_watch})
 
     def _enforce_limits(self) -> None:
         limit = "memory" if self._watch.enforce_memory() else None
@@ -312,7 +325,7 @@ def main(channel: int, inherited: Inherited) -> None:
     """Run a container until the service closes `channel`. The last message says what went wrong."""
     try:
         linux.prctl(linux.SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        linux.prctl(linux.SET_NAME, "init")
+        linux.set_title("init")
         Init(channel, inherited, messages.receive(channel)).serve()
     except (EOFError, ConnectionError):
         pass

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 NEW_MOUNTS, NEW_HOSTNAME, NEW_IPC = 0x20000, 0x4000000, 0x8000000
 NEW_USERS, NEW_PIDS, NEW_NETWORK = 0x10000000, 0x20000000, 0x40000000
@@ -18,6 +19,8 @@ SET_PARENT_DEATH_SIGNAL, SET_DUMPABLE, KEEP_CAPABILITIES, SET_NAME = 1, 4, 8, 15
 DROP_FROM_BOUNDING_SET, AMBIENT = 24, 47
 FOLDER = os.O_RDONLY | os.O_DIRECTORY
 CWD, EMPTY_PATH, WHOLE_TREE = -100, 0x1000, 0x8000
+
+SIGCHLD, SIGPIPE, SHARE_MEMORY = int(signal.SIGCHLD), int(signal.SIGPIPE), 0x100
 
 MACHINES = ("x86_64", "aarch64")
 COLUMN = MACHINES.index(os.uname().machine) if os.uname().machine in MACHINES else None
@@ -31,8 +34,15 @@ _libc.syscall.restype = ctypes.c_long
 # Looking these up once, in the zygote, saves each container the work.
 _FUNCTIONS = {
     name: getattr(_libc, name)
-    for name in ("syscall", "mount", "umount2", "unshare", "setns", "prctl", "capset", "signalfd")
+    for name in (
+        *("syscall", "clone", "mount", "umount2", "unshare", "setns", "prctl", "capset"),
+        *("signal", "signalfd", "sigprocmask"),
+    )
 }
+_PAUSE = ctypes.cast(_libc.pause, ctypes.c_void_p).value or 0
+_SPARE_MEMORY = ctypes.create_string_buffer(16384)
+SPARE_STACK = (ctypes.addressof(_SPARE_MEMORY) + len(_SPARE_MEMORY)) & ~15
+_ONLY_SIGCHLD = struct.pack("Q120x", 1 << SIGCHLD - 1)
 
 
 class Refused(Exception):
@@ -48,12 +58,17 @@ def step(what: str) -> Iterator[None]:
         raise Refused(f"cannot {what}: {error.strerror}") from None
 
 
-@contextlib.contextmanager
-def closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+class closing:
+    """Closes a descriptor at the end of a block."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __enter__(self) -> int:
+        return self._descriptor
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
 
 
 def _for_c(argument: int | str | bytes | None) -> ctypes.c_long | bytes | None:
@@ -71,18 +86,49 @@ def call(function: str, *arguments: int | str | bytes | None) -> int:
 
 def clone(namespaces: int = 0) -> int:
     """Fork into new namespaces. This skips Python's own preparations, which only threads need."""
-    return call("syscall", CLONE, namespaces | signal.SIGCHLD, 0, 0, 0, 0)
+    return call("syscall", CLONE, namespaces | SIGCHLD, 0, 0, 0, 0)
+
+
+def clone_idle(namespaces: int) -> int:
+    """Start a process that only holds new namespaces. It shares our memory, which costs nothing."""
+    return call("clone", _PAUSE, SPARE_STACK, namespaces | SHARE_MEMORY | SIGCHLD, 0)
+
+
+def reset_signals() -> None:
+    """Undo what Python and `child_exits` did to the signals, which a program would inherit."""
+    call("signal", SIGPIPE, 0)
+    call("sigprocmask", 1, _ONLY_SIGCHLD, None)
+
+
+def drop_from_bounding_set(capabilities: Iterable[int]) -> None:
+    drop = _FUNCTIONS["prctl"]
+    for capability in capabilities:
+        if drop(DROP_FROM_BOUNDING_SET, capability):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def prctl(option: int, first: int | str, second: int = 0) -> None:
     call("prctl", option, first, second, 0, 0)
 
 
+def set_title(title: str) -> None:
+    """Change what `ps` shows. A task's `pgrep -f python` must not find its container's init."""
+    start, end = _command_line_addresses()
+    ctypes.memmove(start, title.encode().ljust(end - start, b"\0"), end - start)
+    prctl(SET_NAME, title)
+
+
+@functools.cache
+def _command_line_addresses() -> tuple[int, int]:
+    with open("/proc/self/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+    return int(fields[45]), int(fields[46])
+
+
 def child_exits() -> int:
     """Return a descriptor that becomes readable when a child of this process ends."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-    mask = struct.pack("Q120x", 1 << signal.SIGCHLD - 1)
-    return call("signalfd", -1, mask, os.O_CLOEXEC | os.O_NONBLOCK)
+    call("sigprocmask", 0, _ONLY_SIGCHLD, None)
+    return call("signalfd", -1, _ONLY_SIGCHLD, os.O_CLOEXEC | os.O_NONBLOCK)
 
 
 def reap(exits: int) -> dict[int, int]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import marshal
 import os
-from typing import Any
 
 from .linux import Refused
 
+TYPE_CHECKING = False  # Importing `typing` would enlarge every container.
+if TYPE_CHECKING:
+    from typing import Any
+
 HEADER_BYTES = 8
 
-Message = dict[str, Any]
+Message = dict[str, "Any"]
 
 
 def encode(message: Message) -> bytes:

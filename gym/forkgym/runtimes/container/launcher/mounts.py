@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
+import errno
 import fcntl
 import os
-import socket
 import stat
 import struct
+from collections.abc import Iterable
 
 from . import file_trees, linux
-from .layers import Layers
+from .layers import Entry, Layers
 from .linux import FOLDER, NO_DEVICES, NO_EXEC, NO_SUID, READ_ONLY, closing, step
 from .shell import COMMAND_DESCRIPTOR
 
@@ -88,11 +90,11 @@ def mount_kernel_folders(network: bool, memory: int) -> None:
         linux.bind("dev", "root/dev")
         linux.mount("devpts", "root/dev/pts", NO_SUID | NO_EXEC, "ptmxmode=666,mode=620,max=64")
         linux.mount("tmpfs", "root/dev/shm", NO_SUID | NO_DEVICES, SHARED_MEMORY)
-    socket.sethostname(HOSTNAME)
+    _socket.sethostname(HOSTNAME)
     sysctls = {"kernel/shmall": str(memory // 4096)}
     if not network:
         sysctls |= {f"net/ipv4/{name}": value for name, value in NETWORK_SYSCTLS.items()}
-        with step("start the loopback"), socket.socket() as handle:
+        with step("start the loopback"), closing(_socket.socket().detach()) as handle:
             fcntl.ioctl(handle, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
         with contextlib.suppress(OSError):  # Few programs need it, and a host may mask it.
             linux.mount("sysfs", "root/sys", plain | READ_ONLY)
@@ -125,15 +127,21 @@ def attach_all(root: int, detached: dict[str, int]) -> None:
     """Place each mount at its path. What the policy left in the way is replaced by a folder."""
     for path in sorted(detached):
         folder = os.dup(root)
-        *above, last = [name for name in path.split("/") if name]
-        for depth, name in enumerate(above, 1):
+        for name in path.split("/")[1:]:
             with closing(folder) as parent:
-                try:  # An image's own link, such as /lib or /var/run, is followed.
-                    folder = linux.open_inside(root, "/".join(above[:depth]), FOLDER)
-                except OSError:
-                    folder = _force_folder(parent, name)
-        with closing(folder), closing(_force_folder(folder, last)) as target:
-            linux.attach(detached[path], target)
+                folder = _force_folder(parent, name)
+        with closing(folder):
+            linux.attach(detached[path], folder)
+
+
+def check_mount_points(layers: Layers, paths: Iterable[str]) -> None:
+    """Refuse a path through a link of the image, such as /lib, which `attach_all` would replace."""
+    for path in paths:
+        entry: Entry | None = Entry.root(layers.image)
+        for name in path.split("/")[1:]:
+            if (entry := entry and entry.child(name)) and not entry.is_folder:
+                reason = f"{entry.path} is a link or a file in the image. Mount at a real folder."
+                raise NotADirectoryError(errno.ENOTDIR, reason, path)
 
 
 def _force_folder(parent: int, name: str) -> int:

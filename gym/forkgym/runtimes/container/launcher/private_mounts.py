@@ -18,8 +18,12 @@ class PrivateMounts:
         self._request, self._host_mounts, self._size = request, host_mounts, size
         self._collected = {path: linux.detached_tmpfs(size) for path in request["collect"]}
 
+    @staticmethod
+    def paths_in(request: Message) -> list[str]:
+        return [path for key in ("mounts", "copies", "collect") for path in request[key]]
+
     def __bool__(self) -> bool:
-        return any(self._request[key] for key in ("mounts", "copies", "collect", "files_of"))
+        return bool(self.paths_in(self._request) or self._request["files_of"])
 
     def enter(self, ids: int, default_user: User) -> User:
         """Move the new process into its own mount namespace, and return its user."""
@@ -58,5 +62,6 @@ def _binds_of(paths: list[str]) -> dict[str, int]:
     with closing(os.open("/", FOLDER)) as root:
         for path in paths:
             with contextlib.suppress(OSError):  # The policy may have left no folder there.
-                binds[path] = linux.detached_bind(linux.open_inside(root, path, FOLDER))
+                folder = linux.open_inside(root, path, FOLDER, linux.NO_LINKS)
+                binds[path] = linux.detached_bind(folder)
     return binds

@@ -10,7 +10,9 @@ from collections.abc import Collection, Iterator
 
 from .linux import closing
 
+EVERYONE = -1
 POLL_SECONDS = 0.0005
+ORDERLY_ROUNDS, MOST_ROUNDS = 1000, 20_000
 
 
 class Process:
@@ -81,9 +83,14 @@ def paused() -> Iterator[None]:
     """
     stopped: list[int] = []
     try:
-        while running := {pid: each for pid, each in living().items() if not _has_stopped(pid)}:
+        for attempt in range(MOST_ROUNDS):  # A process that is stuck in the kernel cannot write.
+            running = {pid: each for pid, each in living().items() if not _has_stopped(pid)}
+            if not running:
+                break
+            if is_forced := attempt >= ORDERLY_ROUNDS:  # A child keeps waking its parent.
+                send(EVERYONE, signal.SIGSTOP)
             for pid, process in running.items():
-                if process.parent not in running:
+                if is_forced or process.parent not in running:
                     send(pid, signal.SIGSTOP)
                     stopped += [pid] * (pid not in stopped)
             time.sleep(POLL_SECONDS)

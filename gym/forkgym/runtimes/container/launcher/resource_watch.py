@@ -68,8 +68,7 @@ class ResourceWatch:
 
 def host_memory_kills() -> bytes:
     """Return the count of the processes that the kernel has killed for lack of memory."""
-    with open("/proc/vmstat", "rb") as file:
-        return file.read().partition(b"\noom_kill ")[2].partition(b"\n")[0]
+    return processes.read("vmstat").partition(b"\noom_kill ")[2].partition(b"\n")[0]
 
 
 def _resident(pid: int) -> int:

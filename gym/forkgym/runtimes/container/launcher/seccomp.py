@@ -7,9 +7,9 @@ that are newer than the list, and those of other architectures, appear not to ex
 
 from __future__ import annotations
 
+import _socket
 import ctypes
 import errno
-import socket
 import struct
 
 from . import linux
@@ -46,7 +46,7 @@ RENAMES = {"rename": (82, None), "renameat": (264, 38), "renameat2": (316, 276)}
 NEWEST_KNOWN_CALL = 456
 ARCHITECTURE = (0xC000003E, 0xC00000B7)[linux.COLUMN or 0]
 NAMESPACES = 0x7E020080
-FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+FAMILIES = (_socket.AF_UNIX, _socket.AF_INET, _socket.AF_INET6, _socket.AF_NETLINK)
 UNWATCHED = 0x666F726B
 """A rename whose unused sixth argument has this value is not reported. The init uses that."""
 

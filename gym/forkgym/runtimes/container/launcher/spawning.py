@@ -12,7 +12,7 @@ import signal
 import struct
 from collections.abc import Callable
 
-from . import linux, processes, seccomp
+from . import linux, processes, seccomp, vfork
 from .container_files import User
 from .linux import closing, step
 from .messages import Message, error_reply
@@ -20,6 +20,7 @@ from .messages import Message, error_reply
 # These are Docker's defaults without MKNOD: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID,
 # SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW, SYS_CHROOT, AUDIT_WRITE and SETFCAP.
 CAPABILITIES = frozenset({0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31})
+ALL_CAPABILITIES = frozenset(range(int(processes.read("sys/kernel/cap_last_cap") or 40) + 1))
 # WAKE_ALARM allows nothing in a user namespace. But a process that lacks it may neither trace one
 # that has it nor look into its mounts through /proc.
 SHIELD = 35
@@ -34,9 +35,8 @@ class Program:
         self, argv: list[str], env: dict[str, str], workdir: str, descriptors: dict[int, int]
     ) -> None:
         self.argv, self.env, self.workdir, self.descriptors = argv, env, workdir, descriptors
-        self.search_path = env.get("PATH", DEFAULT_PATH)
         self.ulimits: dict[int, tuple[int, int]] = {}
-        self.is_shielded = False
+        self.is_shielded = self.is_alone = False
         self.inherits_defaults = True
 
 
@@ -60,10 +60,10 @@ class Spawner:
         }
         self._users = -1
 
-    def start(self, program: Program, prepare: Callable[[], User]) -> int:
+    def start(self, program: Program, find_user: Callable[[], User]) -> int:
         """Return the pid of the program, and close its descriptors here.
 
-        `prepare` runs in the new process while that still has the init's powers. If the policy's
+        `find_user` runs in the new process while that still has the init's powers. If the policy's
         files keep the program from starting, it prints why and ends, as under a shell.
         """
         failures, failure = os.pipe()
@@ -71,8 +71,9 @@ class Spawner:
             with closing(failure):
                 if self._users < 0:
                     self._users = self._make_user_namespace()
-                if not (pid := linux.clone()):
-                    self._become(program, prepare, failure)
+                pid = (vfork.start if program.is_alone and vfork.IS_AVAILABLE else _fork)(
+                    lambda: self._prepare_child(program, find_user, failure)
+                )
             while (report := _read_while_running(failures, pid)) is None:
                 pass
         finally:
@@ -84,51 +85,43 @@ class Spawner:
 
     def _make_user_namespace(self) -> int:
         """Return a namespace for this container alone, since processes are counted in each."""
+        # A line may not span two lines of the outer map, in which a user's own id has its own.
+        extents = b"0 0 1\n" + (b"1 1 %d\n" % (self._ids - 1) if self._ids > 1 else b"")
         with step("create a container's user namespace"):
-            if not (holder := linux.clone(linux.NEW_USERS)):
-                while True:
-                    signal.pause()
+            holder = linux.clone_idle(linux.NEW_USERS)
             try:
                 for name in ("uid_map", "gid_map"):
                     with closing(os.open(f"/proc/{holder}/{name}", os.O_WRONLY)) as file:
-                        # A line may not span two of the outer map, where 0 has its own.
-                        others = b"\n1 1 %d" % (self._ids - 1) if self._ids > 1 else b""
-                        os.write(file, b"0 0 1" + others)
+                        os.write(file, extents)
                 return os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
             finally:
                 os.kill(holder, signal.SIGKILL)
                 os.waitpid(holder, 0)
 
-    def _become(self, program: Program, prepare: Callable[[], User], failure: int) -> None:
-        complaints = program.descriptors[2]
+    def _prepare_child(
+        self, program: Program, find_user: Callable[[], User], failure: int
+    ) -> vfork.Invocation | None:
+        """Confine the new process, and return what it is to run. Report why if that is nothing."""
         try:
             try:
-                user = prepare()
+                user = find_user()
             except LookupError as error:
-                os.write(complaints, os.fsencode(f"{error}\n"))
-                os._exit(CANNOT_RUN)
-            # If the host runs out of memory, the kernel then kills a command and not the service.
-            with closing(os.open("/proc/self/oom_score_adj", os.O_WRONLY)) as file:
-                os.write(file, b"1000")
+                os.write(program.descriptors[2], os.fsencode(f"{error}\n"))
+                return None
             linux.call("setns", self._users, linux.NEW_USERS)
             failure = _arrange(program.descriptors, failure)
             self._confine(program, user)
-            os.close(failure)
-            _execute(program, user)
         except Exception as error:
             os.write(failure, marshal.dumps(error_reply(error)))
-        finally:
-            os._exit(CANNOT_RUN)
+            return None
+        return _invocation(program, user)
 
     def _confine(self, program: Program, user: User) -> None:
         os.setsid()
         os.umask(0o022)
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        linux.reset_signals()
         kept = CAPABILITIES | {SHIELD} if program.is_shielded else CAPABILITIES
-        for capability in range(LAST_CAPABILITY + 1):
-            if capability not in kept:
-                linux.prctl(linux.DROP_FROM_BOUNDING_SET, capability)
+        linux.drop_from_bounding_set(ALL_CAPABILITIES - kept)
         with step("install a seccomp filter"):
             self._filter.install()
         uid, gid, groups, _ = user
@@ -146,9 +139,6 @@ class Spawner:
             resource.setrlimit(limit, (value, value) if hard < 0 else (min(value, hard),) * 2)
         for limit, values in program.ulimits.items():
             resource.setrlimit(limit, values)
-
-
-LAST_CAPABILITY = int(processes.read("sys/kernel/cap_last_cap") or 40)
 
 
 def _read_while_running(pipe: int, pid: int) -> bytes | None:
@@ -179,19 +169,31 @@ def _set_capabilities(held: int, inherited: int) -> None:
     linux.call("capset", struct.pack("Ii", 0x20080522, 0), struct.pack("6I", *words))
 
 
-def _execute(program: Program, user: User) -> None:
+def _invocation(program: Program, user: User) -> vfork.Invocation | None:
+    try:
+        os.chdir(program.workdir)
+    except OSError as error:
+        os.write(2, os.fsencode(f"{program.workdir}: {error.strerror}\n"))
+        return None
     name, env = program.argv[0], program.env
     if program.inherits_defaults:
         env = {"PATH": DEFAULT_PATH, "HOME": user[3], **env}
-    subject, status = program.workdir, CANNOT_RUN
+    if "/" not in name:
+        candidates = [f"{folder or '.'}/{name}" for folder in env["PATH"].split(":")]
+        name = next((each for each in candidates if os.access(each, os.X_OK)), candidates[0])
+    return name, program.argv, env
+
+
+def _fork(prepare: Callable[[], vfork.Invocation | None]) -> int:
+    if pid := linux.clone():
+        return pid
+    status = CANNOT_RUN
     try:
-        os.chdir(program.workdir)
-        subject, status = name, NOT_FOUND
-        folders = program.search_path.split(":")
-        candidates = [name] if "/" in name else [f"{each or '.'}/{name}" for each in folders]
-        path = next((each for each in candidates if os.access(each, os.X_OK)), candidates[0])
-        status = CANNOT_RUN if os.path.exists(path) else NOT_FOUND
-        os.execve(path, program.argv, env)
-    except OSError as error:
-        os.write(2, os.fsencode(f"{subject}: {error.strerror}\n"))
+        if invocation := prepare():
+            try:
+                os.execve(*invocation)
+            except OSError as error:
+                status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+                os.write(2, os.fsencode(f"{invocation[1][0]}: {error.strerror}\n"))
+    finally:
         os._exit(status)

@@ -6,6 +6,7 @@ then kills all containers and removes their folders. If it is killed too, the ne
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import errno
 import fcntl
@@ -16,7 +17,6 @@ import os
 import resource
 import select
 import signal
-import socket
 import sys
 from collections.abc import Callable
 
@@ -32,7 +32,7 @@ FOLDER_PREFIX = "launcher-"
 class Zygote:
     """A zygote works in a folder of its own below `parent`, which it keeps locked."""
 
-    def __init__(self, control: socket.socket, parent: str, ids: int) -> None:
+    def __init__(self, control: _socket.socket, parent: str, ids: int) -> None:
         self._control, self._exits = control, linux.child_exits()
         self._inits: dict[str, int] = {}
         self._after_exit: dict[int, list[Callable[[], None]]] = {}
@@ -64,11 +64,11 @@ class Zygote:
             if self._exits in ready:
                 self._reap()
             if self._control.fileno() in ready:
-                data, channels, _, _ = socket.recv_fds(self._control, 65536, 1)
+                data, attached, _, _ = self._control.recvmsg(8192, _socket.CMSG_LEN(4))
                 if not data:
                     return
-                for channel in channels:
-                    self._handle(marshal.loads(data), channel)
+                for _, _, channel in attached:
+                    self._handle(marshal.loads(data), int.from_bytes(channel, sys.byteorder))
 
     def shut_down(self) -> None:
         for pid in self._inits.values():
@@ -200,12 +200,14 @@ def main(parent: str, ids: str, restarted: str = "") -> None:
         # A signal that the service ignores would stay ignored in every command.
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
             signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        linux.set_title("forkgym-containers")
         linux.prctl(linux.SET_DUMPABLE, 0)
         resource.setrlimit(
             resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
         )
         os.umask(0)
-        control = socket.socket(fileno=os.dup(0))
+        control = _socket.socket(fileno=os.dup(0))
         os.dup2(1, 0)
         zygote = Zygote(control, parent, int(ids))
         try:
