@@ -45,6 +45,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.appworld
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.openenv
+	$(BIN)/python -m benchmarks.containers
 	$(BIN)/python -m benchmarks.data
 	$(BIN)/python -m benchmarks.graders
 	$(BIN)/python -m benchmarks.search
