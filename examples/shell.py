@@ -1,86 +1,53 @@
-"""An environment in which the policy runs shell commands. See docs/guides/shell.md.
+"""An environment in which the policy runs shell commands. See docs/guides/shell.md."""
 
-The commands are NOT confined. They can do whatever the service's user can do.
-"""
-
-import contextlib
-import os
 import random
-import shutil
-import signal
-import subprocess
-import tempfile
-from pathlib import Path
 
-from forkgym import Action, Environment, Step, Task
+from forkgym import Action, Container, ContainerImage, ContainerLimits, Environment, Step, Task
 
 LEVELS = ("ERROR", "WARNING", "INFO")
+PROGRAMS = ("cat", "cut", "grep", "head", "ls", "mkdir", "rm", "sed", "sleep", "sort", "tail", "wc")
+LIMITS = ContainerLimits(memory_mb=256, disk_mb=100, output_bytes=4000, seconds=10)
 
 
 class Logs(Environment):
     """Count the lines of one level in a log file, with bash."""
 
-    isolation = "process"
-    branching = "replay"
-    volatile_patterns = [r"shell-task-\w+"]
-    notice = "The policy's commands are not confined. Run this in a disposable container or VM."
-
-    folder: Path | None = None
+    isolation = "container"
 
     def tasks(self, split: str) -> list[Task]:
         return [Task(level.lower(), {"level": level}) for level in LEVELS]
 
-    def reset(self, task: Task, seed: int) -> str:
-        self.folder = Path(tempfile.mkdtemp(prefix="shell-task-"))
+    def image(self) -> ContainerImage:
+        return ContainerImage.from_host(PROGRAMS, self.cache_dir)
+
+    def install(self) -> None:
+        self.image()  # This makes the image, and later calls find it in the cache.
+
+    async def reset(self, task: Task, seed: int) -> str:
         levels = [*LEVELS, *random.Random(seed).choices(LEVELS, k=200)]
-        (self.folder / "app.log").write_text("".join(f"{level} event\n" for level in levels))
         self.expected = str(levels.count(task.data["level"])).encode()
+        self.container = await Container.start(self.image(), limits=LIMITS)
+        await self.container.write_file("app.log", "".join(f"{each} event\n" for each in levels))
         return (
-            f"Write the number of {task.data['level']} lines in app.log to count.txt. "
+            f"Write the number of {task.data['level']} lines in /app.log to /count.txt. "
             "Put your commands in a ```bash block. A reply without one ends the task."
         )
 
-    def step(self, action: Action) -> Step:
+    async def step(self, action: Action) -> Step:
         reply = action.text.rpartition("</think>")[2]
         command, closed, _ = reply.partition("```bash\n")[2].partition("```")
         if not closed:
             return Step("Goodbye.", done=True)
-        if len(command) > 10_000 or "\0" in command:
-            return Step("A command may have 10,000 characters, and no null character.")
-        return Step(self.run(command))
+        result = await self.container.run(command)
+        stopped = f" It reached the {result.limit} limit." if result.limit else ""
+        return Step(f"Exit status {result.status}.{stopped}\n{result.output}")
 
-    def run(self, command: str) -> str:
-        """Run a command in the episode's folder, and return its exit status and output."""
-        script = f"cd || exit; ulimit -f 10240; {command}".encode(errors="replace")
-        with tempfile.TemporaryFile() as output:
-            shell = subprocess.Popen(
-                ["bash", "-c", script],
-                env={"PATH": os.defpath, "HOME": str(self.folder)},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-            try:
-                shell.wait()  # The run's step_timeout ends a command that never returns.
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(shell.pid, signal.SIGKILL)  # This also ends its background jobs.
-            output.seek(0)
-            return f"Exit status {shell.returncode}.\n{output.read(4000).decode(errors='replace')}"
-
-    def reward(self) -> dict[str, float]:
-        # The policy may have left a folder, a pipe or a huge file under that name.
-        file, written = self.folder / "count.txt", b""
-        with contextlib.suppress(OSError):
-            if file.is_file():
-                with file.open("rb") as opened:
-                    written = opened.read(100)
+    async def reward(self) -> dict[str, float]:
+        try:
+            written = await self.container.read_file("count.txt", max_bytes=100)
+        except OSError:  # The policy left nothing there, or a folder, a pipe or a huge file.
+            written = b""
         return {"reward/success": float(written.strip() == self.expected)}
-
-    def close(self) -> None:
-        if self.folder is not None:
-            shutil.rmtree(self.folder, ignore_errors=True)
 
     def solution(self, task: Task) -> list[str]:
         return [f"```bash\ngrep -c {task.data['level']} app.log > count.txt\n```", "Done."]

@@ -159,7 +159,7 @@ async def test_the_training_loop_reads_batches_and_updates_the_weights(tmp_path)
 @pytest.mark.parametrize("guide", RECIPES)
 async def test_a_recipe_passes_its_checks_and_is_quoted_exactly(tmp_path, guide):
     printed = await follow(f"guides/{guide}", tmp_path)
-    assert printed.endswith("15 passed, 1 skipped.\n")  # No recipe has anything in Task.private.
+    assert "\n15 passed, 1 skipped.\n" in printed  # No recipe has anything in Task.private.
     source = (ROOT / f"examples/{RECIPES[guide]}.py").read_text()
     assert all(block in source for block in blocks(f"docs/guides/{guide}.md", "python"))
 
@@ -193,17 +193,17 @@ def test_a_forked_database_is_independent_and_restricted(service, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_forked_shell_has_its_own_folder(service):
+def test_a_forked_shell_has_its_own_files(service):
     def bash(episode, command):
         return episode.step(f"```bash\n{command}\n```").text
 
     with Client(service.url) as gym, gym.reset("shell", "error") as parent:
-        folder = Path(bash(parent, "grep -c ERROR app.log > count.txt; pwd").split()[-1])
+        bash(parent, "level=ERROR; grep -c $level app.log > count.txt")
         (fork,) = parent.fork()
         assert fork.reward().reward == 1.0
-        assert bash(fork, "rm count.txt; mkfifo count.txt; exit 3") == "Exit status 3.\n"
+        said = bash(fork, "rm count.txt; mkdir count.txt; echo $level; exit 3")
+        assert said == "Exit status 3.\nERROR\n"
         assert (parent.reward().reward, fork.close().reward) == (1.0, 0.0)
-        assert (folder / "count.txt").is_file()
 
 
 async def test_a_simulated_user_is_forked_and_its_outage_is_a_failure(tmp_path, customer):
