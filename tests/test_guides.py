@@ -159,7 +159,8 @@ async def test_the_training_loop_reads_batches_and_updates_the_weights(tmp_path)
 @pytest.mark.parametrize("guide", RECIPES)
 async def test_a_recipe_passes_its_checks_and_is_quoted_exactly(tmp_path, guide):
     printed = await follow(f"guides/{guide}", tmp_path)
-    assert "\n15 passed, 1 skipped.\n" in printed  # No recipe has anything in Task.private.
+    passed = 16 if guide == "shell" else 15  # Each task in a container is also audited.
+    assert printed.endswith(f"{passed} passed, 1 skipped.\n")  # None has anything in Task.private.
     source = (ROOT / f"examples/{RECIPES[guide]}.py").read_text()
     assert all(block in source for block in blocks(f"docs/guides/{guide}.md", "python"))
 
