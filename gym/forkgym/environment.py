@@ -154,7 +154,7 @@ class Environment:
     """Name the models that `ask_model` may ask. A dict also gives each one's default settings."""
 
     grader_models: Sequence[str] | Mapping[str, Mapping[str, Any]] = ()
-    """Name more such models, which only `grade` may ask, so that no sandbox can consult them."""
+    """Name more such models, which only `grade` and `score_group` may ask, and so no sandbox."""
 
     step_timeout_is_failure: ClassVar[bool] = False
     """Set it if `step` waits for another service: a timeout is then not the policy's doing."""
@@ -319,11 +319,12 @@ class Environment:
 
     def score_group(
         self, task: Task, rollouts: Sequence[Mapping[str, Any]]
-    ) -> Sequence[Rewards] | Awaitable[Sequence[Rewards]]:
+    ) -> Sequence[Mapping[str, Any]] | Awaitable[Sequence[Mapping[str, Any]]]:
         """Return rewards that compare a group's scored rollouts, with a dict for each, in order.
 
-        They replace the same keys of each rollout's `rewards`. This runs on an instance that played
-        no episode, and an exception makes every rollout of the group a failure.
+        They replace the same keys of each rollout's `rewards`. Under the key `agents`, a dict may
+        also map names of the rollout's sub-agents to rewards of their own. This runs on an instance
+        that played no episode, and an exception makes every rollout of the group a failure.
         """
         raise NotImplementedError
 

@@ -71,7 +71,7 @@ def _connection(environment: object) -> Connection:
         return connection
     raise GymError(
         f"ask_model needs the model's name in {type(environment).__name__}.second_models, and "
-        "works only while a service runs reset(), step(), reward() or grade()."
+        "works only while a service runs reset(), step(), reward(), grade() or score_group()."
     )
 
 

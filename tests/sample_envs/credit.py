@@ -147,3 +147,38 @@ class ReversedContest(Contest):
 class PairwiseContest(Contest):
     def score_group(self, task, rollouts):
         return [{"reward/success": 1 / (len(rollouts) - 1)} for _ in rollouts]
+
+
+class JudgedContest(Contest):
+    grader_models = ("judge",)
+
+    def score_group(self, task, rollouts):
+        question = [{"role": "user", "content": rollouts[0]["messages"][1]["content"]}]
+        number = float(self.ask_model("judge", question).text.split()[-1])
+        return [{"reward/success": number * n} for n in range(len(rollouts))]
+
+
+class SandboxedJudgedContest(JudgedContest):
+    isolation = "sandbox"
+
+
+class Masks(Environment):
+    """Each player has a tool of its own."""
+
+    players = {"cat": "reward/success", "dog": "reward/success"}
+
+    def tasks(self, split):
+        return [Task("only")]
+
+    def reset(self, task, seed):
+        self.turns = 0
+        return "Go."
+
+    def step(self, action):
+        self.turns += 1
+        player, sound = [("cat", "purr"), ("dog", "bark")][self.turns % 2]
+        tool = {"type": "function", "function": {"name": sound, "parameters": {"type": "object"}}}
+        return Step("Go.", self.turns == 4, player=player, tools=[tool])
+
+    def reward(self):
+        return {}

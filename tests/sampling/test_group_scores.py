@@ -3,13 +3,16 @@
 import pytest
 from tests.sampling.credit import env, plays, said
 from tests.sampling.searching import choosing, leaves
+from tests.second_models.chat_server import ChatServer
 from tests.support import listed
 from tests.test_docs import example
 
 from forkgym import GymError
 
 
-@pytest.mark.parametrize("name", ["Contest", "SandboxedContest"])
+@pytest.mark.parametrize(
+    "name", ["Contest", pytest.param("SandboxedContest", marks=pytest.mark.slow)]
+)
 async def test_a_group_is_ranked_before_it_gets_advantages(searching, name):
     async with searching(["a"], env(name)) as run:
         run.engine._reply = plays(["aaa"], ["a"], ["aa"])
@@ -17,6 +20,21 @@ async def test_a_group_is_ranked_before_it_gets_advantages(searching, name):
     found = {said(r["messages"])[0]: (r["reward"], r["advantage"]) for r in group["rollouts"]}
     assert found == {"a": (0, -2), "aa": (2, 0), "aaa": (4, 2)}
     assert {rollout["rewards"]["reward/length"] for rollout in group["rollouts"]} == {1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    "name", ["JudgedContest", pytest.param("SandboxedJudgedContest", marks=pytest.mark.slow)]
+)
+async def test_a_judge_is_a_second_model_whose_outage_is_a_failure(searching, name):
+    async with (
+        ChatServer().running() as judge,
+        searching(["Hi."], env(name), second_models={"judge": {"url": judge.url}}) as run,
+    ):
+        group = await run.group("linear", group_size=2)
+        assert [rollout["advantage"] for rollout in group["rollouts"]] == [-0.5, 0.5]
+        run.engine._reply = plays(["401"])
+        group = await anext(aiter((await run.start("linear", group_size=2)).groups()))
+    assert {rollout["failure"]["kind"] for rollout in group["rollouts"]} == {"second_model_error"}
 
 
 async def test_the_manuals_example(searching, tmp_path):
@@ -58,7 +76,7 @@ async def test_a_trees_values_follow_from_the_groups_scores(searching):
     ],
 )
 async def test_a_group_that_cannot_be_scored_fails_whole(searching, name, reply, message):
-    settings = {"env_timeout": 3} if reply == "hang" else {}
+    settings = {"env_timeout": 2} if reply == "hang" else {}
     async with searching([reply], env(name), **settings) as run:
         started, groups = await run.start("linear", group_size=2), []
         with pytest.raises(GymError, match=f"2 of 2 rollouts failed.*{message}"):

@@ -15,6 +15,8 @@ from tests.support import listed
 import forkgym
 from forkgym import GymError, ScriptedEngine
 
+OUTSIDE = {"agent": f"{NIM.with_name('nim_agent.py')}:play"}
+
 
 def credit(rollout):
     return {a["name"]: (a["reward"], pytest.approx(a["advantage"])) for a in rollout["agents"]}
@@ -58,7 +60,9 @@ async def test_a_turns_reward_goes_to_the_player_who_moved(searching):
     assert by_turn(won) == [0, 0.25, 0] and by_turn(forfeited) == [0, -0.25]
 
 
-@pytest.mark.parametrize("name", ["Auction", "SandboxedAuction"])
+@pytest.mark.parametrize(
+    "name", ["Auction", pytest.param("SandboxedAuction", marks=pytest.mark.slow)]
+)
 async def test_players_of_one_role_share_a_baseline_and_keep_their_tool_results(searching, name):
     async with searching(["1"], env(name)) as run:
         run.engine._reply = plays([say(5), say(1), say(3)], [say(5) + say(0), say(5), say(7)])
@@ -115,7 +119,34 @@ async def test_a_tree_credits_each_move_to_its_player(searching, advantage):
         )
 
 
-async def test_self_play_learns_the_winning_moves(searching):
+@pytest.mark.slow
+async def test_an_outside_agent_in_a_run_gets_the_same_credit(searching):
+    async with searching(["1"], NIM, **OUTSIDE) as run:
+        run.engine._reply = plays("113", "1x")
+        group = await run.group("linear", group_size=2, advantage="turn_returns", discount=1)
+    forfeited, won = sorted(group["rollouts"], key=lambda rollout: len(rollout["turns"]))
+    assert by_turn(won) == [0, 0.25, 0] and by_turn(forfeited) == [0, -0.25]
+    assert [said(agent["messages"]) for agent in won["agents"]] == [["1", "3"], ["1"]]
+    check_tokens(won)
+
+
+async def test_tools_that_a_step_gives_are_for_the_next_player(searching):
+    async with searching(["Hi."], env("Masks")) as run:
+        (rollout,) = (await run.group("linear"))["rollouts"]
+    texts = [(s["agent"], decode(s["token_ids"])) for s in rollout["sequences"]]
+    shown = [(agent, "purr" in text, "bark" in text) for agent, text in texts]
+    assert shown == [("cat", False, False), ("cat", True, False), ("dog", False, True)]
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param(OUTSIDE, marks=pytest.mark.integration),
+    ],
+    ids=["built-in", "outside"],
+)
+async def test_self_play_learns_the_winning_moves(searching, agent):
     """The policy is a table of logits for each pile, which is trained only on a run's batches."""
     logits = defaultdict(lambda: dict.fromkeys("123", 0.0))
 
@@ -123,7 +154,7 @@ async def test_self_play_learns_the_winning_moves(searching):
         row = logits[int(re.findall(r"are (\d)", prompt)[-1])]
         return random.Random(sampling.seed).choices("123", [*map(math.exp, row.values())])[0]
 
-    async with searching(reply, NIM) as run:
+    async with searching(reply, NIM, **agent) as run:
         for seed in range(8):
             started = await run.client.start_run("nim", group_size=8, seed=seed)
             (batch,) = [each async for each in started.batches(3)]

@@ -16,7 +16,9 @@ async def coins(searching, *scripts, name="Coins", **settings):
     return [found[tuple(script)] for script in scripts]
 
 
-@pytest.mark.parametrize("name", ["Coins", "ForkedCoins", "SandboxedCoins"])
+@pytest.mark.parametrize(
+    "name", ["Coins", pytest.param("ForkedCoins", marks=pytest.mark.slow), "SandboxedCoins"]
+)
 async def test_a_rollout_keeps_each_turn(searching, name, caplog):
     (rollout,) = await coins(searching, ["4", "no", "0"], name=name, history="template")
     turns = rollout["turns"]
@@ -128,6 +130,7 @@ async def test_a_bad_value_fails_the_episode(searching, action, message):
     assert message in state.failure["message"] and state.turn_reward is None
 
 
+@pytest.mark.slow
 async def test_a_sandbox_that_is_graded_outside_cannot_reward_itself(searching):
     async with searching(["0"], env("GradedCoins")) as run:
         (name,) = run.service.envs

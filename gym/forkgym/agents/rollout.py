@@ -16,7 +16,7 @@ from forkgym.agents.protocol import Agent, AgentSetup, LimitReached
 from forkgym.agents.rollout_settings import RolloutSettings
 from forkgym.agents.self_play import seated
 from forkgym.agents.subagents import play_with_subagents
-from forkgym.agents.traces import AgentTrace, agent_records, invalid_reward, sequences_and_turns
+from forkgym.agents.traces import AgentTrace, agent_records, sequences_and_turns
 from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.protocol import Engine
 from forkgym.environment import Action
@@ -158,7 +158,7 @@ def build_rollout(
     """
     incidents = dict(last.incidents)
     sequences, turns = sequences_and_turns(traces, sequences_by_time)
-    if failure := failure or last.failure or invalid_reward(traces):
+    if failure := failure or last.failure:
         stop_reason, last = StopReason.FAILED, first
         for sequence in sequences:
             sequence["loss_mask"] = [0] * len(sequence["token_ids"])

@@ -73,17 +73,20 @@ class SelfPlayAgent:
 
     def _show(self, messages: list[Message]) -> None:
         """Pass the turn to the player that the state names, and show it `messages`."""
-        session, player = self.model, self.state.player
+        session, player, tools = self.model, self.state.player, self.state.tools
         assert player
         session.player = player
         if player in session.agents:
+            if tools is not None and tools != session.mover.state.tools:
+                session.mover.model.offer(tools)
             session.mover.model.observe(messages)
             session.mover.state = self.state
             return
         seed = derive_seed(self._seed, session.names.index(player))
         settings = self._setup.settings.model_copy(update={"seed": seed})
         first = replace(self.state, observation=messages)
-        agent = self._build(replace(self._setup, first=first, settings=settings, pauses=()))
+        setup = replace(self._setup, first=first, settings=settings, pauses=())
+        agent = self._build(setup if tools is None else replace(setup, tools=tools))
         if not isinstance(agent, ForkableAgent):
             raise BadRequest(
                 f"The agent {type(agent).__name__} runs a loop of its own, so it cannot take turns "
@@ -146,7 +149,7 @@ class GameSession(ModelSession):
 
 
 class _MoversView:
-    """Hides from the player who moves whatever the step shows to the next player."""
+    """Hides from the player who moves the messages and tools that are for the next player."""
 
     def __init__(self, episode: Episode, player: str) -> None:
         self._episode, self._player = episode, player
@@ -160,10 +163,11 @@ class _MoversView:
         return self._episode.tools
 
     async def step(self, action: Action) -> State:
-        state = await self._episode.step(action)
+        tools, state = self.state.tools, await self._episode.step(action)
         if state.player == self._player:
             return state
-        return replace(state, observation=[m for m in state.observation if m["role"] == "tool"])
+        results = [message for message in state.observation if message["role"] == "tool"]
+        return replace(state, observation=results, tools=tools)
 
     async def close(self) -> State:
         return await self._episode.close()

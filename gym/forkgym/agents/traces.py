@@ -6,15 +6,13 @@ times, so whoever records them needs no shared numbering.
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from forkgym.endings import FailureKind
 from forkgym.environment import Message
-from forkgym.episode import Failure, PlayedTurn
+from forkgym.episode import PlayedTurn
 from forkgym.records import MAIN_AGENT, AgentRecord, TokenSequence, Turn
 from forkgym.tokens.call_tree import ModelCall, placed_sequences
 
@@ -36,18 +34,6 @@ class AgentTrace:
     earlier_conversations: Sequence[Sequence[Message]] = ()
 
 
-def invalid_reward(traces: Sequence[AgentTrace]) -> Failure | None:
-    """Return a failure if some agent's own reward is not a finite number."""
-    for trace in traces:
-        if trace.reward is not None and not math.isfinite(trace.reward):
-            return {
-                "kind": FailureKind.ENVIRONMENT_ERROR.value,
-                "message": f"The reward of the agent {trace.name} is {trace.reward}, not a finite "
-                "number.",
-            }
-    return None
-
-
 def sequences_and_turns(
     traces: Sequence[AgentTrace], by_time: bool = False
 ) -> tuple[list[TokenSequence], list[Turn]]:
@@ -62,9 +48,14 @@ def sequences_and_turns(
         sequences.sort(key=lambda sequence: ended[id(sequence)])
     numbers = {id(sequence): number for number, sequence in enumerate(sequences)}
     timed: list[tuple[float, Turn]] = []
+    undone: set[str] = set()  # These agents acted in a fork that was thrown away.
     for trace, (own, places) in zip(traces, placed, strict=True):
         starts = [played.began for played in trace.turns]
         turns = [_turn(trace.name, played) for played in trace.turns]
+        if trace.parent in undone or trace.info.get("kept") is False:
+            undone.add(trace.name)
+            for turn in turns:  # Or a policy could earn one reward again in each new fork.
+                turn["reward"] = None
         for call in trace.calls:
             if (number := bisect_left(starts, call.finished)) < len(turns):
                 place, start = numbers[id(own[places[call]])], call.end - len(call.sampled)

@@ -203,7 +203,7 @@ class Rescorer:
             raise Diverged(f"The players are now {', '.join(self.env.players) or 'none'}.")
         if agents := rollout.get("agents"):
             fresh["agents"] = [agents[0] | {"messages": messages}, *agents[1:]]
-        set_rewards(self.env, fresh, last.rewards)
+        set_rewards(self.env, fresh, last.rewards, {})
         return fresh
 
     def _note_failure(self, group: Saved, error: GymError) -> None:
@@ -227,6 +227,11 @@ def _with_new_turns(rollout: Saved, played: Sequence[PlayedTurn]) -> list[Saved]
     subagents = {agent["name"] for agent in rollout.get("agents", ()) if agent["parent"]}
     fresh, turns = iter(played), []
     for turn in rollout["turns"]:
+        if turn["agent"] in subagents and turn["reward"] is not None:
+            raise BadRequest(
+                f"A replay cannot renew the turn rewards of the sub-agent {turn['agent']}. Sample "
+                "the group anew."
+            )
         if turn["agent"] not in subagents and (new := next(fresh, None)):
             if new.player not in (None, turn["agent"]):
                 raise Diverged(f"A turn of {turn['agent']} is now one of {new.player}.")
@@ -237,7 +242,8 @@ def _with_new_turns(rollout: Saved, played: Sequence[PlayedTurn]) -> list[Saved]
 
 def _scores(rollout: Saved) -> object:
     earned = [turn["reward"] for turn in rollout.get("turns", ())]
-    return rollout["reward"], rollout["rewards"], earned
+    of_agents = [agent["reward"] for agent in rollout.get("agents", ())]
+    return rollout["reward"], rollout["rewards"], earned, of_agents
 
 
 def _without_advantages(rollout: Saved) -> Saved:

@@ -47,11 +47,11 @@ async def group_successes(
     if any(rollout["failure"] for rollout in rollouts):
         return None  # Another check explains why.
     try:
-        rewards = await subject.in_time("score_group", group_rewards(subject.env, task, rollouts))
+        scores = await subject.in_time("score_group", group_rewards(subject.env, task, rollouts))
     except EnvironmentFailure as error:
         failure = Failure.of("score_group", error, subject.private_keys(task))
         raise subject.broken(f"score_group() failed for {name}", failure, ANY_GROUP) from None
-    return [subject.success(each) for each in rewards]
+    return [subject.success(score.rewards) for score in scores]
 
 
 async def _rollout(

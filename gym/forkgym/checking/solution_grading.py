@@ -137,7 +137,7 @@ async def check_solution_in_fork(
         return Finding("failure", f"The solution's episode cannot be forked: {error}", LOST_IN_FORK)
     if twin.failure:
         return _failed(subject, "The solution failed in a fork", twin.failure)
-    if is_full(twin.success):
+    if is_full(twin.success) or subject.env.scores_groups:  # Then one play has no full score.
         return None
     return Finding("false_zero", f"In a fork, the solution scores {twin.success:g}.", LOST_IN_FORK)
 

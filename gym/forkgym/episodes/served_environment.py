@@ -9,7 +9,7 @@ import inspect
 import logging
 import math
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import Field
@@ -24,7 +24,12 @@ from forkgym.delegation import WORLDS
 from forkgym.environment import Message, Rewards, Task, overrides
 from forkgym.episodes.environment_discovery import DiscoveredEnvironment
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
-from forkgym.runtimes.env_adapter.plain_results import checked_tools, plain_error, plain_rewards
+from forkgym.runtimes.env_adapter.plain_results import (
+    GroupScore,
+    checked_tools,
+    plain_error,
+    plain_rewards,
+)
 from forkgym.runtimes.environment_options import options_for
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.forkserver.pickled_tasks import is_sealed, unsealed
@@ -33,6 +38,7 @@ from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure
 from forkgym.runtimes.registry import runtime_for
 from forkgym.runtimes.service_calls.instance import InstanceWithCalls
 from forkgym.runtimes.service_calls.recording import RecordedCalls
+from forkgym.runtimes.service_calls.scope import CallScope, EpisodeCalls
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.second_models.environment_models import EnvironmentModels
 from forkgym.second_models.settings import SecondModelSettings
@@ -160,6 +166,16 @@ class ServedEnvironment:
             return self.runtime.open(split, task, seed)
         start = functools.partial(self.runtime.open, split, task, seed)
         return InstanceWithCalls.open(start, self.models.handler(split, task.id, seed), opening)
+
+    async def score_group(
+        self, task: Task, rollouts: Sequence[Mapping[str, Any]]
+    ) -> list[GroupScore]:
+        """Call the environment's `score_group`, which may ask the models that `grade` may."""
+        if not self.models.names:
+            return await self.runtime.task_source.score_group(task, rollouts)
+        # Only a reset's calls depend on the split and the seed.
+        async with CallScope(EpisodeCalls(self.models.handler("", task.id, 0))).entered():
+            return await self.runtime.task_source.score_group(task, rollouts)
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -14,6 +14,7 @@ from typing import Any, Protocol, runtime_checkable
 from forkgym.endings import FailureKind
 from forkgym.environment import Action, Message, Step, Task
 from forkgym.errors import GymError
+from forkgym.runtimes.env_adapter.plain_results import GroupScore
 
 
 class EnvironmentFailure(GymError):
@@ -166,7 +167,7 @@ class TaskSource(Protocol):
 
     async def score_group(
         self, task: Task, rollouts: Sequence[Mapping[str, Any]]
-    ) -> list[dict[str, float]]:
+    ) -> list[GroupScore]:
         """Call the environment's `score_group` under a deadline, with a copy of `rollouts`."""
         ...
 

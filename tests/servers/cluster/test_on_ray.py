@@ -34,6 +34,11 @@ def test_second_models_on_a_cluster():
     run_isolated("with_second_models.py")
 
 
+@pytest.mark.integration
+def test_credit_on_a_cluster():
+    run_isolated("with_credit.py")
+
+
 @pytest.mark.parametrize(
     "engine",
     [

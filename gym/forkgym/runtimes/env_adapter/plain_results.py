@@ -7,7 +7,7 @@ import math
 import traceback
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from forkgym.delegation import Delegation, Subagent
 from forkgym.environment import Action, Step, Task
@@ -15,6 +15,13 @@ from forkgym.episode import action_from
 from forkgym.errors import GymError, Ungradable
 
 KINDS = {"memory": MemoryError, "ungradable": Ungradable}
+
+
+class GroupScore(NamedTuple):
+    """Holds what `score_group` gave one rollout. `of_agents` has its sub-agents' rewards."""
+
+    rewards: dict[str, float]
+    of_agents: dict[str, float]
 
 
 def plain_step(step: object) -> dict[str, Any]:
@@ -80,12 +87,19 @@ def plain_rewards(rewards: object) -> dict[str, float]:
     return {key: float(value) for key, value in rewards.items()}
 
 
-def plain_group_rewards(rewards: object) -> list[dict[str, float]]:
+def plain_group_rewards(rewards: object) -> list[GroupScore]:
     if not isinstance(rewards, Iterable) or isinstance(rewards, Mapping | str):
         raise GymError(
             f"score_group() must return a list with a dict for each rollout, not {rewards!r:.80}."
         )
-    return [plain_rewards(each) for each in rewards]
+    scores = []
+    for each in rewards:
+        of_agents = {}
+        if isinstance(each, Mapping) and isinstance(each.get("agents"), Mapping):
+            each = dict(each)
+            of_agents = plain_rewards(each.pop("agents"))
+        scores.append(GroupScore(plain_rewards(each), of_agents))
+    return scores
 
 
 def checked_tasks(tasks: Any) -> list[Task]:

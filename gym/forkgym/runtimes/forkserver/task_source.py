@@ -8,6 +8,7 @@ from typing import Any
 from forkgym.environment import Action, Task
 from forkgym.episode import action_from
 from forkgym.runtimes.env_adapter.env_spec import EnvSpec
+from forkgym.runtimes.env_adapter.plain_results import GroupScore
 from forkgym.runtimes.forkserver.grader_process import parse_rewards
 from forkgym.runtimes.forkserver.pickled_tasks import pickled_task, task_from_worker
 from forkgym.runtimes.forkserver.venvs import exclusive
@@ -53,8 +54,9 @@ class WorkerTaskSource:
 
     async def score_group(
         self, task: Task, rollouts: Sequence[Mapping[str, Any]]
-    ) -> list[dict[str, float]]:
-        return [parse_rewards(each) for each in await self._run_once("score_group", task, rollouts)]
+    ) -> list[GroupScore]:
+        scores = await self._run_once("score_group", task, rollouts)
+        return [GroupScore(*map(parse_rewards, score)) for score in scores]
 
     async def _run_once(self, command: str, *arguments: Any) -> Any:
         return await self.launcher.run_once(command, *arguments, timeout=self._timeout)

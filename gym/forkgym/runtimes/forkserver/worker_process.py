@@ -31,7 +31,12 @@ FORK_TIMEOUT = 60
 MAX_CONFINED_REPLY = 32 << 20
 MAX_REPLY = 1 << 32
 RELAYED_COMMANDS = ("reset", "step")
-CALLING_COMMANDS: dict[str, Command] = {"reset": "reset", "step": "step", "reward": "reward"}
+CALLING_COMMANDS: dict[str, Command] = {
+    "reset": "reset",
+    "step": "step",
+    "reward": "reward",
+    "score_group": "grade",
+}
 
 _CALLS = CallsByLoop()  # It holds the unconfined calls, which can share a file lock.
 

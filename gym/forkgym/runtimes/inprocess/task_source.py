@@ -10,13 +10,16 @@ from typing import Any
 from forkgym.environment import Action, Task
 from forkgym.runtimes.env_adapter.env_spec import EnvSpec
 from forkgym.runtimes.env_adapter.plain_results import (
+    GroupScore,
     checked_actions,
     checked_attempts,
     checked_tasks,
     plain_group_rewards,
 )
 from forkgym.runtimes.inprocess.executor import EpisodeExecutor
+from forkgym.runtimes.inprocess.service_connection import serving_calls
 from forkgym.runtimes.protocol import EnvironmentFailure, References
+from forkgym.runtimes.service_calls.scope import call_scope
 from forkgym.runtimes.settings import RuntimeSettings
 
 REFERENCE_METHODS = {"solution": checked_actions, "wrong_solutions": checked_attempts}
@@ -64,11 +67,15 @@ class InProcessTaskSource:
 
     async def score_group(
         self, task: Task, rollouts: Sequence[Mapping[str, Any]]
-    ) -> list[dict[str, float]]:
-        rewards: list[dict[str, float]] = await self._run_once(
-            "score_group", task, copy.deepcopy(rollouts), then=plain_group_rewards
-        )
-        return rewards
+    ) -> list[GroupScore]:
+        with contextlib.closing(EpisodeExecutor(self._timeout)) as executor:
+            environment, scope = await executor.call(self._env_spec.build), call_scope.get()
+            calls = serving_calls(scope, "grade", environment) if scope else None
+            async with calls or contextlib.nullcontext():
+                scores: list[GroupScore] = await executor.call(
+                    environment.score_group, task, copy.deepcopy(rollouts), then=plain_group_rewards
+                )
+        return scores
 
     async def _run_once(
         self, method: str, *arguments: Any, then: Callable[[Any], Any] | None = None

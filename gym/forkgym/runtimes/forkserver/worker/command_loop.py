@@ -104,9 +104,9 @@ class Commands:
     def references(self, tasks: list[Task]) -> list[Any]:
         return [self._references(task) for task in tasks]
 
-    def score_group(self, task: Task, rollouts: list[dict[str, Any]]) -> list[dict[str, str]]:
-        rewards = plain_group_rewards(run_sync(self.environment.score_group(task, rollouts)))
-        return [self._rewards(each) for each in rewards]
+    def score_group(self, task: Task, rollouts: list[dict[str, Any]]) -> list[Any]:
+        scores = plain_group_rewards(run_sync(self.environment.score_group(task, rollouts)))
+        return [[self._rewards(part) for part in score] for score in scores]
 
     def warm(self, zygote: str, sandbox: tuple[list[str], list[Path], int] | None) -> None:
         """Warm up the zygote, and prepare the sandbox that its forks will enter."""
