@@ -261,6 +261,7 @@ RUN_ELSEWHERE = {
         "servers/compat/side/with_nemo_gym.py",
         ("policy_model", "http://127.0.0.1:18110", "/nemo/appworld/rows", "--no-serve"),
     ),
+    "harnesses": ("harnesses/test_recipes.py", ()),
     "cluster": ("servers/cluster/side/on_nodes.py", ("appworld", "--ray")),
     "deploy": ("deploy/test_image.py", ("slim", "GYM_API_KEY")),
 }

@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.support import GYM, ROOT
 
 NEVER = '{}; sys_platform == "never"'
+CODEX = "0.177.3"
 
 
 def vllm() -> Path:
@@ -42,6 +43,29 @@ def oldest_vllm() -> Path:
 def clients() -> Path:
     requirements = ROOT / "tests/servers/api/openai/stock_clients/requirements.txt"
     return _built(".venv-clients", requirements, {}, [["--no-deps", "--requirement", requirements]])
+
+
+def harnesses() -> Path:
+    """forkgym beside the Python harnesses of the manual's recipes."""
+    requirements = ROOT / "tests/harnesses/requirements.txt"
+    install = ["--requirement", requirements, "--editable", ROOT]
+    return _built(".venv-harnesses", requirements, {}, [install])
+
+
+def verifiers() -> Path:
+    requirements = ROOT / "tests/harnesses/verifiers.txt"
+    return _built(
+        ".venv-verifiers", requirements, {}, [["--no-deps", "--requirement", requirements]]
+    )
+
+
+def codex() -> Path:
+    """The folder that holds the command `codex`."""
+    folder = ROOT / f".venv-codex-{CODEX}"
+    if not (commands := folder / "node_modules/.bin").exists():
+        flags = ["--prefix", folder, "--ignore-scripts", "--no-audit", "--no-fund"]
+        subprocess.run(["npm", "install", *flags, f"@openai/codex@{CODEX}"], check=True)
+    return commands
 
 
 def _with_vllm(name, wheel, pins, overrides, links):

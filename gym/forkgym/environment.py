@@ -117,6 +117,9 @@ class Environment:
     subagent_worlds: Sequence[str] = ()
     """To allow sub-agents, list the values that `Subagent.world` may have."""
 
+    played_by: ClassVar[str] = ""
+    """If only one outside agent can play the episodes, name it here as `module:function`."""
+
     splits: Sequence[str] = ("train",)
     """Name the splits here. The first one is the default."""
 

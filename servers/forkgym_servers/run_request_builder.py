@@ -8,7 +8,7 @@ from forkgym.engines.hosted_api import HostedModel
 from forkgym.episodes.environment_lookup import Environments, environment_named
 from forkgym.errors import BadRequest, suggest
 from forkgym.run_data.settings import RunRequest
-from forkgym_servers.agents.settings import BUILT_IN
+from forkgym_servers.agents.settings import BUILT_IN, function_name
 from forkgym_servers.model.served_model import Model
 from forkgym_servers.settings import Settings
 
@@ -31,16 +31,29 @@ def run_request(
         raise BadRequest("routes_by_ref needs a service with --ray. Leave it out.")
     by_ref = has_cluster and request.delivery.routes_by_ref is not False
     request.delivery.routes_by_ref = by_ref and request.sampling.rollout.routed_experts
-    for part in request.parts():
-        environment_named(envs, part.env)
     plan = request.plan
-    if plan.agent == BUILT_IN or (plan.policy != "model" and "agent" not in given):
+    if own := _own_agent(request, envs, given.get("agent")):
+        plan.agent = own
+    elif plan.agent == BUILT_IN or (plan.policy != "model" and "agent" not in given):
         plan.agent = None
     if plan.agent:
         _check_agent(request, [*settings.outside_agents()], model)
     if plan.policy == "model":
         _check_model(request, model)
     return request
+
+
+def _own_agent(request: RunRequest, envs: Environments, chosen: object) -> str | None:
+    """Return the agent that the run's environments must be played by, if they name one."""
+    played = [environment_named(envs, part.env) for part in request.parts()]
+    agents = {env.name: function_name(env.cls.played_by) for env in played}
+    for name, agent in agents.items():
+        if agent and (len({*agents.values()}) > 1 or chosen not in (None, agent)):
+            raise BadRequest(
+                f"Only its own agent can play {name}. Leave agent out, and do not mix {name} with "
+                "environments that another agent plays."
+            )
+    return next(iter(agents.values()))
 
 
 def _check_agent(request: RunRequest, served: list[str], model: Model | HostedModel | None) -> None:

@@ -54,8 +54,9 @@ class Service:
         resumes_runs: bool = True,
         cluster: Cluster | None = None,
     ) -> None:
-        self.settings, self._resumes_runs, self.cluster = settings, resumes_runs, cluster
+        self._resumes_runs, self.cluster = resumes_runs, cluster
         self.envs = setup_from_settings.load_environments(specs, settings)
+        self.settings = setup_from_settings.with_own_agents(settings, self.envs)
         if cluster:
             cluster.move_to_workers(self.envs)
         self.model, self.hosted = None, setup_from_settings.hosted_model(settings.inference)

@@ -18,6 +18,7 @@ from forkgym.errors import BadRequest, suggest
 from forkgym.sampling.sampler import OutsideAgent
 from forkgym.sampling.search.process_reward import ProcessReward
 from forkgym.second_models.pool import LocalModelPool
+from forkgym_servers.agents.settings import function_name
 from forkgym_servers.model.settings import ModelSettings, check_settings
 from forkgym_servers.settings import ProcessRewardSettings, Settings
 
@@ -44,6 +45,16 @@ def load_environments(specs: Sequence[str], settings: Settings) -> dict[str, Ser
     for name in second_models.keys() - asked:
         log.warning("No environment asks for the second model %r. %s", name, suggest(name, asked))
     return envs
+
+
+def with_own_agents(settings: Settings, envs: Mapping[str, ServedEnvironment]) -> Settings:
+    """Return the settings with each agent that an environment names as its `played_by`."""
+    for env in envs.values():
+        if function := env.cls.played_by:
+            if not (isinstance(function, str) and function_name(function)):
+                raise BadRequest(f"{env.name}: played_by must have the form module:function.")
+            settings = settings.replace(agents=settings.outside.with_default(function))
+    return settings
 
 
 def hosted_model(settings: ModelSettings) -> HostedModel | None:

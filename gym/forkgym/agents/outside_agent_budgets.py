@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from forkgym.agents.model_session import engine_timeout, prompt_too_long
 from forkgym.agents.outside_agent_clock import AgentClock
 from forkgym.agents.outside_agent_recording import (
+    NO_THREADS,
     RECORDING_FULL,
     AgentRequest,
     Allowance,
@@ -108,6 +109,8 @@ class BudgetedRecording(Recording):
             self._referee.turned_away(request.body, error.reason)
         elif code == RECORDING_FULL:
             self._referee.turned_away(request.body, StopReason.MAX_TOKENS)
+        elif code == NO_THREADS:  # This fails the rollout only if the messages are never answered.
+            super().refused(request, error)
         elif code == "episode_ended":
             self._referee.turned_away(request.body, None)
         elif code == ContextOverflow.code and self.exchanges.in_order:

@@ -24,6 +24,8 @@ from forkgym.tokens.tokenizer import UNREADABLE_FORMAT, Tokenizer, vision_of
 
 MAX_TOKENS = 1 << 23
 RECORDING_FULL = "recording_full"
+NO_THREADS = "thread_unsupported_request"
+"""On this error code, Anthropic's client sends the same messages again as an ordinary request."""
 NEVER_ANSWERED: Failure = {
     "kind": FailureKind.ENGINE_TIMEOUT.value,
     "message": "The agent stopped waiting for a reply. Check that the engine is running, lower the "

@@ -35,6 +35,7 @@ from forkgym_servers.setup_from_settings import (
     outside_agents,
     process_reward,
     tidy,
+    with_own_agents,
 )
 
 MAX_LOG_LINES = 10_000
@@ -100,7 +101,7 @@ class Worker(Callee):
         self._instances: dict[str, EnvInstance] = {}
         self._stack = contextlib.AsyncExitStack()
         self._agents = await self._stack.enter_async_context(
-            outside_agents(settings, self._episodes)
+            outside_agents(with_own_agents(settings, self._envs), self._episodes)
         )
         await asyncio.gather(*(env.runtime.start(splits[name]) for name, env in self._envs.items()))
         return signatures(self._envs, settings)

@@ -30,4 +30,5 @@ def anthropic_error(error: dict[str, str], status: int | None = None) -> dict[st
         detail = f"{sizes[2]} tokens > {int(sizes[1]) - 1} maximum" if sizes else message
         message = f"prompt is too long: {detail}"
     body = {"type": TYPES.get(status or 0, kind), "message": message, "code": error["code"]}
-    return {"type": "error", "error": body}
+    # Anthropic's client reads a code from the details.
+    return {"type": "error", "error": body | {"details": {"error_code": error["code"]}}}

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from forkgym.agents.outside_agent_recording import NO_THREADS
 from forkgym.agents.rollout_settings import MAX_STOPS
 from forkgym.errors import BadRequest
 from forkgym_servers.api.anthropic.chat_conversion import ChatConversion
@@ -129,6 +130,11 @@ class MessagesRequest(CountRequest):
     max_tokens: int = Field(ge=1)
 
     def as_chat(self) -> TranslatedChat:
+        if self.unknown_options().get("thread"):
+            raise BadRequest(
+                "The service keeps no threads. Leave thread out, and send all the messages.",
+                code=NO_THREADS,
+            )
         if self.messages[-1].role == "assistant":
             raise BadRequest(
                 "The model cannot continue a reply that is already begun. End the messages with "

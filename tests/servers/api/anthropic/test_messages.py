@@ -126,6 +126,7 @@ async def test_an_overflow_is_told_in_anthropic_s_words_and_can_still_be_counted
     with pytest.raises(anthropic.BadRequestError) as raised:
         await ask(messages=messages)
     error = {"type": "invalid_request_error", "code": "context_length_exceeded"}
+    error["details"] = {"error_code": error["code"]}
     error["message"] = "prompt is too long: 400 tokens > 399 maximum"
     assert raised.value.body == {"type": "error", "error": error}
     assert (await client.messages.count_tokens(model="any", messages=messages)).input_tokens == 400

@@ -105,3 +105,17 @@ async def test_the_key_is_sent_in_either_header(scripted, monkeypatch):
             with pytest.raises(anthropic.AuthenticationError) as raised:
                 await agent.messages.create(**BODY)
     assert (raised.value.body["type"], raised.value.type) == ("error", "authentication_error")
+
+
+async def test_the_tool_runner_goes_on_without_a_thread(scripted):
+    @anthropic.beta_async_tool
+    async def add(n: int) -> str:
+        """Add."""
+        return str(n)
+
+    async with scripted([CALL, "Done."]) as client:
+        episode, model = await recorded(client)
+        async with anthropic.AsyncAnthropic(**model) as agent:
+            await agent.beta.messages.tool_runner(**BODY, tools=[add]).until_done()
+        rollout = await episode.rollout()
+    assert (rollout["failure"], trained(rollout)) == (None, [CALL + "|Done.|"])

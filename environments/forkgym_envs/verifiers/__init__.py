@@ -1,0 +1,1 @@
+"""Serves an environment that is written for the library verifiers."""
