@@ -15,9 +15,10 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 from aiohttp import web
+from tests.agents import teams
 from tests.runs.tagging_engine import END
 from tests.servers.model.fake_vllm import FakeVllm, save_model, save_weights
-from tests.support import GYM, ROOT, clean_environment, read_groups, served
+from tests.support import GYM, ROOT, clean_environment, listed, read_groups, served
 from tests.test_docs import blocks
 
 from forkgym import Action, ToolCall
@@ -112,6 +113,27 @@ async def test_searches_give_trees_and_pairs(tmp_path, model):
     await follow("guides/tree-search", tmp_path, model)
     assert sizes(tmp_path / "trees.jsonl") == [8]
     assert read_groups(tmp_path / "pairs.jsonl")
+
+
+@pytest.mark.slow
+async def test_subagents_read_the_ledgers_and_a_game_is_compacted(tmp_path, model, scripted):
+    await follow("guides/subagents", tmp_path, model)
+    assert sizes(tmp_path / "ledgers.jsonl") == [4] and sizes(tmp_path / "game.jsonl") == [1]
+    source = (example := ROOT / "examples/subagents.py").read_text()
+    assert len(source.splitlines()) < 40
+    assert {*blocks("docs/guides/subagents.md", "python")[0].splitlines()} <= {*source.splitlines()}
+
+    def reply(prompt, sampling):
+        if "<tool_response>" in prompt:
+            found = prompt.rpartition("<tool_response>")[2]
+            return str(sum(map(int, re.findall(r"(?<![.\d])\d+", found))))
+        if ledger := re.search(r"Sum (\w+)", prompt):
+            return teams.call("read", ledger=ledger[1])
+        return teams.call("delegate", questions=["Sum rent", "Sum food", "Sum fuel"])
+
+    async with scripted(reply, example) as client:
+        (group,) = await listed(await client.start_run("subagents"))
+    assert [(r["reward"], len(r["sequences"])) for r in group["rollouts"]] == [(1, 4)]
 
 
 async def test_two_runs_are_evaluated_and_compared(tmp_path, model):

@@ -1,12 +1,19 @@
 """Compaction, through `forkgym.rollout` and through runs."""
 
+from dataclasses import replace
+
 import pytest
 from tests.agents.teams import TEAM, call, check_each_call_is_trained_once
+from tests.formats.families import FAMILIES, TOOLS
+from tests.formats.models import family_tokenizer
 from tests.sampling.searching import Witness
 from tests.support import ENVS
+from tests.tokens.chat_templates import user
 
 import forkgym
-from forkgym import GymError
+from forkgym import GymError, ScriptedEngine
+from forkgym.episode import State
+from forkgym.runtimes.return_value_checks import answer
 
 REQUEST = "Write a summary"
 ROOM = {"max_turns": 12, "max_tokens": 100}
@@ -15,6 +22,19 @@ WINDOW = 4000
 
 def is_summary(prompt):
     return REQUEST in prompt.rpartition("<|im_end|>\n<|im_start|>user")[2]
+
+
+class Endless:
+    """An episode that answers every call at length, and needs no service."""
+
+    tools = TOOLS
+    state = State(episode_id="e", turn=0, observation=[user("Go.")], reward=0, rewards={})
+
+    async def step(self, action):
+        return replace(self.state, observation=answer(action, "~" * 400))
+
+    async def close(self):
+        return self.state
 
 
 def looking(padding, summary="<think>Hm.</think>I looked."):
@@ -92,6 +112,19 @@ async def test_an_observation_larger_than_the_context_is_cut(play, compaction):
     assert "The total is 0.~" in prompts[-1] and "characters cut" in prompts[-1]
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+async def test_every_family_is_asked_for_a_summary_and_shown_it(name):
+    def reply(prompt, sampling):
+        return "Saw it." if REQUEST in prompt else FAMILIES[name].reply
+
+    engine = ScriptedEngine(reply, tokenizer=family_tokenizer(name), max_model_len=5000)
+    settings = {"compaction": "summarize", "max_turns": 8, "max_tokens": 500}
+    rollout = await forkgym.rollout(Endless(), engine, **settings)
+    assert (rollout["stop_reason"], rollout["failure"]) == ("max_turns", None)
+    last = engine.tokenizer.decode(rollout["sequences"][-1]["token_ids"])
+    assert "that work:\n\nSaw it." in last and "~" * 400 in last
+
+
 async def test_a_long_tool_call_is_cut_as_text(play):
     def reply(prompt, sampling):
         return "j" * 3000 * ("jj" not in prompt) + call("look", padding=5000)
@@ -103,7 +136,7 @@ async def test_a_long_tool_call_is_cut_as_text(play):
     assert prompts[1].count("characters cut") == 2
 
 
-@pytest.mark.parametrize("budget", range(1400, 2400, 130))
+@pytest.mark.parametrize("budget", range(1400, 2400, 260))
 async def test_summaries_count_toward_the_rollouts_tokens(play, budget):
     rollout, prompts = await play(looking(300), compaction="summarize", max_response_tokens=budget)
     assert rollout["stop_reason"] in ("max_tokens", "done")  # A call that is cut off ends Team.

@@ -13,14 +13,23 @@ from tests.agents.teams import (
     goal_and_turn,
     seen,
 )
+from tests.second_models.chat_server import ChatServer
 from tests.support import listed, read_groups, run_gym
 
 from forkgym import Action, GymError, ToolCall
+from forkgym.client import AsyncClient
 from forkgym.engines.protocol import EngineError
+from forkgym_servers.http_server import serving
+from forkgym_servers.service import Service
+from forkgym_servers.settings import Settings
 
 LOOK, SUBMIT = call("look"), call("submit")
 ADDERS = {"a": [call("add", n=1), "one"], "b": [call("add", n=10), "it is ten"]}
-RUNTIMES = ["Team", "AsyncTeam", "ReplayedTeam", "ForkedTeam", "SandboxedTeam"]
+FORKED, SANDBOXED, CONTAINED = (
+    pytest.param(f"{kind}Team", marks=pytest.mark.slow)
+    for kind in ("Forked", "Sandboxed", "Contained")
+)
+RUNTIMES = ["Team", "AsyncTeam", "ReplayedTeam", FORKED, SANDBOXED, CONTAINED]
 
 
 @pytest.fixture
@@ -80,7 +89,7 @@ async def test_siblings_are_sampled_at_once_and_act_in_a_fixed_order(play):
     assert totals == [["1", "4"], ["2", "5"], ["3", "6"]]
 
 
-@pytest.mark.parametrize("env", ["Team", "SandboxedTeam"])
+@pytest.mark.parametrize("env", ["Team", SANDBOXED])
 async def test_a_fork_that_saw_what_has_since_changed_is_not_kept_at_all(play, env):
     main = [
         ask("a", "b", "c", world="fork"),
@@ -145,6 +154,52 @@ async def test_depth_number_worlds_and_tools_are_limited(play):
     assert rollout["reward"] == 2
 
 
+async def test_score_group_gives_subagents_advantages_of_their_own(play):
+    rollout = await play(following(main=[ask("a", "b"), "."], **ADDERS), "RatedTeam")
+    assert [(a["reward"], a["advantage"]) for a in rollout["agents"][1:]] == [(3, -3), (9, 3)]
+    for sequence, advantage in zip(rollout["sequences"], (0, -3, 3), strict=True):
+        assert sequence["advantages"] == [advantage * flag for flag in sequence["loss_mask"]]
+
+
+async def test_keeping_a_fork_keeps_what_a_second_model_said_in_it(play):
+    async with ChatServer().running() as user:
+        script = following(main=[call("best", goals=["c"]), "."], c=[LOOK + call("add", n=1), "."])
+        rollout = await play(script, "AdvisedTeam", {"second_models": {"user": {"url": user.url}}})
+    assert (seen(rollout), rollout["reward"], len(user.requests)) == (["[main.1: kept]"], 1, 1)
+
+
+async def test_a_hosted_model_plays_subagents_within_their_tokens(tmp_path):
+    def reply(body):
+        name, arguments = "add", {"n": 1}
+        if body["messages"][0]["content"] == "Goal main.":
+            if len(body["messages"]) > 1:
+                return "Done."
+            name, arguments = "ask", {"goals": ["a"], "worlds": ["shared"]}
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        return {
+            "content": "",
+            "tool_calls": [{"id": "1", "type": "function", "function": function}],
+        }
+
+    async with ChatServer().running() as provider:
+        provider.script = reply
+        folders = {"state_dir": tmp_path / "state", "cache_dir": tmp_path / "cache"}
+        settings = Settings(port=0, engine="openai", model_url=provider.url, model="any", **folders)
+        async with serving(Service([f"{TEAM}:Team"], settings)) as url, AsyncClient(url) as client:
+            (group,) = await listed(await client.start_run("team", max_subagent_tokens=7))
+    (rollout,) = group["rollouts"]  # The provider says that each reply has three tokens.
+    assert (seen(rollout), rollout["reward"]) == (["[main.1: max_tokens]"], 3)
+    assert [body["max_tokens"] for body in provider.requests[1:4]] == [7, 4, 1]
+
+
+async def test_tools_that_change_in_a_fork_change_for_the_parent_once_it_is_kept(play):
+    retool = call("misuse", how="retool")
+    rollout = await play(following(main=[call("best", goals=["c"]), "."], c=[retool, LOOK, "."]))
+    assert "You have no tool 'look'" in seen(rollout["agents"][1])[1]
+    assert [tool["function"]["name"] for tool in rollout["tools"]] == ["submit"]
+    assert [s["agent"] for s in rollout["sequences"]] == ["main", "main", "main.1", "main.1"]
+
+
 async def test_an_action_cannot_delegate_for_ever(play):
     rollout = await play(following(main=[call("misuse", how="loop"), call("add", n=1), "."]))
     assert "was stopped" in seen(rollout)[0] and rollout["reward"] == 1
@@ -201,6 +256,7 @@ async def test_a_lost_step_undoes_only_itself(play):
     assert (rollout["reward"], rollout["incidents"]) == (111, {"crash": 2})
 
 
+@pytest.mark.slow
 async def test_waiting_for_subagents_is_not_a_steps_time(play):
     script = following(main=[ask("a"), "."], a=[call("add", n=1), "one"])
 
@@ -210,6 +266,13 @@ async def test_waiting_for_subagents_is_not_a_steps_time(play):
 
     rollout = await play(slow, "SandboxedTeam", {"code_timeout": 0.5})
     assert (rollout["reward"], rollout["incidents"]) == (1, {})
+
+
+@pytest.mark.slow
+async def test_time_spent_in_forks_that_are_thrown_away_counts(play):
+    script = following(main=[ask("c", world="fork")], c=[call("misuse", how="dawdle"), "."])
+    rollout = await play(script, "SandboxedTeam", rollout_timeout=4, max_turns=30)
+    assert rollout["stop_reason"] == "timeout" and rollout["incidents"]["rollout_timeout"]
 
 
 async def test_rollouts_that_fill_the_service_still_get_their_forks(searching):
@@ -245,7 +308,8 @@ async def test_rollouts_with_subagents_are_rescored_without_a_model(searching, t
         )
 
     assert (done := rescore()).returncode == 0, done.stderr
-    assert read_groups(tmp_path / "new.jsonl")[0]["rollouts"][0]["reward"] == 116
+    (new,) = read_groups(tmp_path / "new.jsonl")[0]["rollouts"]
+    assert new["reward"] == 116
     (tmp_path / "new.jsonl").unlink()
     rollout["subagent_steps"][1]["message"]["tool_calls"][0]["function"]["arguments"] = '{"n": 2}'
     assert "a step of main.4 now has another outcome" in rescore().stderr

@@ -46,6 +46,12 @@ class Team(Environment):
         """Do something that an environment or a policy should not."""
         if how == "hang":
             time.sleep(600)
+        if how == "retool":
+            submit = {"type": "function", "function": {"name": "submit", "parameters": {}}}
+            return Step("Only submit is left.", tools=[submit])
+        if how == "dawdle":
+            time.sleep(1)
+            return "At last."
         if how == "exit":
             os._exit(1)
         if how == "raise":
@@ -101,6 +107,54 @@ class ForkedTeam(Team):
 
 class SandboxedTeam(Team):
     isolation = "sandbox"
+
+
+class ContainedTeam(AsyncTeam):
+    isolation = "container"
+
+
+class AdvisedTeam(Team):
+    """A second model, which never repeats itself, answers each `look`."""
+
+    second_models = ("user",)
+
+    def look(self, padding: int = 0) -> str:
+        """Ask for advice."""
+        return self.ask_model("user", [{"role": "user", "content": "Well?"}]).text
+
+
+class Chorus(Environment):
+    """Passes each reply of the main agent on to sub-agents, so any model will have some."""
+
+    subagent_worlds = ("shared", "fork")
+
+    def tasks(self, split):
+        return [Task("song")]
+
+    def reset(self, task, seed):
+        self.lines = 0
+        return "Write a line of a song."
+
+    def step(self, action):
+        if action.agent == "main" and action.results is None:
+            prompt = f"Go on with this song: {action.text}"
+            singers = [Subagent(prompt), Subagent(prompt, world="fork", action_marker="e")]
+            return Step([], delegation=Delegation(singers))
+        self.lines += 1
+        heard = " ".join(result.text for result in action.results or ())
+        return Step(f"{heard} {'La la la. ' * 40}Write the next line.")
+
+    def reward(self):
+        return {"reward/success": self.lines}
+
+
+class RatedTeam(Team):
+    def score_group(self, task, rollouts):
+        """Reward each sub-agent with the length of its answer."""
+        return [
+            {"agents": {a["name"]: len(a["messages"][-1]["content"]) for a in r["agents"][1:]}}
+            for r in rollouts
+        ]
 
 
 class SharedOnly(Team):

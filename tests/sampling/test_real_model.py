@@ -45,3 +45,17 @@ def test_steps_and_threads_keep_the_context_of_every_token(engine, request, tmp_
     for rollout in split:
         assert len(rollout["sequences"]) == 3
         assert rollout["tokens"]["critical_path"] < rollout["tokens"]["total"]
+
+
+@pytest.mark.integration
+def test_subagents_and_summaries_keep_the_context_of_every_token(tmp_path):
+    flags = ["--engine", "transformers", "--model", SMOL, "--max-model-len", 1024]
+    with served(f"{ENVS / 'team.py'}:Chorus", *flags) as service:
+        flags = "--compaction|summarize|--max-summary-tokens|24|--max-tokens|12|--max-turns|6"
+        group = sampled(
+            service, tmp_path / "out", "chorus", f"{flags}|--max-subagent-tokens|200", 1.0
+        )
+    (rollout,) = group["rollouts"]
+    agents = [sequence["agent"] for sequence in rollout["sequences"]]
+    assert agents.count("main") > 1 and {"main.1", "main.2"} <= set(agents)
+    assert "Write a summary" in rollout["agents"][0]["earlier_conversations"][0][-2]["content"]

@@ -9,8 +9,9 @@ import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from forkgym.agents.hosted_model import HostedSession
 from forkgym.agents.model_session import ModelSession, PromptTooLong, TokenSession
@@ -64,6 +65,8 @@ class _Agent:
     model: ModelSession
     world: World
     order: TurnOrder
+    tool_names: frozenset[str] | None = None
+    """If set, the agent and its sub-agents may call only these tools."""
 
     async def act(self, action: Action) -> State:
         """Play `action`, and play it again with the results each time that it delegates."""
@@ -137,16 +140,16 @@ class _Agent:
         model = self.model
         if model.tokens_allowed is not None:
             return model.tokens_allowed // (children + 1)
-        return (model.setup.settings.max_subagent_tokens - model.subagents.tokens) // (
-            children or 1
-        )
+        left = model.setup.settings.max_subagent_tokens - model.subagents.tokens
+        return left // (children or 1)
 
     async def _new_child(
         self, name: str, spec: Subagent, share: int, forks: contextlib.AsyncExitStack
     ) -> _Subagent:
-        setup, tools = self.model.setup, self.model.setup.tools
+        setup, names = self.model.setup, self.tool_names
         if spec.tools is not None:
-            tools = [tool for tool in tools if tool["function"]["name"] in spec.tools]
+            names = frozenset(spec.tools) if names is None else names.intersection(spec.tools)
+        tools = self._current_tools(names)
         first = replace(setup.first, episode_id=f"{self.world.state.episode_id}-{name}")
         settings = setup.settings.model_copy(update={"seed": derive_seed(self.model.seed, name)})
         setup = replace(setup, first=first, tools=tools, settings=settings, pauses=())
@@ -155,10 +158,18 @@ class _Agent:
         assert isinstance(spec.prompt, list)
         model.observe(spec.prompt)
         if spec.world == "shared":
-            return _Subagent(name, model, self.world, self.order, spec, share)
+            return _Subagent(name, model, self.world, self.order, names, spec=spec, share=share)
         holder = await forks.enter_async_context(contextlib.AsyncExitStack())
         world = await holder.enter_async_context(self.world.fork())
-        return _Subagent(name, model, world, TurnOrder(name), spec, share, holder)
+        return _Subagent(
+            name, model, world, TurnOrder(name), names, spec=spec, share=share, fork_holder=holder
+        )
+
+    def _current_tools(self, names: frozenset[str] | None) -> list[Mapping[str, Any]]:
+        """Return the episode's tools that have these names. A step may have changed them."""
+        changed = self.world.state.tools
+        tools = self.model.setup.tools if changed is None else changed
+        return [tool for tool in tools if names is None or tool["function"]["name"] in names]
 
     def _record(self, children: Sequence[_Subagent]) -> None:
         """Add the sub-agents to their parent's session, also if the rollout is about to fail."""
@@ -198,7 +209,7 @@ class _Agent:
         return SubagentResult(name, "", KEPT)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Subagent(_Agent):
     """Runs the built-in loop until a reply is the result, or a limit is reached."""
 
@@ -252,4 +263,6 @@ class _Subagent(_Agent):
         began = time.monotonic()
         state = await self.act(action)
         self.model.note_turn(state, began, time.monotonic() - began)
+        if (tools := self._current_tools(self.tool_names)) != self.model.setup.tools:
+            self.model.offer(tools)
         return state.observation

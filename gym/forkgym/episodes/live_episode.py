@@ -161,13 +161,16 @@ class LiveEpisode(TimedEpisode):
                 twin._seconds_used, twin.turns = self._seconds_used, list(self.turns)
                 metrics.EPISODES.labels(self.env.name, "fork").inc()
 
+    def charge_for(self, twin: LiveEpisode) -> None:
+        """Count the time that a fork's actions used. Of parallel forks, the slowest counts."""
+        self._seconds_used = max(self._seconds_used, twin._seconds_used)
+
     async def adopt(self, twin: LiveEpisode) -> None:
         """Go on from the state of `twin`, a fork of this episode. The caller discards it."""
         async with self._exclusive():
             self._instance, twin._instance = twin._instance, self._instance
-            self._seconds_used, state = twin._seconds_used, twin.state
-            ending = ("terminated", "truncated", "stop_reason", "info")
-            self._change(**{name: getattr(state, name) for name in ending})
+            taken = ("terminated", "truncated", "stop_reason", "info", "tools")
+            self._change(**{name: getattr(twin.state, name) for name in taken})
             if self.state.done and self.is_scored:
                 await self._score()
                 await self.discard()

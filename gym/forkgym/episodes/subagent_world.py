@@ -73,19 +73,25 @@ class LiveWorld:
 
     @contextlib.asynccontextmanager
     async def fork(self) -> AsyncIterator[LiveWorld]:
+        async with self._twin() as twin:
+            yield LiveWorld(self._registry, twin, self._limits, self)
+            self._episode.charge_for(twin)
+
+    @contextlib.asynccontextmanager
+    async def _twin(self) -> AsyncIterator[LiveEpisode]:
         twin = await self._registry.admit_fork(self._episode.env, self._root)
         twin.is_scored = False
         try:
             await self._episode.branch([twin])
-            yield LiveWorld(self._registry, twin, self._limits, self)
+            yield twin
         finally:
             await twin.discard()
 
     async def keep(self, steps: Sequence[RecordedTurn]) -> bool:
         steps, began = [step for step in steps if "lost" not in step.outcome], time.monotonic()
         try:
-            async with self.fork() as trial:
-                episode, limits = trial._episode, TimeLimits(self._limits.step, math.inf)
+            async with self._twin() as episode:
+                limits = TimeLimits(self._limits.step, math.inf)
                 for step in steps:
                     if episode.state.done:
                         return False

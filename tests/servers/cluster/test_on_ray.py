@@ -39,6 +39,11 @@ def test_credit_on_a_cluster():
     run_isolated("with_credit.py")
 
 
+@pytest.mark.integration
+def test_subagents_on_a_cluster():
+    run_isolated("with_subagents.py")
+
+
 @pytest.mark.parametrize(
     "engine",
     [
