@@ -83,6 +83,7 @@ class PlayedTurn(NamedTuple):
     info: Mapping[str, Any]
     player: str | None = None
     model_seconds: float = 0.0
+    action: Action | None = None
 
     def continued_by(self, later: PlayedTurn) -> PlayedTurn:
         """Add a step in which the same action went on after it had waited for sub-agents."""

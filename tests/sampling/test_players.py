@@ -217,11 +217,11 @@ async def test_a_misnamed_reward_key_is_refused_at_the_start(searching):
             pass
 
 
-async def ask(endpoint, messages, model="any", **headers):
+async def ask(endpoint, messages, model="any", tools=None, **headers):
     async with httpx.AsyncClient(trust_env=False) as http:
         reply = await http.post(
             f"{endpoint['base_url']}/chat/completions",
-            json={"model": model, "messages": messages},
+            json={"model": model, "messages": messages, "tools": tools},
             headers={f"Forkgym-{name}": value for name, value in headers.items()},
         )
     messages.append(reply.json()["choices"][0]["message"])
@@ -244,6 +244,20 @@ async def test_an_outside_agents_call_belongs_to_the_player_to_move_or_the_one_i
     assert [sequence["agent"] for sequence in rollout["sequences"]] == ["second", "first", "second"]
     assert [[s["sequence"] for s in turn["spans"]] for turn in rollout["turns"]] == [[1], [0], [1]]
     assert all(turn["timings"]["model"] > 0 for turn in rollout["turns"])
+
+
+@pytest.mark.parametrize("action", ["7", say(7)])
+async def test_a_side_call_before_a_step_does_not_get_its_turn(searching, action):
+    async with searching([action, "A title", "Done."], env("Coins")) as run:
+        episode = await run.client.reset("coins", "only")
+        endpoint, main = await episode.record(), [{"role": "user", "content": "Go."}]
+        await ask(endpoint, main, tools=[{"type": "function", "function": {"name": "say"}}])
+        await ask(endpoint, [{"role": "user", "content": "Write a title."}])
+        await episode.step(main[-1])
+        await ask(endpoint, main[:1])
+        (turn,) = (await episode.rollout())["turns"]
+    assert bool(main[-1].get("tool_calls")) == (action != "7")
+    assert (turn["agent"], [span["sequence"] for span in turn["spans"]]) == ("main", [0])
 
 
 @pytest.mark.parametrize("named", [False, True])

@@ -15,10 +15,13 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from forkgym.agents.traces import AgentTrace
-from forkgym.episode import PlayedTurn, State
+from forkgym.environment import Action
+from forkgym.episode import PlayedTurn, State, message_from
 from forkgym.records import MAIN_AGENT, SUBAGENT_ROLE
 from forkgym.tokens.conversation_matching import Exchange
-from forkgym.tokens.prompt_building import text_of
+from forkgym.tokens.prompt_building import arguments_of, text_of
+
+RECENT_CALLS = 64
 
 
 class Caller(NamedTuple):
@@ -60,12 +63,32 @@ def outside_traces(
             roles[name] = caller.role or SUBAGENT_ROLE
     finished = [exchange.call.finished for exchange in exchanges]
     played: dict[str, list[PlayedTurn]] = defaultdict(list)
-    for turn in turns:  # Outside a game, a step is taken to be that of the latest call's agent.
-        played[turn.player or owners[bisect_left(finished, turn.began)]].append(turn)
+    for turn in turns:
+        count = bisect_left(finished, turn.began)
+        if len(parents) > 1 and not turn.player and turn.action:
+            count = _calls_until_source(exchanges, count, turn.action)
+        played[turn.player or owners[count]].append(turn)
     return [
         replace(_trace(name, own[name], played[name], seconds), parent=parent, role=roles[name])
         for name, parent in parents.items()
     ]
+
+
+def _calls_until_source(exchanges: Sequence[Exchange], count: int, action: Action) -> int:
+    """Return how many calls there are up to the one whose reply `action` came from.
+
+    That is the latest of the first `count` calls that has the action's text or arguments, or else
+    the last of them. A harness may make other calls, such as for a title, before it acts.
+    """
+    arguments = [*map(arguments_of, message_from(action).get("tool_calls", ()))]
+    text = action.text.strip()
+    for number in range(count, max(count - RECENT_CALLS, 0), -1):
+        reply = exchanges[number - 1].messages[-1]
+        if any(arguments_of(call) in arguments for call in reply.get("tool_calls") or ()):
+            return number
+        if not arguments and text and text in text_of(reply):
+            return number
+    return count
 
 
 def _trace(

@@ -130,7 +130,9 @@ class LiveEpisode(TimedEpisode):
                 self.env.step_seconds.observe(seconds := self.last_used - began)
             self._recent_turns.append((action, state := self.state))
             if action.agent == MAIN_AGENT:
-                played = PlayedTurn(began, seconds, state.turn_reward, state.info, player)
+                played = PlayedTurn(
+                    began, seconds, state.turn_reward, state.info, player, 0, action
+                )
                 is_new = action.results is None
                 self.turns.append(played if is_new else self.turns.pop().continued_by(played))
             return state

@@ -134,10 +134,10 @@ async def reset(client: AsyncClient, task: TaskRef, timeout: float) -> AsyncEpis
 
     A trainer starts a whole batch at once, so a full service is expected and is not a failure.
     """
-    deadline = time.monotonic() + timeout
+    deadline, envs = time.monotonic() + timeout, None
     while True:
         try:
-            for env in await client.envs():  # The reset then need not ask for them.
+            for env in (envs := envs or await client.envs()):  # A reset would ask for them too.
                 if env["name"] == task.env:
                     check_one_reward(task.env, env.get("players"), env.get("scores_groups"))
             return await client.reset(task.env, task.task_id, split=task.split, seed=task.seed)
