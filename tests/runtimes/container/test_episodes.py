@@ -141,8 +141,9 @@ async def test_a_search_branches_the_shell(searching, sampler):  # noqa: F811
     def reply(prompt, sampling):
         return f"x=$x-{sampling.seed % 1000}.$({CLOCK}); echo $x"
 
+    narrow = {"chains": 1} if sampler == "tree" else {"width": 2}
     async with searching(reply, f"{FILE}:Bash", cache_dir=CACHE) as gym:
-        group = await gym.group(sampler, max_turns=3, group_size=4)
+        group = await gym.group(sampler, max_turns=3, group_size=4, **narrow)
     trails = set()
     for rollout in group["rollouts"]:
         assert not rollout["failure"]

@@ -14,6 +14,7 @@ import pytest
 from tests.support import ROOT
 
 from forkgym.runtimes.container.host_requirements import unsupported_host
+from forkgym.runtimes.container.id_mapping import ENTER_SCRIPT
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can imitate another host")
 
@@ -79,11 +80,21 @@ def readable_code(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ids", "owner", "nobody"),
-    [("root", 33, "65534"), ("range", 33, "65534"), ("one", 0, "The user 'nobody' needs t")],
+    [
+        *((ids, 33, "65534") for ids in ("root", "root in a pod", "range")),
+        ("one", 0, "The user 'nobody' needs t"),
+    ],
 )
 def test_containers_work_for_each_kind_of_user(folder, ids, owner, nobody):
     setup, prefix = "", ""
-    if ids != "root":
+    if ids == "root in a pod":  # It has 65,536 ids, as with `hostUsers: false`.
+        os.chown(folder, 2000000, 2000000)
+        maps = ["root", "0 2000000 65536", "0 2000000 65536"]
+        setup, prefix = (
+            readable_code(folder),
+            shlex.join([sys.executable, str(ENTER_SCRIPT), *maps]),
+        )
+    elif ids != "root":
         os.chown(folder, UID, UID)
         setup, prefix = readable_code(folder), f"setpriv --reuid {UID} --regid {UID} --clear-groups"
     if ids == "range":

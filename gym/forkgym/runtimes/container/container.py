@@ -242,6 +242,8 @@ class Container:
                 self._channel = None
                 await self._launcher.ask("stop", frozen)
                 await self._boot(snapshot["shell"])
+            elif "error" in snapshot and successor:
+                await self._launcher.ask("remove", successor)
             twin._frozen = self._frozen
             for layer in twin._frozen:
                 layer.holders += 1

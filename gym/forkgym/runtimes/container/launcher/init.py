@@ -278,6 +278,7 @@ class Init:
                 processes.kill_all_but(command.older)
             os.close(command.output.writer)
             reply["files"] = command.private.finish()
+        self._watch.expect_freed_space()
         if self._watch.is_disk_exceeded():
             command.limit = "disk"
             processes.kill_all_but(())

@@ -25,18 +25,22 @@ class ResourceWatch:
     def __init__(self, upper: int, memory: int, disk: int, used: int) -> None:
         self._upper, self._memory, self._disk = upper, memory, disk
         self._used = self._at_most = used
+        self._dying: set[int] = set()
         self._free = self._free_space()
         self._next_survey = time.monotonic() + SURVEY_SECONDS
 
     def enforce_memory(self) -> bool:
         """Kill the largest processes until the rest fit. Return whether any was killed."""
         pids = processes.pids()
+        self._dying &= pids  # On a busy machine, they keep their memory for a while.
+        pids -= self._dying
         if sum(map(_resident, pids)) <= self._memory:
             return False
         # The exact figure is slower to get, but counts a page that processes share only once.
         sizes = sorted((_proportional(pid), pid) for pid in pids)
         while sum(size for size, _ in sizes) > self._memory:
-            processes.send(sizes.pop()[1], signal.SIGKILL)
+            self._dying.add(largest := sizes.pop()[1])
+            processes.send(largest, signal.SIGKILL)
         return len(sizes) < len(pids)
 
     def is_disk_exceeded(self) -> bool:
@@ -55,6 +59,11 @@ class ResourceWatch:
         took = time.monotonic() - began
         self._next_survey = began + max(SURVEY_SECONDS, took / SURVEY_SHARE)
         return self._used > max(self._disk, before)
+
+    def expect_freed_space(self) -> None:
+        """Soon measure a container that is beyond its limit, as it may have shrunk."""
+        if self._used > self._disk:
+            self._next_survey = 0.0
 
     def is_host_disk_full(self) -> bool:
         disk = os.fstatvfs(self._upper)
