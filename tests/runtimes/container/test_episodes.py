@@ -109,12 +109,15 @@ def test_a_lost_container_is_a_failure_even_if_the_environment_hides_it(gym, ser
         assert "killed from outside" in episode.step("true").failure["message"]
 
 
-def test_a_killed_launcher_is_replaced_and_its_files_are_removed(gym, service):
+@pytest.mark.parametrize("killed", [["forkgym-zygote"], ["forkgym-cleaner", "forkgym-zygote"]])
+def test_a_killed_launcher_is_replaced_and_its_files_are_removed(gym, service, folder, killed):
     with gym.reset("bash", "only") as episode:
         episode.step(SERVE)
         doomed = service.descendants()
-        next(each for each in doomed if name_of(each).startswith("forkgym-cont")).kill()
+        for name in killed:
+            next(each for each in doomed if name_of(each) == name).kill()
         eventually(lambda: not running(doomed))
+        assert bool(list(folder.glob("*/*"))) == ("forkgym-cleaner" in killed)
         assert episode.step("true").failure
     with gym.reset("bash", "only") as episode:
         assert episode.step("echo back").text == "back\n"
@@ -141,9 +144,9 @@ async def test_a_search_branches_the_shell(searching, sampler):  # noqa: F811
     def reply(prompt, sampling):
         return f"x=$x-{sampling.seed % 1000}.$({CLOCK}); echo $x"
 
-    narrow = {"chains": 1} if sampler == "tree" else {"width": 2}
+    narrow = {"chains": 1, "group_size": 4} if sampler == "tree" else {"width": 2}
     async with searching(reply, f"{FILE}:Bash", cache_dir=CACHE) as gym:
-        group = await gym.group(sampler, max_turns=3, group_size=4, **narrow)
+        group = await gym.group(sampler, max_turns=3, **narrow)
     trails = set()
     for rollout in group["rollouts"]:
         assert not rollout["failure"]

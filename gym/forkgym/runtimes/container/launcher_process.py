@@ -43,6 +43,8 @@ async def shared_launcher() -> Launcher:
     def start() -> Launcher:
         with _lock:
             if key not in _launchers or not _launchers[key].is_alive():
+                if dead := _launchers.pop(key, None):
+                    dead.stop()
                 _launchers[key] = Launcher(key[1])
             return _launchers[key]
 
@@ -80,7 +82,10 @@ class Launcher:
         atexit.register(self.stop)
 
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        try:
+            return bool(self._control.recv(1))  # The zygote sends nothing, so this is its end.
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
 
     def new_name(self) -> str:
         return str(next(self._names))

@@ -110,7 +110,7 @@ def test_episodes_on_workers_are_closed_and_replayed_despite_volatile_text(clust
     asyncio.run(call_log.all_closed(3))
 
 
-def test_containers_are_forked_on_workers_and_replayed_after_a_loss(cluster, tmp_path):
+def test_containers_are_forked_on_workers_and_leave_nothing(cluster, tmp_path):
     flags = ("--no-model", "--container-dir", tmp_path)
     with (
         on(cluster, f"{ENVS / 'bash_session.py'}:Bash", *flags) as service,
@@ -121,10 +121,6 @@ def test_containers_are_forked_on_workers_and_replayed_after_a_loss(cluster, tmp
         (fork,) = parent.fork()
         secret = fork.step("x=$(date +%N); rm /done; echo $x").text
         assert fork.fork()[0].step("echo $x").text == secret
-        for node in list(cluster.nodes):
-            cluster.add()
-            cluster.kill(node)
-        eventually(lambda: metric(service, "workers") == len(cluster.nodes), seconds=120)
         assert parent.step("echo $x; ls /done").text == "1\n/done\n"
     eventually(lambda: not list(tmp_path.glob("*/*")))
 

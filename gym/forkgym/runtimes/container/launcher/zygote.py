@@ -1,7 +1,9 @@
 """Forks the init of each container, and removes the folders of those that have ended.
 
 The zygote lives as long as the service holds its socket. However the service ends, the zygote
-then kills all containers and removes their folders. If it is killed too, the next one does that.
+then kills all containers and removes their folders. Its parent, the cleaner, only waits to do the
+same, so either may be killed too: Ray kills the children of a worker that ends. If both are killed,
+the next zygote removes the folders.
 """
 
 from __future__ import annotations
@@ -71,6 +73,7 @@ class Zygote:
                     self._handle(marshal.loads(data), int.from_bytes(channel, sys.byteorder))
 
     def shut_down(self) -> None:
+        """Wait until every descendant has ended, and remove our folder if it is still there."""
         for pid in self._inits.values():
             os.kill(pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
@@ -201,7 +204,6 @@ def main(parent: str, ids: str, restarted: str = "") -> None:
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        linux.set_title("forkgym-containers")
         linux.prctl(linux.SET_DUMPABLE, 0)
         resource.setrlimit(
             resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
@@ -210,8 +212,14 @@ def main(parent: str, ids: str, restarted: str = "") -> None:
         control = _socket.socket(fileno=os.dup(0))
         os.dup2(1, 0)
         zygote = Zygote(control, parent, int(ids))
+        linux.prctl(linux.ADOPT_ORPHANS, 1)
         try:
-            zygote.serve()
+            if os.fork():
+                linux.set_title("forkgym-cleaner")
+                control.close()
+            else:
+                linux.set_title("forkgym-zygote")
+                zygote.serve()
         finally:
             zygote.shut_down()
     except linux.Refused as refusal:
