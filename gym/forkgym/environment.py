@@ -171,6 +171,9 @@ class Environment:
     With `"--no-deps"` among them, only the listed packages are installed.
     """
 
+    python_executable: str | Path | None = None
+    """Name a Python that already has the environment's packages, in place of `requirements`."""
+
     assemble_prompts: ClassVar[bool] = False
     """Set it to get each row of `--data` with the whole question in its `prompt`.
 

@@ -80,6 +80,14 @@ class ReplayedInProcess(Replayed):
     isolation = "process"
 
 
+class Contained(Asks):
+    isolation = "container"
+
+
+class ReplayedContained(Replayed):
+    isolation = "container"
+
+
 class Async(Asks):
     async def reset(self, task, seed):
         self.heard = [(await self.ask_model_async("user", said("Hello."))).text]

@@ -19,7 +19,7 @@ from forkgym_servers.settings_loading import load_settings
 from forkgym_servers.setup_from_settings import load_environments
 
 FILE = ROOT / "tests/sample_envs/asking.py"
-RUNTIMES = ["Asks", "InProcess", "Sandboxed"]
+RUNTIMES = ["Asks", "InProcess", "Sandboxed", "Contained"]
 KEY = "sk-made-up-77ab"
 
 
@@ -147,7 +147,7 @@ async def test_a_groups_members_share_their_opening_and_nothing_else(serve, mode
     assert len({(await run(member, "ask('Hi.')")).text for member in members}) == 4
 
 
-@pytest.mark.parametrize("name", ["Replayed", "ReplayedInProcess"])
+@pytest.mark.parametrize("name", ["Replayed", "ReplayedInProcess", "ReplayedContained"])
 async def test_a_fork_by_replay_gets_the_recorded_replies(serve, model, name):
     parent = await reset(await serve(name))
     await run(parent, "ask('Hi.'), ask('Hi.'), ask(f'It is {time.time_ns()}.')")
@@ -228,7 +228,7 @@ async def test_a_sandbox_has_no_key_no_judge_and_no_way_to_fail_its_episode(serv
     assert (await run(episode, "self.swallow('Hi.')")).failure["kind"] == "second_model_error"
 
 
-async def test_a_sandbox_has_only_so_many_calls_pending(serve, model):
+async def test_a_sandbox_has_only_so_many_calls(serve, model):
     episode, full = await reset(await serve("Sandboxed")), asyncio.Barrier(64)
 
     async def once_full(_):
@@ -238,6 +238,9 @@ async def test_a_sandbox_has_only_so_many_calls_pending(serve, model):
     model.script = once_full
     heard = (await run(episode, "asyncio.run(self.at_once(66))")).text.split(" | ")
     assert heard[1:] == ["answered"] * 64 + ["refused"] * 2
+    flood = "[self.swallow('Hi.', 'nobody') for _ in range(1001)]"
+    *_, last, beyond = (await run(episode, flood)).text.split(" | ")
+    assert ("no second model" in last, "may make 1000 calls" in beyond) == (True, True)
 
 
 async def test_trouble_that_passes_is_retried(serve, model):

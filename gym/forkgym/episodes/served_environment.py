@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import inspect
 import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -88,6 +90,8 @@ class ServedEnvironment:
         except Exception as error:
             raise EnvironmentFailure(f"{self.name}: {plain_error(error)['error']}") from None
         self.tools_vary = overrides(found.cls, "tools_for")
+        if python := self._sample.python_executable:
+            self.env_spec = dataclasses.replace(self.env_spec, python=Path(python).absolute())
         self.runtime = runtime_for(self.env_spec, self._sample, settings)
         self.models = EnvironmentModels(self.name, self._sample, second_models or {})
         if not all(map(math.isfinite, self.reward_defaults.values())):

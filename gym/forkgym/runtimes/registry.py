@@ -26,6 +26,6 @@ def runtime_for(env_spec: EnvSpec, sample: Environment, settings: RuntimeSetting
     isolation: object = sample.isolation
     if not isinstance(isolation, str) or isolation not in RUNTIMES:
         raise BadRequest(f"{env_spec.name}: isolation must be one of {', '.join(RUNTIMES)}.")
-    if isolation == "none" and sample.requirements:
+    if isolation == "none" and (sample.requirements or env_spec.python):
         isolation = "process"  # The service cannot import from the environment's own packages.
     return RUNTIMES[isolation](env_spec, sample, settings)

@@ -177,10 +177,10 @@ class ContainerRuntime(InProcessRuntime):
 
     def __init__(self, env_spec: EnvSpec, sample: Environment, settings: RuntimeSettings) -> None:
         super().__init__(env_spec, sample, settings)
-        if sample.requirements:
+        if sample.requirements or env_spec.python:
             raise BadRequest(
-                f'{env_spec.name}: isolation = "container" does not support requirements. Put the '
-                "packages into the image, or install them beside forkgym."
+                f'{env_spec.name}: isolation = "container" supports neither requirements nor '
+                "python_executable. Put the packages into the image, or beside forkgym."
             )
         self.closer = Closer(env_spec.name, True, settings)
         keep_containers_in(settings.container_dir)

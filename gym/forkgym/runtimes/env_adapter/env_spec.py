@@ -40,6 +40,8 @@ class EnvSpec:
     file: Path | None
     options: bytes  # They stay pickled, since their class exists only once the module is loaded.
     cache_dir: Path
+    python: Path | None = None
+    """This is the environment's `python_executable`."""
 
     def load_class(self) -> type[Environment]:
         if self.file:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.environment import Environment
+from forkgym.errors import BadRequest
 from forkgym.runtimes.env_adapter.env_spec import EnvSpec
 from forkgym.runtimes.forkserver.venvs import venv_python
 from forkgym.runtimes.forkserver.worker_process import ProcessTree, WorkerProcess
@@ -23,9 +24,14 @@ class WorkerLauncher:
         self._env_spec, self._settings = env_spec, settings
         cls = env_spec.load_class()
         self._requirements = cls.requirements
-        self._python: Path | None = None if self._requirements else Path(sys.executable)
+        self._is_foreign = bool(self._requirements or env_spec.python)
+        self._python = env_spec.python if self._is_foreign else Path(sys.executable)
+        if self._python and not os.access(self._python, os.X_OK):
+            raise BadRequest(
+                f"{env_spec.name}: python_executable names {self._python}, no program."
+            )
         packages = {"forkgym"} if env_spec.file else {"forkgym", env_spec.module.split(".")[0]}
-        if self._requirements:  # Its virtual environment also lacks an environment that it extends.
+        if self._is_foreign:  # Its virtual environment also lacks an environment that it extends.
             bases = (base.__module__ for base in cls.__mro__ if issubclass(base, Environment))
             packages |= {name.split(".")[0] for name in bases if name != env_spec.module}
         self.sources = {name: _location(name) for name in packages}
@@ -64,7 +70,7 @@ class WorkerLauncher:
             env = dict(os.environ)
             env.pop("GYM_API_KEY", None)
             env.pop("PYTHONDONTWRITEBYTECODE", None)
-        if self._requirements:
+        if self._is_foreign:
             env.pop("PYTHONPATH", None)
             env.pop("PYTHONHOME", None)
         return env | {

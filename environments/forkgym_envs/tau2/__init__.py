@@ -1,0 +1,1 @@
+"""Runs the customer service tasks of tau2-bench, with a simulated user."""
