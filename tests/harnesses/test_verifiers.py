@@ -13,7 +13,7 @@ LOOK_UP = call("atlas_capital", country="Bolivia")
 ATLAS = {"Name the capital": [LOOK_UP], "Sucre": ["La Paz", "Sucre"]}
 
 
-def flags(taskset, **config):
+def flags(taskset, /, **config):
     python = venvs.verifiers() / "bin/python"
     options = f"taskset={taskset}", f"python={python}", f"config={json.dumps(config)}"
     return ["verifiers", *(word for option in options for word in ("--option", option))]

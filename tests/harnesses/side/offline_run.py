@@ -41,10 +41,11 @@ class ScriptedVllm(FakeVllm):
         # A constrained reply is sampled in stages, each of which continues the one before.
         begun = prompt.rpartition("<|im_start|>assistant\n")[2]
         rest = replies[self.given[*trigger,] % len(replies)].removeprefix(begun)
-        if body["max_tokens"] > len(rest):
+        stop = tuple(body.get("stop") or ())
+        if body["max_tokens"] > len(rest) and not any(text in rest[:-1] for text in stop):
             self.given[*trigger,] += 1
         engine = ScriptedEngine([rest], tokenizer=self.tokenizer, max_model_len=CONTEXT)
-        sampling = Sampling(max_tokens=body["max_tokens"], stop=tuple(body.get("stop") or ()))
+        sampling = Sampling(max_tokens=body["max_tokens"], stop=stop)
         said = await engine.generate(body["prompt"], sampling, session="")
         logprobs = [0.0] * len(said.logprobs) if body["top_k"] == 1 else said.logprobs
         self.calls.append({"token_ids": body["prompt"] + said.token_ids, "logprobs": logprobs})
