@@ -141,7 +141,9 @@ class EnvironmentUnderTest:
     async def in_time(self, name: str, call: Awaitable[T]) -> T:
         """Await a call of the environment's method `name`, for no longer than a check waits."""
         settings = self.settings
-        patience = settings.env_timeout if "env_timeout" in settings.model_fields_set else PATIENCE
+        # A reset may build an image, and a container's commands have time limits of their own.
+        waits_long = "env_timeout" in settings.model_fields_set or self.runs_in_containers
+        patience = settings.env_timeout if waits_long else PATIENCE
         try:
             return await asyncio.wait_for(call, patience)
         except TimeoutError:

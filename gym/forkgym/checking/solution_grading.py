@@ -13,7 +13,8 @@ from forkgym.checking.error_advice import CORRECT_IT, Failure, sandbox_advice
 from forkgym.checking.group_scores import group_successes
 from forkgym.checking.sample_actions import SHRUG, shown
 from forkgym.environment import Action, Task
-from forkgym.runtimes.protocol import EnvironmentFailure, References
+from forkgym.errors import GymError
+from forkgym.runtimes.protocol import References
 
 Cause = Literal["false_zero", "false_one", "empty_reply", "doubted", "failure"]
 
@@ -133,7 +134,7 @@ async def check_solution_in_fork(
             await twin.finish(actions[-1:])
     except Broken as fault:
         return Finding("failure", str(fault), fault.fix)
-    except EnvironmentFailure as error:
+    except GymError as error:
         return Finding("failure", f"The solution's episode cannot be forked: {error}", LOST_IN_FORK)
     if twin.failure:
         return _failed(subject, "The solution failed in a fork", twin.failure)
