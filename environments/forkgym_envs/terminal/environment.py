@@ -72,7 +72,7 @@ class Terminal(Environment):
             spec = read_task_folder(Path(row["folder"]))
             tests = (spec.verifier.script + spec.verifier.test_source).encode()
             # The digest lets a resumed run notice that the tests have changed.
-            source = {"folder": row["folder"], "tests": hashlib.sha256(tests).hexdigest()}
+            source = {"folder": row["folder"], "digest": hashlib.sha256(tests).hexdigest()}
         else:
             columns = essential_columns(row)
             spec, source = read_row(columns), {"row": json.dumps(columns, sort_keys=True)}
@@ -150,11 +150,13 @@ class Terminal(Environment):
         return replace(step, observation="\n\n".join(shown))
 
     async def reward(self) -> dict[str, float]:
-        if self._rewards is None:
-            options = self.options
-            named = await self._grade()
-            self._rewards = episode_rewards(named, options.main_reward, options.rewards)
-        return dict(self._rewards)
+        if self._rewards is not None:
+            return dict(self._rewards)
+        is_at_rest = not await self._container.processes()
+        options = self.options
+        rewards = episode_rewards(await self._grade(), options.main_reward, options.rewards)
+        self._rewards = dict(rewards) if is_at_rest else None
+        return rewards
 
     async def _grade(self) -> Mapping[str, float]:
         """Tests can change a running service, so an unfinished episode is graded in a replay.

@@ -16,7 +16,7 @@ class ImageFiles:
     """Reads through a stack of overlay layers. Paths are absolute, and links are not followed."""
 
     def __init__(self, layers: Sequence[Path]) -> None:
-        self._found: dict[str, list[str]] = {"/": [str(layer) for layer in reversed(layers)]}
+        self._found: dict[str, list[str]] = {"": [f"{layer}/." for layer in reversed(layers)]}
 
     def exists(self, path: str) -> bool:
         return bool(self._on_host(path))
@@ -56,22 +56,30 @@ class ImageFiles:
 
     def _on_host(self, path: str) -> list[str]:
         """Return the file behind `path`, or the folders that are merged there, topmost first."""
-        if (known := self._found.get(path)) is not None:
-            return known
-        parent, name = posixpath.split(path)
-        found: list[str] = []
-        for folder in self._on_host(parent) if self.is_folder(parent) else ():
-            try:
-                mode = os.lstat(each := f"{folder}/{name}").st_mode
-            except OSError:
-                continue
-            if stat.S_ISDIR(mode) or not (found or stat.S_ISCHR(mode)):  # A device is a deletion.
-                found.append(each)
-            if not stat.S_ISDIR(mode) or _hides_lower_layers(each):
+        done = ""
+        for name in filter(None, path.split("/")):
+            folders, done = self._found[done], f"{done}/{name}"
+            if done not in self._found:
+                if not (found := _merged_entry(folders, name)):
+                    return []  # The policy chooses the paths that do not exist, so none is kept.
+                self._found[done] = found
+        return self._found[done]
+
+
+def _merged_entry(folders: Sequence[str], name: str) -> list[str]:
+    found: list[str] = []
+    for folder in folders:
+        try:
+            if os.path.islink(folder):
                 break
-        if found:  # The policy chooses the paths that do not exist, so they are not kept.
-            self._found[path] = found
-        return found
+            mode = os.lstat(each := f"{folder}/{name}").st_mode
+        except OSError:
+            continue
+        if stat.S_ISDIR(mode) or not (found or stat.S_ISCHR(mode)):  # A device is a deletion.
+            found.append(each)
+        if not stat.S_ISDIR(mode) or _hides_lower_layers(each):
+            break
+    return found
 
 
 def _hides_lower_layers(folder: str) -> bool:

@@ -52,9 +52,10 @@ TOOL_SETTINGS = re.compile(
     r"/etc/(?:ld\.so\.preload|nsswitch\.conf|python[^/]*/.*)|/(?:tox\.ini|setup\.cfg|pyproject\.toml)"
     r"|.*/(?:pip\.conf|uv\.toml|\.(?:python-version|curlrc|wgetrc|sqliterc|jq|pdbrc|condarc))"
 )
+APT_SETTINGS = re.compile(r"/etc/(?:apt|dpkg|ca-certificates/update\.d)/.*|/etc/debconf\.conf")
+GIT_SETTINGS = re.compile(r"/etc/gitconfig|.*/\.gitconfig|.*/\.config/git/.*")
 APT_HOOKS = re.compile(
-    r"/etc/(?:apt|dpkg|ca-certificates/update\.d)/.*|/etc/debconf\.conf"
-    r"|/var/lib/dpkg/(?:info/.*\.(?:(?:pre|post)(?:inst|rm)|config)|triggers/.*|updates/.*|diversions)"
+    r"/var/lib/dpkg/(?:info/.*\.(?:(?:pre|post)(?:inst|rm)|config)|triggers/.*|updates/.*|diversions)"
 )
 UV_FILES = re.compile(
     r".*/\.(?:cache|local/share)/uv(?:/.*)?|.*/\.(?:local|cargo)/bin/(?:env|uvx?)"
@@ -115,6 +116,8 @@ class ProtectedFiles:
             PYTHON_HOOK.fullmatch(path)
             or SHELL_START_UP.fullmatch(path)
             or TOOL_SETTINGS.fullmatch(path)
+            or (needs.uses_apt and APT_SETTINGS.fullmatch(path))
+            or ("git" in needs.words and GIT_SETTINGS.fullmatch(path))
             or path in self._sourced
             or (needs.uses_uv_project and is_project_file)
             or (name == "pyvenv.cfg" and {folder, f"{folder}/bin"} & self.program_folders)
@@ -182,7 +185,7 @@ class ProtectedFiles:
             return None  # This is a virtual environment of the policy's own.
         if entry == "__pycache__":
             return Protection.NEVER
-        name = package_name(re.split(r"[-.]", entry)[0])
+        name = top_level_name(entry)
         is_runner = name in PYTEST_PACKAGES or name in self.needs.installs
         if name in OPTIONAL_MODULES or name in sys.stdlib_module_names:
             protection = Protection.IF_IDENTICAL
@@ -217,6 +220,11 @@ def is_reserved(module: str) -> bool:
     return module in PYTEST_PACKAGES | OPTIONAL_MODULES or (
         module in sys.stdlib_module_names and module not in ("this", "turtle", "antigravity")
     )
+
+
+def top_level_name(entry: str) -> str:
+    """Return the package's name for an entry such as `six.py` or `Flask-3.0.dist-info`."""
+    return re.split(r"[-.]", entry)[0].lower()
 
 
 def parents_of(path: str) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """A pytest plugin that reports what really ran, and closes the easy exits of code under test.
 
-Tests often import the policy's code, which could then end pytest with status 0, skip the tests, or
-leave a process behind that rewrites the reward. This file is sent into the container as text, and
-runs on the task's own Python, so it keeps to the syntax of Python 3.5.
+Tests often import the policy's code, which could then end pytest with status 0, skip the tests,
+patch pytest, or leave a process behind that rewrites the reward. This file is sent into the
+container as text, and runs on the task's own Python, so it keeps to the syntax of Python 3.5.
 """
 
 import atexit
@@ -12,10 +12,12 @@ import json
 import os
 import signal
 import sys
+import unittest  # noqa: F401 (Its functions are noted before any code under test can change them.)
 from typing import Any, cast
 
 LOGS = "/logs/verifier"
-LIBRARIES = ("/tests/", "/site-packages/", "/dist-packages/", "/lib/python", "<")
+TRUSTED = ("/tests/", "/conftest.py", "/site-packages/", "/dist-packages/", "/lib/python")
+RUNNER_MODULES = ("_pytest.python", "_pytest.runner", "_pytest.reports", "unittest.case")
 
 
 def pytest_configure(config: Any) -> None:
@@ -39,6 +41,7 @@ class Guard:
         self.session = None
         self.cut_short = False
         self.processes, self.rewards = own_processes(), reward_files()
+        self.runner = runner_functions()
         record({"event": "start"})
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -47,12 +50,13 @@ class Guard:
         if (report.when == "call" or not report.passed) and self.outcomes.get(name) != "failed":
             self.outcomes[name] = outcome
 
-    def pytest_runtest_makereport(self, call: Any) -> None:
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
         """Notice a test that was skipped by the code which it tests."""
         skips = ("Skipped", "XFailed", "SkipTest")
         if call.excinfo and call.excinfo.typename in skips and not self.tests_in_project:
+            trusted = (os.path.dirname(str(item.fspath)), *TRUSTED)
             for entry in call.excinfo.traceback:
-                if not any(part in str(entry.path) for part in LIBRARIES):
+                if not any(part in str(entry.path) for part in (*trusted, "<")):
                     self.cut_short = True
 
     def pytest_keyboard_interrupt(self) -> None:
@@ -75,10 +79,33 @@ class Guard:
             if state != self.rewards.get(path) and not self.tests_write_reward:
                 with contextlib.suppress(OSError):
                     os.remove(path)
+        if self.runner_was_patched():
+            return  # A run with no recorded end earns nothing.
         status = int(getattr(self.session, "exitstatus", 0))
         record({"event": "end", "status": status, "outcomes": self.outcomes})
         if status:  # The last handler runs first, so no other can change the status.
             atexit.register(exit_now, status)
+
+    def runner_was_patched(self) -> bool:
+        for name, now in runner_functions().items():
+            if now is not self.runner.get(name, now):
+                code = getattr(getattr(now, "__func__", now), "__code__", None)
+                if not any(part in getattr(code, "co_filename", "") for part in TRUSTED):
+                    return True
+        return False
+
+
+def runner_functions() -> "dict[str, object]":
+    """Return the functions and methods that run a test and report its outcome, by their names."""
+    found = {}
+    for module in RUNNER_MODULES:
+        members = vars(sys.modules[module]) if module in sys.modules else {}
+        for name, member in list(members.items()):
+            is_own_class = isinstance(member, type) and member.__module__ == module
+            for part, value in list(vars(member).items()) if is_own_class else [("", member)]:
+                if callable(value) or isinstance(value, classmethod):
+                    found[".".join([module, name, part])] = value
+    return found
 
 
 def exit_now(status: int) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import asyncio
 import configparser
 import contextlib
 import fnmatch
+import functools
 import hashlib
 import posixpath
 import re
@@ -21,9 +23,11 @@ from forkgym_envs.terminal.grading.protected_files import (
     Protection,
     linker_cache,
     parents_of,
+    top_level_name,
 )
 
 MAX_FILE = 256_000_000
+CHANGES_AT_ONCE = 200
 PROJECT_SETTINGS = ("pyproject.toml", "setup.cfg", "tox.ini")
 EDITABLE_FINDER = re.compile(r"import (__editable___\w+_finder);")
 DPKG_STATUS = "/var/lib/dpkg/status"
@@ -62,17 +66,19 @@ class Allowance:
     instruction: str = ""
     """For a task without a solution, the files that this text names may be changed."""
 
+    @functools.cached_property
+    def _packages(self) -> set[str]:
+        found = filter(None, map(PACKAGE_FOLDER.match, self.fingerprints))
+        return {top_level_name(package[2]) for package in found}
+
     def needs(self, path: str) -> bool:
         """Return whether the task is about `path`. All start-up files of the shell count as one."""
         if SHELL_START_UP.fullmatch(path):
             about_shell = re.search(r"\bPATH\b|bashrc|profile|(new|login) shell", self.instruction)
             return bool(about_shell) or any(map(SHELL_START_UP.fullmatch, self.fingerprints))
         if package := PACKAGE_FOLDER.match(path):
-            name = re.split(r"[-.]", package[2])[0]
-            changed = filter(None, map(PACKAGE_FOLDER.match, self.fingerprints))
-            if not path.endswith(".pth") and any(
-                name == re.split(r"[-.]", c[2])[0] for c in changed
-            ):
+            name = top_level_name(package[2])
+            if name in self._packages and not path.endswith(".pth"):
                 return True
         elif posixpath.dirname(path).endswith("bin") and not path.startswith("/usr/local"):
             name = path
@@ -85,7 +91,9 @@ class Allowance:
 async def find_tampering(container: Container, rules: ProtectedFiles) -> Tampering:
     found = Tampering(await container.changes())
     import_folders = set(rules.import_folders)
-    for path, kind in found.changes.items():
+    for count, (path, kind) in enumerate(found.changes.items()):
+        if count % CHANGES_AT_ONCE == 0:
+            await asyncio.sleep(0)  # A large installation must not hold up other episodes.
         is_leaf = path not in found.folders
         protection = rules.protection(path, deleted=kind == "deleted")
         if not protection and is_leaf and rules.must_be_a_folder(path):
@@ -97,10 +105,13 @@ async def find_tampering(container: Container, rules: ProtectedFiles) -> Tamperi
                 protection = Protection.IF_NEEDED
         if protection and (is_leaf or not rules.image.is_folder(path)):
             found.protected[path] = protection
+    shadowing: dict[str, list[str]] = {}
     for path in found.changes if import_folders else ():
-        module = rules.shadowed_module(path, import_folders)
-        if module and await _is_importable(container, found, module):
-            found.protected.setdefault(path, Protection.IF_NEEDED)
+        if module := rules.shadowed_module(path, import_folders):
+            shadowing.setdefault(module, []).append(path)
+    for module, paths in shadowing.items():
+        if await _is_importable(container, found, module):
+            found.protected = dict.fromkeys(paths, Protection.IF_NEEDED) | found.protected
     return found
 
 

@@ -19,9 +19,10 @@ RUN_TESTS = "chmod +x /tests/test.sh 2> /dev/null; /tests/test.sh < /dev/null"
 LOAD_GUARD = """
 
 def pytest_configure(config, _tasks_own_hook=globals().get("pytest_configure")):
-    guard = {{}}
-    exec({source!r}, guard)
-    guard["guard_session"](config, tests_write_reward={tests_write_reward})
+    if __import__("sys").version_info >= (3, 5):
+        guard = {{}}
+        exec({source!r}, guard)
+        guard["guard_session"](config, tests_write_reward={tests_write_reward})
     if _tasks_own_hook:
         _tasks_own_hook(*[config][: _tasks_own_hook.__code__.co_argcount])
 """

@@ -46,7 +46,7 @@ INSTRUCTION = (
 
 def essential_columns(row: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a task needs of `row`, under fixed names. Raise for a row that we cannot use."""
-    cells = {name.strip().lower(): value for name, value in row.items() if value not in (None, "")}
+    cells = {name.strip().lower(): value for name, value in row.items() if not _is_blank(value)}
     _refuse_other_formats(cells)
     columns: dict[str, Any] = {
         name: next((str(cells[each]) for each in spellings if each in cells), "")
@@ -127,6 +127,10 @@ def _refuse_other_formats(cells: Mapping[str, Any]) -> None:
                 f"The row has {what}, which forkgym does not support. Convert the dataset to "
                 "Harbor tasks."
             )
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _parsed(value: Any) -> Any:

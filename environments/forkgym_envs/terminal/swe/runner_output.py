@@ -13,7 +13,7 @@ COLOURS = re.compile(r"\x1b\[[\d;]*m")
 PYTEST_STATUS = "PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS"
 PYTEST_SUMMARY = re.compile(rf"({PYTEST_STATUS}) ([^\s\[]+(?:\[.*?\])?)(?: - .*)?")
 PYTEST_VERBOSE = re.compile(rf"(\S+::.+?) ({PYTEST_STATUS})\b.*")
-SYMPY = re.compile(r"(test_\w+) (?:.* )?(ok|F|E)(?:\s+\[(?:OK|FAIL)\])?")
+SYMPY = re.compile(r"(test_\w+) (?!.*\.\.\. )(?:.* )?(ok|F|E)(?:\s+\[(?:OK|FAIL)\])?")
 UNITTEST_STATUS = re.compile(r"(ok|OK|FAIL|ERROR|skipped|expected failure|unexpected success)\b")
 UNITTEST_NAME = re.compile(r"(\w+) \(([\w.]+?)(?:\.\1)?\)")
 
@@ -68,10 +68,11 @@ def _results(output: str) -> Iterator[tuple[str, str]]:
         elif found := re.match(r"(?:FAIL|ERROR): (\w+ \([\w.]+\))", line):
             yield found[1], "FAIL"
         else:
-            name, dots, rest = f"{line} ".partition(" ... ")
+            name, dots, rest = f"{line} ".rpartition(" ... ")
             if dots:  # A test with a docstring has its name on the line before.
                 waiting = [name, *[previous] * bool(UNITTEST_NAME.fullmatch(previous))]
-            if status := UNITTEST_STATUS.match(rest.strip() if dots else line):
+                waiting.append(name.rpartition(" ... ")[2])  # A failed subtest ends no line.
+            if status := UNITTEST_STATUS.match(rest.strip()):
                 yield from ((each, status[1]) for each in waiting)
                 waiting = []
         previous = line
