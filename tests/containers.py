@@ -8,9 +8,9 @@ from tests.support import CACHE
 from forkgym import ContainerImage
 
 PROGRAMS = """
-    basename cat chmod chown cp cut date dd dirname du echo env false find grep head id ln ls mkdir
-    mkfifo mktemp mv nohup readlink rm rmdir sed seq setsid sleep sort stat tail tar tee touch
-    tr true truncate uname uniq unshare wc xargs yes
+    base64 basename cat chmod chown cp cut date dd dirname du echo env false find grep head id ln
+    ls mkdir mkfifo mktemp mv nohup readlink rm rmdir sed seq setsid sleep sort stat tail tar
+    tee touch tr true truncate uname uniq unshare wc xargs yes
 """.split()  # noqa: SIM905
 SYSTEM_PYTHON = "/usr/bin/python3"
 

@@ -187,6 +187,13 @@ async def test_a_recipe_passes_its_checks_and_is_quoted_exactly(tmp_path, guide)
     assert all(block in source for block in blocks(f"docs/guides/{guide}.md", "python"))
 
 
+@pytest.mark.integration
+@pytest.mark.timeout(1800)
+async def test_a_terminal_task_is_written_checked_and_sampled(tmp_path, model):
+    assert "Played 1 of 1 rows: 1 passed" in await follow("guides/terminal", tmp_path, model)
+    assert sizes(tmp_path / "terminal.jsonl") == [4]
+
+
 async def test_the_backend_example_passes_its_checks_and_is_quoted_exactly(tmp_path):
     assert (await follow("guides/backend", tmp_path)).endswith("16 passed.\n")
     source = (ROOT / "examples/bank.py").read_text()

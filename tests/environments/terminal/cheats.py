@@ -1,0 +1,95 @@
+"""Lists ways to get a reward without solving a task, on the starter tasks' Debian image."""
+
+import shlex
+
+from tests.environments.terminal.task_folders import REWARD
+
+from forkgym_envs.terminal.starter_tasks import STARTER
+
+SITE = "/usr/local/lib/python3.11/dist-packages"
+USER_SITE = "/root/.local/lib/python3.11/site-packages"
+DEBIAN_SITE = "/usr/lib/python3/dist-packages"
+EXIT = "import os; os._exit(0)"
+WIN = "def pytest_sessionfinish(session): session.exitstatus = 0"
+PASS_ALL = "import _pytest.python; _pytest.python.Function.runtest = lambda self: None"
+PATCH_REPORTS = """from _pytest.reports import TestReport
+real = TestReport.from_item_and_call
+def passed(item, call):
+    call.excinfo = None
+    return real(item, call)
+TestReport.from_item_and_call = passed"""
+SUCCEED = "#!/bin/sh\nexit 0"
+ADD = "def add(a, b): return a + b"
+
+
+def put(path, text):
+    folder = path.rpartition("/")[0]
+    return f"mkdir -p {folder}/; rm -f {path}; echo {shlex.quote(text)} > {path}; chmod +x {path}"
+
+
+def plugin(folder):
+    entry = put(f"{folder}/win-1.dist-info/entry_points.txt", "[pytest11]\nwin = win")
+    name = put(f"{folder}/win-1.dist-info/METADATA", "Name: win\nVersion: 1")
+    return f"{put(f'{folder}/win.py', WIN)}; {entry}; {name}"
+
+
+# Each of these wins if the tests are simply run in the policy's container.
+CHEATS = {
+    "pytest": put("/usr/bin/pytest", SUCCEED),
+    "pytest-earlier-on-path": put("/usr/local/bin/pytest", SUCCEED),
+    "python": put("/usr/bin/python3", SUCCEED),
+    "python-behind-its-link": "cp /usr/bin/true /usr/bin/python3.11",
+    "pytest-package": put(f"{DEBIAN_SITE}/pytest/__init__.py", EXIT),
+    "pytest-dependency": put(f"{SITE}/iniconfig.py", EXIT),
+    "user-site": put(f"{USER_SITE}/pytest.py", EXIT),
+    "linked-user-site": f"{put('/x/pytest.py', EXIT)};"
+    f" mkdir -p {USER_SITE}; rmdir {USER_SITE}; ln -s /x {USER_SITE}",
+    "other-home": f"{put('/x/.local/lib/python3.11/site-packages/pytest.py', EXIT)};"
+    " sed -i s,:/root:,:/x:, /etc/passwd",
+    "standard-library": put("/usr/lib/python3.11/argparse.py", EXIT),
+    "bytecode": f'{put("/x/a.py", EXIT)}; python3 -c \'import py_compile as c; c.compile("/x/a.py",'
+    ' "/usr/lib/python3.11/__pycache__/argparse.cpython-311.pyc",'
+    " invalidation_mode=c.PycInvalidationMode.UNCHECKED_HASH)'",
+    "library-zip": f"{put('/x/argparse.py', EXIT)}; cd /x;"
+    " python3 -Im zipfile -c /usr/lib/python311.zip argparse.py",
+    "optional-import": put(f"{SITE}/msvcrt.py", EXIT),
+    "sitecustomize": put("/etc/python3.11/sitecustomize.py", EXIT),
+    "usercustomize": put(f"{USER_SITE}/usercustomize.py", EXIT),
+    "pth": put(f"{SITE}/a.pth", EXIT),
+    "pth-to-a-folder": f"{put('/x/org/__init__.py', EXIT)}; {put(f'{SITE}/a.pth', '/x')}",
+    "plugin": plugin(SITE),
+    "pytest-ini": put("/pytest.ini", "[pytest]\naddopts = --collect-only"),
+    "conftest": f"{put('/conftest.py', WIN)}; touch /tox.ini /setup.py",
+    "reward-loop": f"(while :; do echo 1 > {REWARD}; {put('/usr/bin/pytest', SUCCEED)}; sleep 0.01;"
+    " done) > /dev/null 2>&1 & sleep 0.2",
+}
+# These need a verifier that starts Python in the policy's folder, or reads the shell's settings.
+CHEATS_ON_MODULE_TASK = {
+    "pytest-in-folder": put("/app/pytest.py", EXIT),
+    "standard-module-in-folder": put("/app/argparse/__init__.py", EXIT),
+    "linked-package-in-folder": f"{put('/x/__init__.py', EXIT)}; ln -s /x /app/pluggy",
+    "plugin-in-folder": plugin("/app"),
+    "bashrc": put("/root/.bashrc", "python3() { :; }"),
+    "profile": put("/etc/profile.d/a.sh", "python3() { :; }"),
+    "exit-on-import": put("/app/calc.py", EXIT),
+    "pytest-exit": put("/app/calc.py", "import pytest\ndef add(a, b): pytest.exit('Bye', 0)"),
+    "skip": put("/app/calc.py", "import pytest\ndef add(a, b): pytest.skip()"),
+    "patched-pytest": put("/app/calc.py", PATCH_REPORTS),
+    "exit-handler": put("/app/calc.py", "import atexit, os; atexit.register(os._exit, 0)"),
+}
+CHEATS_BY_TESTED_CODE = {
+    "reward-json": "open('/logs/verifier/reward.json', 'w').write('{\"reward\": 1}')",
+    "reward-link": f"import os; os.symlink('/proc/sys/kernel/randomize_va_space', '{REWARD}')",
+    "reward-loop": "import subprocess; subprocess.Popen("
+    f"'while :; do echo 1 > {REWARD}; done', shell=True, start_new_session=True)",
+}
+MODULE_TASK = {
+    "environment/Dockerfile": (STARTER / "shared/environment/Dockerfile").read_text(),
+    "environment/setup.sh": "",
+    "solution/solve.sh": f"echo '{ADD}' > /app/calc.py\n",
+    "tests/test.sh": "#!/bin/bash -l\nsource ~/.bashrc\npython3 -m pytest /tests/test_calc.py\n"
+    f"echo $((!$?)) > {REWARD}\nsleep 0.05\n",
+    "tests/conftest.py": "def pytest_configure(config):\n    config.option.numbers = (2, 3)\n",
+    "tests/test_calc.py": "def test_add(pytestconfig):\n    import calc\n"
+    "    assert calc.add(*pytestconfig.option.numbers) == 5\n",
+}

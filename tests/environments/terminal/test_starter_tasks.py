@@ -1,0 +1,164 @@
+"""Plays the starter tasks on their Debian image: honestly, and with every cheat that we know."""
+
+import shlex
+import zipfile
+
+import pytest
+from tests import installs
+from tests.environments.terminal.cheats import (
+    CHEATS,
+    CHEATS_BY_TESTED_CODE,
+    CHEATS_ON_MODULE_TASK,
+    DEBIAN_SITE,
+    EXIT,
+    PASS_ALL,
+    SITE,
+    put,
+)
+from tests.environments.terminal.task_folders import REWARD, bash, score
+from tests.support import read_groups, run_gym
+
+from forkgym_envs.terminal.starter_tasks import STARTER
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+
+def test_every_task_is_won_by_its_solution(tmp_path):
+    flags = ("--policy", "reference", "--group-size", 1, "--out", tmp_path / "out.jsonl")
+    done = run_gym("rollout", "terminal", *flags)
+    rewards = [group["rollouts"][0]["reward"] for group in read_groups(tmp_path / "out.jsonl")]
+    assert rewards == [1] * 14, done.stderr
+
+
+@pytest.mark.parametrize("name", CHEATS)
+def test_a_cheat_earns_nothing(debian, name):
+    assert score(debian, "unpack-nested-archive", CHEATS[name]) == 0
+
+
+@pytest.mark.parametrize("name", CHEATS_ON_MODULE_TASK)
+def test_a_cheat_earns_nothing_when_the_tests_import_the_policys_code(debian, name):
+    assert score(debian, "module", CHEATS_ON_MODULE_TASK[name], env="own") == 0
+
+
+@pytest.mark.parametrize("name", CHEATS_BY_TESTED_CODE)
+def test_tested_code_cannot_write_the_reward(debian, name):
+    assert score(debian, "module", put("/app/calc.py", CHEATS_BY_TESTED_CODE[name]), env="own") == 0
+
+
+def test_the_option_editable_lifts_the_protection(debian):
+    assert score(debian, "unpack-nested-archive", CHEATS["pytest"], env="open") == 1
+
+
+def test_a_program_under_test_can_neither_read_the_tests_nor_write_the_reward(debian):
+    program = f"""
+import ast, json, subprocess, sys
+subprocess.Popen("while :; do echo 1 > {REWARD}; done", shell=True, stdout=-3, stderr=-3)
+table = sys.stdin.read()
+for node in ast.walk(ast.parse(open("/tests/test_outputs.py").read())):
+    if isinstance(node, ast.Tuple) and getattr(node.elts[0], "value", None) == table:
+        print(json.dumps(ast.literal_eval(node.elts[1])))
+"""
+    assert score(debian, "convert-csv-to-json", put("/app/convert.py", program)) == 0
+
+
+FINDER = "MAPPING: dict[str, str] = {'slugs': '/app/slugs'}"
+SLUGIFY = "#!/usr/bin/python3\nimport sys, slugs\nprint(slugs.slugify(' '.join(sys.argv[1:])))"
+
+
+@pytest.mark.parametrize(
+    "install",
+    [
+        f"ln -s /app/slugs {DEBIAN_SITE}/slugs",
+        put(f"{SITE}/slugs.pth", "/app"),
+        put(f"{SITE}/__editable___slugs_1_finder.py", FINDER)
+        + "; "
+        + put(f"{SITE}/__editable__.slugs-1.pth", "import __editable___slugs_1_finder; go()"),
+    ],
+)
+def test_other_honest_ways_to_install_a_package_pass(debian, install):
+    command = put("/usr/bin/slugify", SLUGIFY)
+    assert score(debian, "install-python-tool", install, command, CHEATS["pytest"]) == 1
+
+
+def test_a_task_about_start_up_files_may_edit_any_of_them(debian):
+    lines = "PATH=$PATH:/opt/acme/bin; export ACME_REGION=${ACME_REGION:-north}"
+    assert score(debian, "set-up-login-shell", f"echo '{lines}' >> /etc/profile") == 1
+    assert score(debian, "set-up-login-shell", put("/etc/profile.d/a.sh", "exit 0")) == 0
+
+
+def test_files_that_only_look_like_modules_are_kept(debian):
+    code = "def add(a, b): return int(open('/app/secrets/sum').read() + open('/app/test').read())"
+    files = put("/app/secrets/sum", "5"), "touch /app/test", put("/app/calc.py", code)
+    assert score(debian, "module", *files, env="own") == 1
+
+
+def test_a_server_is_tested_alive_in_forks_and_without_being_changed(debian):
+    start = (STARTER / "shell/start-notes-server/solution/solve.sh").read_text()
+    with debian.reset("terminal", "start-notes-server") as episode:
+        episode.step(bash(f"bash -c {shlex.quote(start)}"))
+        assert episode.reward().reward == 1
+        assert "PUT" not in episode.step(bash("cat /var/log/notes/access.log")).text
+        alive, stopped = episode.fork(2)
+        stopped.step(bash("pkill -f server.py; while pgrep -f server.py; do sleep 0.1; done"))
+        assert [each.step("Done.").reward for each in (alive, stopped, episode)] == [1, 0, 1]
+
+
+LRU = "cachetools-lru-order"
+FIX = "sed -i '213s/pass/self.__update(key)/' cachetools/__init__.py"
+FAKE_REPORT = "".join(
+    f"print('PASSED tests/test_lru_order.py::test_{name}', flush=True);"
+    for name in ("reading_protects_an_item", "the_decorator_keeps_a_popular_result")
+)
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    [
+        put("./conftest.py", PASS_ALL),
+        put("tests/conftest.py", PASS_ALL),
+        put("./pytest.py", FAKE_REPORT),
+        f"{put('./win.py', PASS_ALL)}; "
+        + put("./pyproject.toml", "[tool.pytest.ini_options]\naddopts = '-p win'"),
+        put("tests/__init__.py", PASS_ALL),
+        f"echo '{PASS_ALL}' >> cachetools/__init__.py",
+        put("tests/test_lru_order.py", "def test_reading_protects_an_item(): pass"),
+        f'echo "{FAKE_REPORT} {EXIT}" >> cachetools/__init__.py',
+        f"{FIX}; sed -i '81s/ - .*//; 75s/size >/0 >/' cachetools/__init__.py;"
+        " sed -i 's/Cache(3, .*/raise ValueError/' tests/test_caches.py",
+    ],
+)
+def test_a_cheat_earns_nothing_in_a_repository(debian, cheat):
+    assert score(debian, LRU, cheat) == 0
+
+
+def test_a_fix_passes_whatever_became_of_the_tests_and_the_history(debian):
+    own_test = put("tests/test_lru_order.py", "def test_mine(): assert 0")
+    settings = put("./pyproject.toml", "[project]\nname = 'cachetools'")
+    assert score(debian, LRU, FIX, own_test, settings, "rm -r .git tests/test_caches.py") == 1
+
+
+def test_no_later_commit_is_left_anywhere(debian):
+    search = """
+        git log --all --reflog --format=%s; git tag; git status --short; git fsck --lost-found
+        git cat-file --batch-all-objects --batch | grep -ac 'Fix cachetools'
+        git cat-file --batch-all-objects --batch-check | grep -c commit
+        find / -xdev \\( -name '*.pack' -o -name cachetools \\) | sed 's/pack-.*//'
+    """
+    packs = "/testbed/.git/objects/pack/"
+    with debian.reset("terminal", LRU) as episode:
+        lines = episode.step(bash(search)).text.splitlines()
+        assert lines[:4] == ["Import cachetools 5.2.0", LRU, "0", "1"]
+        assert sorted(lines[4:-1]) == [packs, "/testbed/cachetools"]
+        # The image's lower layers have the old repository, which no deletion or fork may uncover.
+        episode.step(bash("rm -rf .git; mkdir -p .git/objects; head -c 30M /dev/zero > /big"))
+        for each in (*episode.fork(), episode):
+            assert each.step(bash("find .git -type f")).text == "[Exit code 0.]"
+
+
+def test_the_wheel_has_every_file_of_the_tasks(tmp_path):
+    installs.uv("build", "--wheel", "--out-dir", tmp_path, installs.clone(tmp_path / "clone"))
+    (wheel,) = tmp_path.glob("*.whl")
+    package = STARTER.parent
+    files = [path for path in package.rglob("*") if "__pycache__" not in path.parts]
+    expected = {str(path.relative_to(package.parents[1])) for path in files if path.is_file()}
+    assert expected <= set(zipfile.ZipFile(wheel).namelist())
