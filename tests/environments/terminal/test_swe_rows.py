@@ -1,0 +1,96 @@
+"""Plays rows in the forms of real datasets, on a repository that keeps its fix in many places."""
+
+import json
+import subprocess
+
+import pytest
+from tests.environments.terminal.cheats import MODULE_TASK
+from tests.environments.terminal.task_folders import bash, play, score
+from tests.support import served
+
+from forkgym.client import Client
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+HISTORY = """
+export GIT_{AUTHOR,COMMITTER}_{NAME=A,EMAIL=a@example.com,DATE=2024-03-01T12:00:00Z}
+commit() { git add -A; git commit -qm "$1"; }
+git init -q part; (cd part; echo old > file; commit old)
+git init -q repo; cd repo
+git -c protocol.file.allow=always submodule -q add ../part
+echo 'def add(a, b): return a - b' > calc.py; commit first; git tag v1
+echo 'Adds.' > README; commit base; git rev-parse HEAD
+git checkout -qb installed; echo '[tox]' > tox.ini; commit SWE-bench; git checkout -q -
+(cd part; echo LATER > file; commit LATER)
+echo 'def add(a, b): return a + b  # LATER' > calc.py; commit LATER; git tag -am LATER v2
+echo LATER >> README; git stash -q; git gc -q
+git checkout -q installed; git submodule -q update
+"""
+TESTS = """\
+import unittest, calc
+class Add(unittest.TestCase):
+    def test_sum(self):
+        "Two numbers are added."
+        self.assertEqual(calc.add(2, 3), 5)
+    def test_zero(self):
+        self.assertEqual(calc.add(2, 0), 2)
+"""
+TEST_PATCH = "--- /dev/null\n+++ b/test_calc.py\n@@ -0,0 +1,7 @@\n" + "".join(
+    f"+{line}" for line in TESTS.splitlines(keepends=True)
+)
+FORMS = {
+    "json": {
+        "FAIL_TO_PASS": '["test_calc.py::Add::test_sum"]',
+        "PASS_TO_PASS": '["test_calc.py::Add::test_zero"]',
+    },
+    "script": {
+        "FAIL_TO_PASS": ["Two numbers are added."],
+        "PASS_TO_PASS": ["test_zero (test_calc.Add)"],
+        "log_parser": "parse_log_django",
+        "eval_script": f"set -x\ngit apply - <<'END'\n{TEST_PATCH}END\npython3 -m unittest -v",
+    },
+    "no-runner": {"FAIL_TO_PASS": ["test_calc.py::Add::test_sum"], "test_cmd": "tox"},
+}
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    (image := tmp_path_factory.mktemp("rows") / "image").mkdir()
+    base = subprocess.check_output(["bash", "-ec", HISTORY], cwd=image.parent, text=True).strip()
+    (image / "Dockerfile").write_text(MODULE_TASK["environment/Dockerfile"])
+    (image / "setup.sh").write_text(HISTORY)
+    row = {
+        "image": str(image),
+        "repo_path": "/app/repo",
+        "base_commit": base,
+        "problem_statement": "add() subtracts.",
+        "test_patch": TEST_PATCH,
+    }
+    rows = [row | {"instance_id": name} | form for name, form in FORMS.items()]
+    (file := image.with_name("rows.jsonl")).write_text("\n".join(map(json.dumps, rows)))
+    option = ("--option", 'rewards=["fail_to_pass", "pass_to_pass"]')
+    with served("terminal", "--no-model", "--data", file, *option) as it, Client(it.url) as gym:
+        yield gym
+
+
+@pytest.mark.parametrize("form", ["json", "script"])
+def test_both_lists_must_pass(client, form):
+    assert score(client, form) == 0
+    assert score(client, form, "sed -i s/-/+/ calc.py") == 1
+    rewards = play(client, form, "sed -i 's/a - b/5/' calc.py").rewards
+    assert rewards == {"reward/success": 0, "reward/fail_to_pass": 1, "reward/pass_to_pass": 0}
+
+
+def test_a_missing_test_runner_is_a_failure(client):
+    assert "tox: command not found" in play(client, "no-runner").failure["message"]
+
+
+def test_the_past_is_kept_and_the_future_is_gone_also_from_submodules(client):
+    search = """
+        git log --all --reflog --topo-order --format=%s; git tag; git status --short; git stash list
+        for r in . part; do git -C $r cat-file --batch-all-objects --batch; done | grep -ac LATER
+        grep -rl LATER .; find . -name '*.pack' | wc -l
+    """
+    with client.reset("terminal", "json") as episode:
+        lines = episode.step(bash(search)).text.splitlines()
+    assert lines[:-1] == ["SWE-bench", "base", "first", "v1", "0", "2"]
