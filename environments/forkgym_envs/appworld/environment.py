@@ -130,7 +130,9 @@ class AppWorld(Environment):
         from forkgym_envs.appworld.shell.startup import build_shell
 
         self._link = BackendLink(self.call_backend)
-        self._shell = build_shell(self._link, self.options.max_output_chars)
+        self._shell = build_shell(
+            self._link, self.options.max_output_chars, subclassed=type(self) is not AppWorld
+        )
         if self.subagent_worlds:
             from forkgym_envs.appworld.shell.subagent_shells import SubagentShells
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import random
 import sys
 import traceback
 from types import SimpleNamespace
 from typing import Any
 
-import IPython.utils.capture
+import appworld.environment
 from appworld.apps import get_all_apps
 from appworld.common.utils import GCThreshold
 from appworld.environment import AppWorld, AppWorldInitDefaults
@@ -17,8 +16,10 @@ from IPython.terminal.embed import InteractiveShellEmbed
 from traitlets.config.loader import Config
 
 from forkgym_envs.appworld.clock import Clock
+from forkgym_envs.appworld.shell.captured_output import CapturedOutput
+from forkgym_envs.appworld.shell.plain_cells import CellRunner
+from forkgym_envs.appworld.shell.recorded_guard import RecordedGuard
 from forkgym_envs.appworld.shell.replay_safety_hints import Code
-from forkgym_envs.appworld.shell.step_shortcuts import RecordedGuard
 
 CUT = "\n[The output was cut after {} characters.]"
 STOCK_SEED = 100
@@ -44,10 +45,11 @@ class Shell(AppWorld):  # type: ignore[misc]
         self.max_output_chars = max_output_chars
         self.shell = _ipython()
         self._execute_preamble()
+        self._cells = CellRunner(self.shell)
         self.safety_guard = RecordedGuard()
         self._clock = Clock()
         self.repeatable = True
-        _bound_captured_output(max_output_chars)
+        appworld.environment.capture_output = CapturedOutput(max_output_chars)
 
     def start(self, iso_time: str, seed: int) -> None:
         self._clock.set(iso_time)
@@ -74,7 +76,7 @@ class Shell(AppWorld):  # type: ignore[misc]
         return output
 
     def _shell_run_cell(self, code: str) -> Any:
-        result = self.shell.run_cell(code)
+        result = self._cells.run(code)
         if isinstance(result.error_in_exec, MemoryError):
             raise MemoryError  # The runtime undoes the step, which also frees its memory.
         return result
@@ -96,14 +98,3 @@ def _ipython() -> Any:
     # This pass looks for IPython's special syntax, but `execute` lets only valid Python through.
     shell.input_transformer_manager.do_token_transforms = lambda lines: lines
     return shell
-
-
-def _bound_captured_output(limit: int) -> None:
-    class BoundedText(io.StringIO):
-        def write(self, text: str) -> int:
-            if not isinstance(text, str) or self.tell() + len(text) <= limit:
-                return super().write(text)
-            super().write(text[: max(limit + 1 - self.tell(), 0)])
-            return len(text)
-
-    IPython.utils.capture.StringIO = BoundedText

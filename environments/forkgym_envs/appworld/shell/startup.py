@@ -28,7 +28,7 @@ WARM_UP_CELLS = (
 WARM_UP_RUNS = 10  # This many let the interpreter specialise the code before it is shared.
 
 
-def build_shell(link: BackendLink, max_output_chars: int) -> Shell:
+def build_shell(link: BackendLink, max_output_chars: int, *, subclassed: bool) -> Shell:
     """Return a new shell, after using another so that no episode pays for a first use."""
     sys.modules.update(dict.fromkeys(OPTIONAL_IMPORTS))  # type: ignore[arg-type]
     from forkgym_envs.appworld.shell.api_client import ApiClient
@@ -45,4 +45,6 @@ def build_shell(link: BackendLink, max_output_chars: int) -> Shell:
     for run in range(WARM_UP_RUNS):
         shell.start(f"2023-05-18T12:00:{run:02}", run)
     client.send = link.send
-    return Shell(max_output_chars)
+    shell = Shell(max_output_chars)
+    shell.safety_guard.stays_on = not subclassed
+    return shell

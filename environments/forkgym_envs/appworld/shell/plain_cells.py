@@ -1,0 +1,61 @@
+"""Runs ordinary code as IPython's `run_cell` does, without the bookkeeping around it.
+
+The shell keeps no history and displays no values. IPython's events, logs and output records would
+only make each new fork copy the memory pages that they touch.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from typing import Any
+
+# A cell with one of these needs IPython's event loop, or may change how IPython runs later cells.
+NEEDS_IPYTHON = ("await", "async", "get_ipython", "__future__")
+
+
+@dataclass
+class CellResult:
+    """Provides the parts of IPython's `ExecutionResult` that AppWorld reads."""
+
+    error_in_exec: BaseException | None = None
+
+    @property
+    def success(self) -> bool:
+        return self.error_in_exec is None
+
+    def raise_error(self) -> None:
+        if self.error_in_exec is not None:
+            raise self.error_in_exec
+
+
+class CellRunner:
+    def __init__(self, ipython: Any) -> None:
+        self._ipython, self._names = ipython, ipython.user_ns
+        self._customized = False
+
+    def run(self, code: str) -> Any:
+        """Run a cell, and return its result. IPython runs it, unless it is plain."""
+        statements = None if self._customized else self._compiled(code)
+        if statements is None:
+            return self._ipython.run_cell(code)
+        try:
+            with self._ipython.builtin_trap:
+                for statement in statements:
+                    exec(statement, self._names)
+        except BaseException as error:
+            return CellResult(error)
+        return CellResult()
+
+    def _compiled(self, code: str) -> list[Any] | None:
+        """Compile each statement of a plain cell. Return None for any other cell."""
+        try:
+            cell = self._ipython.transform_cell(code)
+            if any(word in cell for word in NEEDS_IPYTHON):
+                self._customized = "get_ipython" in cell or "__future__" in cell
+                return None
+            name = self._ipython.compile.cache(cell, 1, raw_code=code)  # Tracebacks quote from it.
+            modules = (ast.Module([node], []) for node in ast.parse(cell, name).body)
+            return [compile(module, name, "exec", dont_inherit=True) for module in modules]
+        except Exception:
+            return None
