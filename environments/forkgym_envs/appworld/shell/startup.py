@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import json
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -34,6 +36,7 @@ def build_shell(link: BackendLink, max_output_chars: int, *, subclassed: bool) -
     from forkgym_envs.appworld.shell.api_client import ApiClient
 
     client = ApiClient(lambda _: WARM_UP_REPLY)
+    _import_ipython()
     appworld_without_apps.install(client, link.report_attempt)
     from forkgym_envs.appworld.shell import step_shortcuts
     from forkgym_envs.appworld.shell.ipython_shell import Shell
@@ -48,3 +51,12 @@ def build_shell(link: BackendLink, max_output_chars: int, *, subclassed: bool) -
     shell = Shell(max_output_chars)
     shell.safety_guard.stays_on = not subclassed
     return shell
+
+
+def _import_ipython() -> None:
+    """Import IPython without the hook that stops its history thread, which the shell never has."""
+    register, os.register_at_fork = os.register_at_fork, lambda **_: None
+    try:
+        importlib.import_module("IPython.core.history")
+    finally:
+        os.register_at_fork = register

@@ -33,11 +33,6 @@ def is_ready(descriptor: int, event: int) -> bool:
     return bool(events.poll(0))
 
 
-def _resolve(ready: asyncio.Future[None]) -> None:
-    if not ready.done():
-        ready.set_result(None)
-
-
 class WorkerSocket:
     """Holds the service's end of the socket. The worker process gets the other end, `theirs`."""
 
@@ -45,7 +40,9 @@ class WorkerSocket:
         self._socket, self.theirs = socket.socketpair()
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.setblocking(False)
-        self._sending = self._relaying = False
+        self._sending = self._relaying = self._watching = False
+        self._loop = asyncio.get_running_loop()
+        self._ready: asyncio.Future[None] | None = None
 
     @property
     def alive(self) -> bool:
@@ -121,6 +118,7 @@ class WorkerSocket:
         return reply.get("value")
 
     def close(self) -> None:
+        self._stop_watching()
         self.theirs.close()
         self._socket.close()
 
@@ -136,7 +134,11 @@ class WorkerSocket:
         data = bytearray()
         while len(data) < 4 or len(data) - 4 < int.from_bytes(data[:4]):
             await self._readable()
-            if not (chunk := self._socket.recv(1 << 16)):
+            try:
+                chunk = self._socket.recv(1 << 16)
+            except BlockingIOError:  # The loop reported input that we had just read.
+                continue
+            if not chunk:
                 raise ConnectionResetError
             data += chunk
             if len(data) >= 4 and int.from_bytes(data[:4]) > max_bytes:
@@ -144,10 +146,21 @@ class WorkerSocket:
         return data[4:]
 
     async def _readable(self) -> None:
-        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
-        ready: asyncio.Future[None] = loop.create_future()
-        loop.add_reader(descriptor, _resolve, ready)
-        try:
-            await ready
-        finally:
-            loop.remove_reader(descriptor)
+        """Wait for input. The loop goes on watching, which is cheaper than starting again."""
+        if not self._watching:
+            self._loop.add_reader(self._socket.fileno(), self._on_input)
+            self._watching = True
+        self._ready = self._loop.create_future()
+        await self._ready
+
+    def _on_input(self) -> None:
+        ready, self._ready = self._ready, None
+        if ready and not ready.done():
+            ready.set_result(None)
+        else:  # Nobody reads this input, and the loop would report it again and again.
+            self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        if self._watching:
+            self._watching = False
+            self._loop.remove_reader(self._socket.fileno())

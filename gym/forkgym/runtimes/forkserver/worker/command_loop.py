@@ -14,7 +14,10 @@ import random
 import signal
 import socket
 from os import (  # These names are bound now, because the policy's code may patch `os`.
+    P_ALL,
+    WEXITED,
     WNOHANG,
+    WNOWAIT,
     _exit,
     close,
     dup2,
@@ -22,6 +25,7 @@ from os import (  # These names are bound now, because the policy's code may pat
     get_inheritable,
     getenv,
     set_inheritable,
+    waitid,
     waitpid,
 )
 from pathlib import Path
@@ -264,7 +268,7 @@ class Worker:
         if pid:
             self.children.add(pid)
             close(descriptor)
-            self._send(_encode_reply({"value": pid}))
+            self._send(b'{"value":%d}' % pid)  # The encoder would copy 30 more pages each time.
             return
         # CPython reseeds `random` in every child, so restore the parent's state.
         random.setstate(generator)
@@ -277,8 +281,14 @@ class Worker:
             close(fork_gate)
 
     def _reap(self) -> None:
-        for pid in list(self.children):
-            self._collect(pid, WNOHANG)
+        """Collect the forks that have ended, and leave the environment's own children to it."""
+        with contextlib.suppress(ChildProcessError):
+            while ended := waitid(P_ALL, 0, WEXITED | WNOHANG | WNOWAIT):
+                if ended.si_pid not in self.children:  # It hides the others, so ask about each.
+                    for pid in list(self.children):
+                        self._collect(pid, WNOHANG)
+                    return
+                self._collect(ended.si_pid, WNOHANG)
 
     def _collect(self, pid: int, options: int) -> None:
         """Reap a child if it has ended, and record whether a CPU limit killed it."""

@@ -29,7 +29,7 @@ ALLOWED: dict[str, tuple[int, int | None]] = {
     "times": (100, 153), "getrusage": (98, 165),
     "futex": (202, 98), "set_robust_list": (273, 99), "rseq": (334, 293),
     "sched_getaffinity": (204, 123), "restart_syscall": (219, 128),
-    "exit": (60, 93), "exit_group": (231, 94), "wait4": (61, 260),
+    "exit": (60, 93), "exit_group": (231, 94), "wait4": (61, 260), "waitid": (247, 95),
     "getpid": (39, 172), "getppid": (110, 173), "gettid": (186, 178), "getuid": (102, 174),
     "geteuid": (107, 175), "getgid": (104, 176), "getegid": (108, 177), "uname": (63, 160),
     "getrandom": (318, 278),
