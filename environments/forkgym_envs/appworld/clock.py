@@ -1,9 +1,8 @@
 """Holds a process's clock at a task's time. Only AppWorld's virtual environment imports this."""
 
-from datetime import datetime
 from typing import Any
 
-import freezegun
+import freezegun.api
 
 
 class Clock:
@@ -15,5 +14,7 @@ class Clock:
 
     def set(self, iso_time: str) -> None:
         if iso_time != self._iso_time:
-            self._frozen.move_to(datetime.fromisoformat(iso_time))
+            moment = freezegun.api.real_datetime.fromisoformat(iso_time)
+            # This is what `move_to` does, after arithmetic that costs a new fork 40 pages.
+            self._frozen.time_to_freeze = freezegun.api.convert_to_timezone_naive(moment)
             self._iso_time = iso_time
