@@ -95,7 +95,7 @@ def _plain_request(method: str, url: Any, options: dict[str, Any]) -> Request | 
     ):
         return None
     if "params" in given:
-        query = str(httpx.QueryParams(given["params"]))
+        query = str(httpx.QueryParams(given["params"])) if given["params"] else ""
         plain = len(query) <= MAX_PLAIN_QUERY
         return Request(method, f"/{url}", query, authorization) if plain else None
     content_headers, stream = encode_request(**given)

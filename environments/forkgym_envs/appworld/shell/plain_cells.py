@@ -7,26 +7,15 @@ only make each new fork copy the memory pages that they touch.
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
+import re
 from typing import Any
+
+from IPython.core.interactiveshell import ExecutionResult
 
 # A cell with one of these needs IPython's event loop, or may change how IPython runs later cells.
 NEEDS_IPYTHON = ("await", "async", "get_ipython", "__future__")
-
-
-@dataclass
-class CellResult:
-    """Provides the parts of IPython's `ExecutionResult` that AppWorld reads."""
-
-    error_in_exec: BaseException | None = None
-
-    @property
-    def success(self) -> bool:
-        return self.error_in_exec is None
-
-    def raise_error(self) -> None:
-        if self.error_in_exec is not None:
-            raise self.error_in_exec
+# IPython may rewrite a cell that has one line, a prompt, a line of spaces or an odd character.
+MAY_BE_REWRITTEN = re.compile(r"\A.*\Z|>>>|\.\.\.|In \[|^ +$|[^\n -~]", re.MULTILINE)
 
 
 class CellRunner:
@@ -39,18 +28,20 @@ class CellRunner:
         statements = None if self._customized else self._compiled(code)
         if statements is None:
             return self._ipython.run_cell(code)
+        result = ExecutionResult(None)
         try:
             with self._ipython.builtin_trap:
                 for statement in statements:
                     exec(statement, self._names)
         except BaseException as error:
-            return CellResult(error)
-        return CellResult()
+            result.error_in_exec = error
+        return result
 
     def _compiled(self, code: str) -> list[Any] | None:
         """Compile each statement of a plain cell. Return None for any other cell."""
         try:
-            cell = self._ipython.transform_cell(code)
+            rewritten = MAY_BE_REWRITTEN.search(code)
+            cell = self._ipython.transform_cell(code) if rewritten else f"{code}\n"
             if any(word in cell for word in NEEDS_IPYTHON):
                 self._customized = "get_ipython" in cell or "__future__" in cell
                 return None
