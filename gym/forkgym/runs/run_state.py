@@ -15,7 +15,7 @@ from forkgym.run_data import damage_messages
 from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.seq_ranges import SeqRanges, has_seq, with_seq
 from forkgym.runs import staleness
-from forkgym.runs.withheld_groups import WithheldSeqs
+from forkgym.runs.withheld_groups import WithheldGroups
 from forkgym.storage.background_writer import BackgroundWriter
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
 from forkgym.storage.errors import StoreDamaged
@@ -48,7 +48,7 @@ class RunState:
         self._writer = BackgroundWriter(
             store, None if self.damage else self.number, self._progress, self.wake
         )
-        self._withheld = WithheldSeqs(withheld)
+        self._withheld = WithheldGroups(withheld)
         self._attempts: dict[int, Attempt] = {}  # These belong to groups that are not stored yet.
         self._experts_in_ray: dict[int, int] = {}  # This maps a group's seq to its index.
         self._experts_lost = False

@@ -6,7 +6,7 @@ from bisect import bisect_right, insort
 from collections.abc import Iterable
 
 
-class WithheldSeqs:
+class WithheldGroups:
     """Holds the seqs of groups that are stale, are damaged, or have lost their routed experts."""
 
     def __init__(self, sorted_seqs: Iterable[int]) -> None:

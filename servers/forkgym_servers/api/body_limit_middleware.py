@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,7 +12,7 @@ from forkgym.errors import BadRequest, GymError
 from forkgym_servers.api.errors import error_reply
 from forkgym_servers.api.request_limits import MAX_MESSAGE_BYTES, TOO_DEEP, too_deep
 from forkgym_servers.compat import mcp
-from forkgym_servers.compat.nemo.tool_server import COOKIE
+from forkgym_servers.compat.nemo.tool_server import in_session
 
 BODY = "forkgym.body"
 LINGER_SECONDS = 5.0
@@ -34,7 +33,7 @@ class BodyReader:
             if (body := await self._read(scope, receive, max_bytes)) is None:
                 return None
             # In a NeMo Gym session the body is the model's action, which the environment judges.
-            if too_deep(body) and COOKIE not in HTTPConnection(scope).cookies:
+            if too_deep(body) and not in_session(scope):
                 raise BadRequest(f"The body {TOO_DEEP}. Flatten it.")
         except GymError as error:
             reply = mcp.error_response(error) if is_mcp else error_reply(error, scope["path"])

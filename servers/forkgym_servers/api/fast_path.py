@@ -15,8 +15,8 @@ from forkgym.errors import GymError
 from forkgym_servers.api import episodes, request_schemas
 from forkgym_servers.api.body_limit_middleware import BODY
 from forkgym_servers.api.errors import error_reply
-from forkgym_servers.api.idempotency import KEY_HEADER, MAX_KEY_LENGTH
-from forkgym_servers.compat.nemo.tool_server import COOKIE
+from forkgym_servers.api.idempotency import key_of
+from forkgym_servers.compat.nemo.tool_server import in_session
 from forkgym_servers.service import Service
 
 STEP = re.compile(r"/v1/episodes/(\w+)/step")
@@ -51,12 +51,8 @@ class FastPath:
         if found := STEP.fullmatch(scope["path"]):
             act = request_schemas.Act.model_validate(json.loads(scope[BODY]))
             return episodes.play(self._service, found[1], act)
-        if found := RESET.fullmatch(scope["path"]):
+        if (found := RESET.fullmatch(scope["path"])) and not in_session(scope):
             request = Request(scope, receive)
             body = request_schemas.Reset.model_validate(json.loads(scope[BODY]))
-            key = request.headers.get(KEY_HEADER)
-            # In a NeMo Gym session the path is the model's tool name, which must reach no route.
-            in_session = COOKIE in request.cookies
-            if not in_session and (key is None or 0 < len(key) <= MAX_KEY_LENGTH):
-                return episodes.reset(request, found[1], body, key)
+            return episodes.reset(request, found[1], body, key_of(request))
         return None

@@ -10,11 +10,13 @@ from typing import Annotated, Any
 
 import orjson
 from fastapi import Header, Request, Response
+from pydantic import TypeAdapter
 
 from forkgym.errors import Conflict
 
-KEY_HEADER, MAX_KEY_LENGTH = "Idempotency-Key", 256
-Key = Annotated[str | None, Header(alias=KEY_HEADER, max_length=MAX_KEY_LENGTH)]
+KEY_HEADER = "Idempotency-Key"
+Key = Annotated[str | None, Header(alias=KEY_HEADER, max_length=256)]
+_KEY = TypeAdapter[str | None](Key)
 
 MAX_REPLIES = 8192
 MAX_BYTES = 32 << 20
@@ -58,6 +60,11 @@ class ReplyCache:
             _, (_, oldest) = self._replies.popitem(last=False)
             self._bytes -= len(oldest)
         return reply
+
+
+def key_of(request: Request) -> str | None:
+    """Return the request's key as a route would get it. An invalid one raises `ValueError`."""
+    return _KEY.validate_python(request.headers.get(KEY_HEADER))
 
 
 async def reply_once(

@@ -6,7 +6,6 @@ The URL names the episode, so MCP sessions are not needed.
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
@@ -19,6 +18,7 @@ from forkgym.environment import Action, Message, ToolCall
 from forkgym.episode import State
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.errors import BadRequest, Conflict, GymError
+from forkgym.images.parts import DATA_URL
 from forkgym.user_input_validation import validated
 from forkgym_servers.api.authentication import AGENTS, agent_key
 from forkgym_servers.api.errors import error_body
@@ -32,7 +32,6 @@ TakeStep = Callable[[Action], Awaitable[State]]
 VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
 PARSE_ERROR, INVALID_REQUEST, UNKNOWN_METHOD = -32700, -32600, -32601
 INVALID_PARAMS, INTERNAL_ERROR, UNSUPPORTED_VERSION = -32602, -32603, -32022
-DATA_URL = re.compile(r"data:([\w/+.-]+);base64,(.*)", re.DOTALL)
 REPLY_TOOL = {
     "name": "reply",
     "description": "Send your reply to the environment, and read its answer.",
@@ -229,8 +228,8 @@ def _content_part(part: str | Mapping[str, Any]) -> Json:
     if isinstance(part, str) or part["type"] == "text":
         return {"type": "text", "text": part if isinstance(part, str) else part["text"]}
     url = part["image_url"]["url"]
-    if inline := DATA_URL.fullmatch(url):
-        return {"type": "image", "mimeType": inline[1], "data": inline[2]}
+    if head := DATA_URL.match(url):
+        return {"type": "image", "mimeType": head[1], "data": url[head.end() :]}
     return {"type": "resource_link", "name": "image", "uri": url}
 
 

@@ -82,7 +82,7 @@ class InProcessInstance:
 
     async def score(self) -> dict[str, float]:
         call = self._executor.call
-        if not overrides(type(self._environment), "grade"):
+        if not self._runtime.has_grader:
             async with _calls("reward", self._environment):
                 return dict(await call(self._environment.reward, then=plain_rewards))
         evidence = await call(self._environment.evidence, then=_through_json)
@@ -161,6 +161,7 @@ class InProcessRuntime(Runtime):
         self.env_spec, self.environment = env_spec, env_spec.load_class()
         self.task_source = InProcessTaskSource(env_spec, settings)
         self.timeout = settings.env_timeout
+        self.has_grader = overrides(self.environment, "grade")
         self.closer = Closer(env_spec.name, overrides(self.environment, "close"), settings)
         self.rules = ForkRules(
             always_replay=self.environment.branching == "replay",

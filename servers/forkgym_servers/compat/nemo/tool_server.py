@@ -36,6 +36,12 @@ _with_unseen_image: WeakSet[LiveEpisode] = WeakSet()
 """The agent gives a tool's error to the model, so only `/verify` can refuse these episodes."""
 
 
+def in_session(scope: Scope) -> bool:
+    """Return whether a request comes from an agent's session, where its path is a tool's name."""
+    has_cookies = any(name == b"cookie" for name, _ in scope["headers"])
+    return has_cookies and COOKIE in Request(scope).cookies
+
+
 class Verify(Row):
     response: AgentResponse
 
@@ -68,11 +74,9 @@ class ToolSessions:
         self.app, self._service, self._results = app, service, results
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or not any(n == b"cookie" for n, _ in scope["headers"]):
+        if scope.get("method") != "POST" or not in_session(scope):
             return await self.app(scope, receive, send)
         request = Request(scope, receive)
-        if COOKIE not in request.cookies:
-            return await self.app(scope, receive, send)
         try:
             reply = await self._answer(request)
         except GymError as error:

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 
 // An SVG is left out, because it is markup.
-const RASTER = /^data:image\/(png|jpeg|webp|gif);base64,/;
+const RASTER = /^data:image\/(png|jpe?g|webp|gif);base64,/;
 
 const note = (text) => h("span.hint.unshown", {}, text);
 
