@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from forkgym import Action, Environment, GymError, Message, Step, Task, ToolCall
@@ -25,6 +26,10 @@ class Bfcl(Environment):
     isolation = "sandbox"
     # The package's own requirements, which include torch, serve its other sets.
     requirements = ("--no-deps", f"bfcl-eval=={VERSION}", "mpmath==1.3.0")
+
+    @dataclass
+    class Options:
+        """There are none, so that every score is comparable with the leaderboard's."""
 
     def tasks(self, split: str) -> list[Task]:
         return dataset_reader.tasks(split)
