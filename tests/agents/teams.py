@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 
-from tests.sampling.searching import check_tokens
 from tests.support import ENVS
 
 TEAM = ENVS / "team.py"
@@ -40,7 +39,6 @@ def seen(agent):
 
 def trained_calls(rollout):
     """Yield the context and the tokens of each run of trained tokens."""
-    check_tokens(rollout)
     for sequence in rollout["sequences"]:
         tokens, mask = sequence["token_ids"], "".join(map(str, sequence["loss_mask"]))
         for run in re.finditer("1+", mask):

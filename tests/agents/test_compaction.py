@@ -6,12 +6,12 @@ import pytest
 from tests.agents.teams import TEAM, call, check_each_call_is_trained_once
 from tests.formats.families import FAMILIES, TOOLS
 from tests.formats.models import family_tokenizer
-from tests.sampling.searching import Witness
 from tests.support import ENVS
 from tests.tokens.chat_templates import user
 
 import forkgym
 from forkgym import GymError, ScriptedEngine
+from forkgym.engines.scripted import byte_tokenizer
 from forkgym.episode import State
 from forkgym.runtimes.return_value_checks import answer
 
@@ -22,6 +22,15 @@ WINDOW = 4000
 
 def is_summary(prompt):
     return REQUEST in prompt.rpartition("<|im_end|>\n<|im_start|>user")[2]
+
+
+class Logged(ScriptedEngine):
+    said = ()
+
+    async def generate(self, prompt_ids, sampling, *, session):
+        generation = await super().generate(prompt_ids, sampling, session=session)
+        self.said += ((prompt_ids, generation.token_ids),)
+        return generation
 
 
 class Endless:
@@ -51,7 +60,7 @@ def looking(padding, summary="<think>Hm.</think>I looked."):
 @pytest.fixture
 def play(scripted):
     async def play(replies, env=f"{TEAM}:Team", images=False, window=WINDOW, **settings):
-        engine = Witness(replies, max_model_len=window, images=images)
+        engine = Logged(replies, max_model_len=window, images=images)
         async with scripted(["."], env) as client:
             name = env.rpartition(":")[2].lower()
             episode = await client.reset(name, {"team": "sum", "camera": "room"}[name])
@@ -150,7 +159,7 @@ async def test_images_leave_with_their_observations(play, compaction):
 
     rollout, _ = await play(reply, f"{ENVS / 'camera.py'}:Camera", True, compaction=compaction)
     assert rollout["stop_reason"] == "max_turns" and len(rollout["sequences"]) > 1
-    tokenizer = Witness(["."], images=True).tokenizer
+    tokenizer = byte_tokenizer(images=True)
     (pad,) = tokenizer.encode("<|image_pad|>", control_tokens=True)
     for sequence in rollout["sequences"]:
         places = [at for image in sequence["images"] for at in range(image["start"], image["end"])]

@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 from tests.agents.teams import TEAM, call, check_each_call_is_trained_once, trained_calls
 from tests.agents.test_compaction import is_summary
+from tests.sampling.searching import check_tokens
 
 
 def random_policy(prompt, sampling):
@@ -56,6 +57,7 @@ async def test_independent_rollouts_match_the_engines_log_and_repeat(searching):
             check_each_call_is_trained_once(rollouts, gym.engine)
             for rollout in rollouts:
                 assert not rollout["failure"]
+                check_tokens(rollout)
                 assert sampled_by_subagents(rollout) <= settings["max_subagent_tokens"]
                 longest = max(len(sequence["token_ids"]) for sequence in rollout["sequences"])
                 assert longest <= settings["max_context_tokens"]
@@ -65,6 +67,25 @@ async def test_independent_rollouts_match_the_engines_log_and_repeat(searching):
                 again = (await gym.group("linear", group_size=2, **settings))["rollouts"]
                 assert [r["messages"] for r in again] == [r["messages"] for r in rollouts]
     assert happened >= {"compaction", "no_summary", "subagent_limit", "kept"}
+
+
+@pytest.mark.slow
+async def test_mcts_trains_only_on_what_was_sampled_after_its_context(searching):
+    async with searching(random_policy, f"{TEAM}:AsyncTeam", 8192) as gym:
+        search = {
+            "width": 2,
+            "max_iterations": 3,
+            "step_stop": ["</think>"],
+            "advantage": "tree_rl",
+        }
+        group = await gym.group("mcts", **search, **random_settings(0) | {"max_turns": 6})
+    said = {(*prompt, *tokens) for prompt, tokens in gym.engine.said}
+    assert any("compaction" in rollout["incidents"] for rollout in group["rollouts"])
+    assert any("subagent_steps" in rollout for rollout in group["rollouts"])
+    for rollout in group["rollouts"]:
+        assert not rollout["failure"]
+        # A reply that was paused is several calls, the last of which holds all its tokens.
+        assert all(context + tokens in said for context, tokens in trained_calls(rollout))
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
