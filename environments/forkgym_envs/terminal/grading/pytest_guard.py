@@ -38,6 +38,8 @@ class Guard:
         self.config, self.tests_write_reward = config, tests_write_reward
         self.tests_in_project = tests_in_project
         self.outcomes = cast("dict[str, str]", {})
+        self.root = str(getattr(config, "rootpath", None) or config.rootdir)
+        self.folder = os.getcwd()
         self.session = None
         self.cut_short = False
         self.processes, self.rewards = own_processes(), reward_files()
@@ -45,7 +47,9 @@ class Guard:
         record({"event": "start"})
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        name = getattr(self.config, "cwd_relative_nodeid", str)(report.nodeid)
+        # pytest's own method for this takes a different type in different versions.
+        file, separator, test = str(report.nodeid).partition("::")
+        name = os.path.relpath(os.path.join(self.root, file), self.folder) + separator + test
         outcome = "passed" if hasattr(report, "wasxfail") and not report.failed else report.outcome
         if (report.when == "call" or not report.passed) and self.outcomes.get(name) != "failed":
             self.outcomes[name] = outcome
