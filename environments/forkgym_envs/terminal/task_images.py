@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym import Container, ContainerImage, ContainerLimits, GymError
-from forkgym.container_images import ImageStore
+from forkgym.container_images import ImageStore, OfflinePackages
 from forkgym_envs.terminal.grading.image_files import ImageFiles
 from forkgym_envs.terminal.task_spec import ContainerSpec, HealthCheck, TaskSpec
 
@@ -32,6 +32,7 @@ class Mirror:
 
     mounts: Mapping[str, Path] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
+    packages: OfflinePackages | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ async def build_task(store: ImageStore, spec: TaskSpec, limits: Mapping[str, Any
     mirror = Mirror()
     if tests := spec.verifier.folder:
         image = replace(verifier.image, env={**verifier.image.env, **spec.verifier.env})
-        mirror = await _mirror(store, image, tests / "test.sh", "verifier")
+        mirror = await _mirror(store, image, tests / "test.sh", "verifier", policy.mirror.packages)
     return BuiltTask(policy, verifier, mirror)
 
 
@@ -105,13 +106,23 @@ async def _build(
     )
 
 
-async def _mirror(store: ImageStore, image: ContainerImage, script: Path, name: str) -> Mirror:
+async def _mirror(
+    store: ImageStore,
+    image: ContainerImage,
+    script: Path,
+    name: str,
+    including: OfflinePackages | None = None,
+) -> Mirror:
     files = {f"/{script.parent.name}": script.parent}
-    packages = await store.offline_packages(image, [script], files=files, name=name)
+    packages = await store.offline_packages(
+        image, [script], files=files, name=name, including=including
+    )
     if packages.unavailable:
         missing = "; ".join(packages.unavailable)
         log.warning("%s downloads what cannot be had offline: %.500s", script, missing)
-    return Mirror({packages.mount_point: packages.folder}, packages.env(image.env["PATH"]))
+    return Mirror(
+        {packages.mount_point: packages.folder}, packages.env(image.env["PATH"]), packages
+    )
 
 
 async def _wait_until_healthy(container: Container, check: HealthCheck) -> None:

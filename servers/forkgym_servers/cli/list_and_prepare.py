@@ -25,7 +25,7 @@ def list_environments() -> None:
     results.print(table)
 
 
-@with_settings("data", "option", "cache_dir", "side_python")
+@with_settings("data", "skip_bad_rows", "option", "cache_dir", "side_python")
 def prepare(
     env: Env,
     source: Annotated[

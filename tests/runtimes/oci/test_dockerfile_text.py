@@ -126,3 +126,8 @@ def test_the_narrowest_alias_wins(name, image):
     aliases = {"python:*": "wide", "python:3.13*": "narrow", "python:3.13-slim": "exact"}
     found = find_alias(name, aliases | {"a.test/*": "mirror.test/*"})
     assert (found and found[1]) == image
+
+
+def test_a_name_cannot_turn_an_alias_into_another_path():
+    assert find_alias("a/../../etc", {"a/*": "/images/*"}) is None
+    assert find_alias("/etc", {"*": "*"}) == ("*", "/etc")  # This is a name, which is then refused.

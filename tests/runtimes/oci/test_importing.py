@@ -82,10 +82,14 @@ async def test_layers_apply_their_whiteouts_owners_and_links(store, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("transport", ["oci-archive", "docker-archive", "dir"])
-async def test_each_form_of_an_image_gives_the_same_files(empty_cache, layout, transport):
+async def test_each_form_of_an_image_gives_the_same_files(
+    empty_cache, layout, transport, monkeypatch
+):
     skopeo_copy(layout, f"{transport}:{layout.with_name('image')}")
     path = layout.with_name("image").rename(layout.with_name("my image:1"))
-    await assert_is_the_test_image(await ImageStore(empty_cache).get(path))
+    await assert_is_the_test_image(image := await ImageStore(empty_cache).get(path))
+    monkeypatch.setenv("PATH", "")  # The same content is known wherever it is, without skopeo.
+    assert await ImageStore(empty_cache).get(path.rename(layout.with_name("moved"))) == image
 
 
 @pytest.mark.slow
@@ -170,7 +174,8 @@ async def test_an_image_that_cannot_work_here_is_refused(cache, tmp_path):
         await ImageStore(cache, {"base": str(base)}).build(tmp_path)
 
 
-async def test_a_path_that_holds_no_image_is_explained(store, layout, tmp_path, monkeypatch):
+async def test_a_path_that_holds_no_image_is_explained(store, tmp_path, monkeypatch):
+    layout = oci_folder(tmp_path / "new", [UPPER])
     (tmp_path / "cut.tar").write_bytes(LOWER[:4200])
     problems = {"absent": "no image at", "cut.tar": "not a complete tar", "": "holds no Dockerfile"}
     for name, problem in problems.items():

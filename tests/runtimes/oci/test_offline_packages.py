@@ -15,10 +15,12 @@ from tests.containers import SYSTEM_PYTHON, small_image
 from tests.runtimes.oci.image_files import output_of, write_files
 from tests.support import CACHE
 
+from forkgym import Container
 from forkgym.container_images import ImageStore
 from forkgym.errors import GymError
 from forkgym.runtimes.oci.offline.script_needs import PythonInstall, read_needs
 
+SHARED_CACHE = CACHE / "terminal"  # The starter tasks use the same Debian base.
 INSTALL_UV = "curl -LsSf https://uv.example/uv/0.9.5/install.sh | sh\n. $HOME/.local/bin/env\n"
 
 
@@ -96,7 +98,7 @@ def test_text_that_only_looks_like_a_download_is_ignored(needs_of):
         "git clone https://a.example/b",
         "wget -q https://a.example/data.csv",
         "npm install left-pad",
-        "uv sync",
+        "uv python install 3.9",
         "pip install git+https://a.example/b",
         "pip install torch --index-url https://a.example/cpu",
         "pip install $(cat wanted)",
@@ -120,7 +122,7 @@ async def offline_output(store, image, folder, script):
 
 @pytest.mark.slow
 async def test_apt_installs_offline_on_the_debian_base(tmp_path):
-    store = ImageStore(CACHE)
+    store = ImageStore(SHARED_CACHE)
     script = "apt-get install -y hello > /dev/null 2>&1; hello; stat -c %G /etc/shadow"
     shown = await offline_output(store, await store.get("forkgym/debian"), tmp_path, script)
     assert shown == "Hello, world!\nshadow\n"
@@ -128,15 +130,15 @@ async def test_apt_installs_offline_on_the_debian_base(tmp_path):
 
 @pytest.mark.slow
 async def test_uv_installs_offline(tmp_path):
-    store = ImageStore(CACHE)
+    store = ImageStore(SHARED_CACHE)
     image = await store.get(small_image(python=True).layers[0])
-    script = INSTALL_UV + "uv --version | cut -c-8; uvx -q pyflakes@3.2.0 --version | cut -c-5"
-    assert await offline_output(store, image, tmp_path, script) == "uv 0.9.5\n3.2.0\n"
+    script = INSTALL_UV + "uv --version | cut -c-8; uv run -q --with six==1.16.0 python -m six"
+    assert await offline_output(store, image, tmp_path, script) == "uv 0.9.5\n"
 
 
 @pytest.mark.integration
 async def test_a_script_can_install_the_python_that_it_then_uses(tmp_path):
-    store = ImageStore(CACHE)
+    store = ImageStore(SHARED_CACHE)
     base = await store.get("forkgym/debian")
     script = """
         apt-get update -qq
@@ -152,8 +154,29 @@ async def test_a_script_can_install_the_python_that_it_then_uses(tmp_path):
 
 
 @pytest.mark.integration
+async def test_a_verifier_can_run_a_uv_project_that_the_policy_has_added_to(tmp_path):
+    store = ImageStore(SHARED_CACHE)
+    project = '[project]\nname = "a"\nversion = "1"\ndependencies = ["six==1.16.0"]'
+    scripts = {"solve.sh": "uv add -q idna", "test.sh": "uv run -q python -c 'import idna, six'"}
+    write_files(tmp_path, {name: f"{INSTALL_UV}cd /app\n{text}" for name, text in scripts.items()})
+    image = await store.get(small_image(python=True).layers[0])
+    image = await store.derive(image, f"mkdir /app; echo '{project}' > /app/pyproject.toml")
+    packages = None
+    async with await Container.start(image) as container:
+        for name in ("solve", "test"):
+            script = tmp_path / f"{name}.sh"
+            packages = await store.offline_packages(image, [script], name=name, including=packages)
+            result = await container.execute(
+                ["bash", "-ec", script.read_text()],
+                env=packages.env(image.env["PATH"]),
+                mounts={packages.mount_point: packages.folder},
+            )
+            assert result.status == 0, result.output
+
+
+@pytest.mark.integration
 async def test_a_package_that_does_not_exist_fails_the_build(tmp_path):
-    store = ImageStore(CACHE)
+    store = ImageStore(SHARED_CACHE)
     with pytest.raises(GymError, match=r"(?s)test\.sh installs.*Version '0' for 'bash' was not"):
         await offline_output(
             store, await store.get("forkgym/debian"), tmp_path, "apt install bash=0"

@@ -32,7 +32,7 @@ def find_alias(name: str, aliases: Mapping[str, str]) -> tuple[str, str | Path] 
             target = aliases[pattern]
             for text in match.groups():
                 target = target.replace("*", text, 1)
-            if not target.startswith(("/", "./", "../", "~")):
+            if not aliases[pattern].startswith(("/", "./", "../", "~")):
                 return pattern, target
             if ".." not in name:
                 return pattern, Path(target)

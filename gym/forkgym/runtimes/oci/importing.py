@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import json
 import logging
 import os
@@ -57,7 +58,8 @@ async def import_path(cache: LayerCache, path: Path) -> StoredImage:
             (link := scratch / "source").symlink_to(path)  # skopeo cuts a path at its first colon.
             return await _copy(cache, f"{transport}:{link}", scratch, f"Could not import {path}")
 
-    key = await asyncio.to_thread(_version, path)
+    version = await asyncio.to_thread(_version, path)
+    key = await cache.remember(version, lambda: asyncio.to_thread(_content_key, path, version))
     return await cache.image(key, make)
 
 
@@ -66,6 +68,15 @@ def _version(path: Path) -> str:
     names = walk(path, "", IgnoreRules()) if path.is_dir() else [""]
     statuses = ((name, (path / name).lstat()) for name in names)
     return key_of(str(path), [(name, s.st_size, s.st_ctime_ns) for name, s in statuses])
+
+
+def _content_key(path: Path, version: str) -> str:
+    """Return a key that a copy of the image has too, so that a copied cache needs no skopeo."""
+    for file in (path, path / "index.json", path / "manifest.json"):
+        if file.is_file():
+            with file.open("rb") as content:
+                return key_of("import", hashlib.file_digest(content, "sha256").hexdigest())
+    return key_of("import", version)
 
 
 def _transport(path: Path) -> str:
@@ -81,7 +92,9 @@ def _transport(path: Path) -> str:
                     for name in tar.getnames()
                 }
         except (tarfile.TarError, EOFError, OSError):
-            raise BadRequest(f"{path} is not a complete tar archive. Copy it again.") from None
+            raise BadRequest(
+                f"{path} is not a complete tar archive, plain or with gzip, bzip2 or xz."
+            ) from None
         markers = {"manifest.json": "docker-archive", "oci-layout": "oci-archive"}
         transport = next((markers[name] for name in markers if name in names), "")
     if not transport and not names & {"bin", "usr", "etc"}:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import posixpath
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from forkgym.errors import BadRequest
+from forkgym.errors import BadRequest, GymError
 from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.oci import debian_base
 from forkgym.runtimes.oci.aliases import find_alias
@@ -27,7 +27,15 @@ from forkgym.runtimes.oci.importing import import_path, pull
 from forkgym.runtimes.oci.layer_cache import LayerCache
 from forkgym.runtimes.oci.offline.mirror import OfflinePackages, make_mirror
 from forkgym.runtimes.oci.stored_image import DEFAULT_PATH, StoredImage
-from forkgym.runtimes.oci.worker.source_files import IgnoreRules, find_sources
+from forkgym.runtimes.oci.worker.source_files import NAMED_FILE, IgnoreRules, find_sources
+
+
+@contextlib.contextmanager
+def _explaining_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GymError(f"Could not build an image: {error}.") from None
 
 
 class ImageStore:
@@ -46,7 +54,8 @@ class ImageStore:
 
         A string is never taken as a path, so a task cannot name the host's files as its image.
         """
-        return await self._runnable(await self._find(image))
+        with _explaining_file_errors():
+            return await self._runnable(await self._find(image))
 
     async def build(
         self,
@@ -61,7 +70,8 @@ class ImageStore:
         context = Path(context).absolute()
         path = context / (dockerfile or "Dockerfile")
         build = DockerfileBuild(self._cache, self._find, context, path, build_args or {}, timeout)
-        return await self._runnable(await build.image(target))
+        with _explaining_file_errors():
+            return await self._runnable(await build.image(target))
 
     async def derive(
         self,
@@ -73,20 +83,16 @@ class ImageStore:
     ) -> ContainerImage:
         """Return `image` after copying `files` to their paths and running `script` as root."""
         stored = replace(self._stored(image), user="")
-        for destination, source in (files or {}).items():
-            source = Path(source).resolve()
-            if not source.exists():
-                raise BadRequest(f"{source} cannot be copied into an image, since it is missing.")
-            root, name = (source, ".") if source.is_dir() else (source.parent, source.name)
-            found = await asyncio.to_thread(find_sources, root, [_literal(name)], IgnoreRules())
-            placement = Placement(posixpath.join(stored.workdir, destination))
-            sources = await host_sources(found)
-            stored = await add_files(self._cache, stored, sources, placement, f"Copying {source}")
-        if script.strip():
-            place = f"The script `{' '.join(script.split())[:60]}`"
-            command = Command(("/bin/sh", "-c", script), place, timeout=timeout)
-            stored = await add_command(self._cache, stored, command)
-        return await self._runnable(replace(stored, user=image.user))
+        with _explaining_file_errors():
+            for destination, source in (files or {}).items():
+                placement = Placement(posixpath.join(stored.workdir, destination))
+                sources = await host_sources(await asyncio.to_thread(_all_of, Path(source)))
+                stored = await add_files(self._cache, stored, sources, placement, f"COPY {source}")
+            if script.strip():
+                place = f"The script `{' '.join(script.split())[:60]}`"
+                command = Command(("/bin/sh", "-c", script), place, timeout=timeout)
+                stored = await add_command(self._cache, stored, command)
+            return await self._runnable(replace(stored, user=image.user))
 
     async def offline_packages(
         self,
@@ -96,20 +102,26 @@ class ImageStore:
         files: Mapping[str, Path] | None = None,
         env: Mapping[str, str] | None = None,
         name: str = "packages",
+        including: OfflinePackages | None = None,
     ) -> OfflinePackages:
         """Download what `scripts` install with apt, pip or uv, so that they can run offline.
 
         `files` maps the container's folders that they read, such as /tests, to the host's. Nothing
-        of those folders or of the scripts is kept.
+        of those folders or of the scripts is kept. The wheels of `including` are added, which
+        lets a verifier install a project again that the policy has made with them.
         """
         folders = {inside: Path(host) for inside, host in (files or {}).items()}
         paths = list(map(Path, scripts))
-        return await make_mirror(self._cache, self._stored(image), paths, folders, env or {}, name)
+        with _explaining_file_errors():
+            stored = self._stored(image)
+            return await make_mirror(
+                self._cache, stored, paths, folders, env or {}, name, including
+            )
 
     async def _find(self, image: str | Path) -> StoredImage:
         if isinstance(image, str):
             aliases = self._aliases
-            if image.partition(":")[0] == debian_base.NAME:  # A catch-all must leave it to aliases.
+            if image.partition(":")[0] == debian_base.NAME:  # Other aliases may lead to it.
                 aliases = {k: v for k, v in aliases.items() if k.startswith(debian_base.NAME)}
             if alias := find_alias(image, aliases):
                 # The alias may be a Dockerfile that starts from the very name that it replaces.
@@ -154,5 +166,7 @@ def check_dockerfile(path: Path) -> None:
     read_dockerfile(Path(path))
 
 
-def _literal(name: str) -> str:
-    return re.sub(r"([*?\[])", r"\\\1", name)
+def _all_of(source: Path) -> list[tuple[str, Path]]:
+    if source.is_dir():
+        return find_sources(source, ["."], IgnoreRules())
+    return [(f"{NAMED_FILE}/{source.name}", source.resolve(strict=True))]

@@ -12,6 +12,7 @@ import os
 import platform
 import shlex
 import sys
+import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +31,7 @@ from forkgym.runtimes.oci.worker.tar_writing import write_tar
 log = logging.getLogger("forkgym")
 
 OUTPUT, UV, PYTHONS = ".forkgym-out", "/.forkgym-uv", "/.forkgym-python"
+EXPORT_PROJECT = 'cd "$1" && uv export --no-hashes --no-emit-workspace 2>/dev/null'
 APT_STATE = "cat /var/lib/dpkg/status /etc/apt/sources.list /etc/apt/sources.list.d/* | sha256sum"
 
 
@@ -55,7 +57,7 @@ class Downloads:
             state = await self._output(f"exec 2>/dev/null; {APT_STATE}")
             script = script_text("download_debs.sh")
             await self._download(f"apt-get install {' '.join(commands)}", state, script, *commands)
-        if self._needs.python or self._needs.uv is not None:
+        if self._needs.python or self._needs.uv_projects or self._needs.uv is not None:
             uv = await self._uv(self._needs.uv or importlib.metadata.version("uv"))
             self._mounts[UV] = (await self._cache.folders([uv]))[0] / "uv"
             self.parts += [uv] * (self._needs.uv is not None)
@@ -63,6 +65,24 @@ class Downloads:
             await self._install_apt_packages()
         for install in self._needs.python:
             await self._wheels(install)
+        for folder, python in self._needs.uv_projects:
+            if requirements := await self._project_requirements(folder):
+                await self._wheels(PythonInstall("uv add", python, requirements))
+
+    async def _project_requirements(self, folder: str) -> tuple[str, ...]:
+        """Return what uv installs and builds with for the image's project in `folder`, if any."""
+        text = await self._output('cat "$1/pyproject.toml" 2>/dev/null || true', folder)
+        try:
+            if "project" not in (settings := tomllib.loads(text)):
+                return ()
+            command = self._command("uv export", EXPORT_PROJECT, folder)
+            lines = (await run_command(self._cache, self._image, command)).splitlines()
+        except (GymError, tomllib.TOMLDecodeError):  # To repair the project may be the task.
+            self.unavailable.append(f"uv sync --project {folder}")
+            return ()
+        builders = settings.get("build-system", {}).get("requires", [])
+        builders = [*builders, "editables", "wheel"] if builders else []
+        return (*(line for line in lines if line[:1].isalnum()), *builders)
 
     async def _wheels(self, install: PythonInstall) -> None:
         python, kind = await self._python(install)
@@ -121,14 +141,7 @@ class Downloads:
 
         async def write(folder: Path, archive: Path) -> None:
             packages = folder.with_name("packages")
-            install = [
-                find_uv_bin(),
-                "--directory",
-                str(folder.parent),
-                "pip",
-                "install",
-                "--quiet",
-            ]
+            install = [find_uv_bin(), f"--directory={folder.parent}", "--quiet", "pip", "install"]
             install += ["--python", sys.executable, "--python-platform", target]
             env = {**os.environ, **host_mirrors()}
             failure = f"Could not download uv {version} from the Python package index"

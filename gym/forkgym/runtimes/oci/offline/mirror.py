@@ -32,6 +32,7 @@ class OfflinePackages:
         variables = {
             "PATH": f"{self.mount_point}/bin:{path}",
             "PIP_INDEX_URL": index,
+            "PIP_EXTRA_INDEX_URL": index,
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "PIP_NO_CACHE_DIR": "1",
             "UV_DEFAULT_INDEX": index,
@@ -53,15 +54,13 @@ async def make_mirror(
     files: Mapping[str, Path],
     env: Mapping[str, str],
     name: str,
+    including: OfflinePackages | None,
 ) -> OfflinePackages:
     """Return a mirror with all that `scripts` install when they run in `image`."""
     if not re.fullmatch(r"[\w-]+", name):
         raise BadRequest(f"The name of offline packages must be one word, not {name!r}.")
-    try:
-        variables = {**image.env, **env}
-        needs = await asyncio.to_thread(read_needs, scripts, files, variables, image.workdir)
-    except OSError as error:
-        raise BadRequest(f"Cannot read {error.filename}: {error.strerror}.") from None
+    variables = {**image.env, **env}
+    needs = await asyncio.to_thread(read_needs, scripts, files, variables, image.workdir)
 
     async def download() -> dict[str, Any]:
         downloads = Downloads(cache, image, needs, files)
@@ -77,16 +76,24 @@ async def make_mirror(
     found = await cache.remember(key_of("mirror", inputs), download)
     mount_point = f"/opt/forkgym/{name}"
     own_files = _own_files(needs, mount_point)
+    more_wheels = [including.folder / "wheels"] if including else []
 
     async def assemble(target: Path) -> None:
         parts = [(await cache.folders([Layer(*part)]))[0] for part in found["parts"]]
         async with cache.layer_scratch() as scratch:
             failure = "Could not assemble the offline packages"
             await run_worker(
-                scratch, failure, "assemble_mirror", parts=parts, files=own_files, target=target
+                scratch,
+                failure,
+                "assemble_mirror",
+                parts=parts,
+                wheels=more_wheels,
+                files=own_files,
+                target=target,
             )
 
-    folder = await cache.local_folder(key_of("mirror", found["parts"], own_files), assemble)
+    key = key_of("mirror", found["parts"], own_files, list(map(str, more_wheels)))
+    folder = await cache.local_folder(key, assemble)
     return OfflinePackages(folder, mount_point, (*needs.unavailable, *found["unavailable"]))
 
 

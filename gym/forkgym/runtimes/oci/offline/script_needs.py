@@ -28,7 +28,8 @@ REMOTE_URL = re.compile(r"(?:\w+\+)?(?:https?|ftp|git|ssh|s3)://(?:[^/@]*@)?(?P<
 LOCAL_HOST = re.compile(rf"[^.]*|127\..*|0\.0\.0\.0|.*\.(local|localhost|test)|.*{UNKNOWN}.*")
 OTHER_INSTALLERS = re.compile(
     r"(npm|pnpm|yarn|cargo|gem|conda|mamba|micromamba|apk|dnf|yum|pipx|poetry|go)"
-    r" (install|i|ci|add|get)\b|apt(-get)? (source|build-dep|download)\b|uv (sync|lock)\b"
+    r" (install|i|ci|add|get)\b|apt(-get)? (source|build-dep|download)\b"
+    r"|uv python install\b"
 )
 FLAGS_WITH_VALUES = {
     *(
@@ -50,6 +51,7 @@ FLAGS_WITH_VALUES = {
 }
 PIP_FLAGS_THAT_MATTER = ("--no-deps", "--pre")
 APT_PACKAGE = r"[a-z0-9][a-z0-9+.*-]+(:\w+)?([=/]\S+)?"
+PROJECT_COMMANDS = {"run", "add", "sync", "lock"}
 MAX_NESTING = 8
 
 
@@ -74,6 +76,8 @@ class ScriptNeeds:
     apt: list[tuple[str, ...]] = field(default_factory=list)
     python: list[PythonInstall] = field(default_factory=list)
     uv: str | None = None
+    uv_projects: list[tuple[str, str]] = field(default_factory=list)
+    """These are the folders in which uv would install a project, each with the Python asked for."""
     unavailable: list[str] = field(default_factory=list)
 
 
@@ -154,6 +158,10 @@ class _Reader:
         words, flags = _split(arguments)
         if OTHER_INSTALLERS.match(" ".join([program, *words])):
             return False
+        if program == "uv" and PROJECT_COMMANDS & {*words[:1]} and "--no-project" not in arguments:
+            folder = self._path(_last(flags, "--directory", "--project"))
+            if (project := (folder, self._uv_python)) not in self._needs.uv_projects:
+                self._needs.uv_projects.append(project)
         match re.sub(r"^pip[\d.]+$", "pip", program), words:
             case (("apt" | "apt-get"), _) if {"install", "reinstall"} & {*words[:2]}:
                 names = [word for word in arguments if re.fullmatch(APT_PACKAGE, word)][1:]
@@ -165,7 +173,7 @@ class _Reader:
                 self._uv_python = _last(flags, "-p", "--python")
                 seeds = ["pip", "setuptools", "wheel"] if "--seed" in arguments else []
                 return self._install("uv", self._uv_python, seeds, [])
-            case "uv", ["python", "install" | "pin", version]:
+            case "uv", ["python", "pin", version]:
                 self._uv_python = version
                 return self._install("uv", version, [], [])
             case "uv", ["pip", "install", *names] | ["tool", "install", *names]:

@@ -87,12 +87,14 @@ def bootstrap(command: list[str], files: dict[str, str], target: str, archive: s
     pack(target, archive)
 
 
-def assemble_mirror(parts: list[str], files: dict[str, str], target: str) -> None:
-    """Write executable `files` to `target`, link `parts` over them, and index the wheels."""
+def assemble_mirror(
+    parts: list[str], wheels: list[str], files: dict[str, str], target: str
+) -> None:
+    """Write executable `files` to `target`, link `parts` and `wheels` into it, and index it."""
     os.mkdir(target)
     _write_scripts(target, files)
-    for part in parts:
-        subprocess.run(["cp", "-al", "--remove-destination", f"{part}/.", target], check=True)
+    for source in (*filter(os.path.exists, wheels), *(f"{part}/." for part in parts)):
+        subprocess.run(["cp", "-al", "--remove-destination", source, target], check=True)
     write_package_index(Path(target, "wheels"), Path(target, "simple"))
 
 
