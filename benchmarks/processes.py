@@ -101,8 +101,13 @@ def cpu_now(pid: int) -> float:
         with contextlib.suppress(psutil.NoSuchProcess, OSError):
             times = process.cpu_times()
             total += times.children_user + times.children_system
-            total += time.clock_gettime(~process.pid << 3 | 2)
+            total += own_cpu_now(process.pid)
     return total
+
+
+def own_cpu_now(pid: int) -> float:
+    """That of one process with its threads, without its children."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def resident_mb(pid: int) -> float:

@@ -15,7 +15,7 @@ import sys
 import time
 
 from benchmarks.peers import loopback, venvs
-from benchmarks.rollouts import scale, startup, steps, turns
+from benchmarks.rollouts import recorded_turns, scale, startup, steps, turns
 from benchmarks.rollouts.figures import Targets
 from forkgym.errors import GymError
 from forkgym.tokens.model_files import TOKENIZER_FILES, model_folder
@@ -24,6 +24,7 @@ PARTS = {
     "startup": startup.measure,
     "steps": steps.measure,
     "turns": turns.measure,
+    "recorded-turns": recorded_turns.measure,
     "in-flight": scale.measure_in_flight,
     "memory": scale.measure_memory,
 }

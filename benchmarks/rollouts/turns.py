@@ -42,15 +42,16 @@ class Side:
     pids: Sequence[int]
     stored_bytes: Callable[[], int]
     request: Mapping[str, object]
+    cpu_of: Callable[[int], float] = cpu_now
 
     def collect(self, rollouts: int, length: int) -> tuple[float, float]:
         """The milliseconds of CPU for a turn, and the bytes stored for a rollout."""
-        size, cpu = self.stored_bytes(), sum(map(cpu_now, self.pids))
+        size, cpu = self.stored_bytes(), sum(map(self.cpu_of, self.pids))
         asked = {"rollouts": rollouts, "length": length, "concurrency": CONCURRENCY}
         print(json.dumps(asked | dict(self.request)), file=self.collector.stdin, flush=True)
         answer = next((line for line in self.collector.stdout if line.startswith("got ")), "")
         time.sleep(0.1)  # For what the servers do after the last reply.
-        cpu = sum(map(cpu_now, self.pids)) - cpu
+        cpu = sum(map(self.cpu_of, self.pids)) - cpu
         turns = rollouts * length
         sampled = turns * servers.GENERATED if self.request.get("token_ids", True) else 0
         expected = f"got reward {rollouts}, {turns} turns, {sampled} sampled tokens"

@@ -15,6 +15,7 @@ with Client(sys.argv[1]) as client:
             limit=asked["rollouts"],
             concurrency=asked["concurrency"],
             max_turns=asked["length"],
+            agent=asked.get("agent"),
         )
         reward = turns = sampled = 0
         for count, group in enumerate(run.groups(consumer="trainer"), 1):
