@@ -17,6 +17,7 @@ from forkgym_servers.api.app import create_app
 from forkgym_servers.api.request_limits import MAX_MESSAGE_BYTES
 from forkgym_servers.service import Service
 from forkgym_servers.settings import HttpSettings, Settings
+from forkgym_servers.single_write_replies import SingleWriteProtocol
 
 # This is longer than clients keep an idle connection, so they never reuse one that is closing.
 KEEP_ALIVE_SECONDS = 75
@@ -75,7 +76,7 @@ async def serving_app(app: ASGIApp, port: socket.socket, settings: Settings) -> 
     host, number, *_ = port.getsockname()
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=SingleWriteProtocol,
         ws="websockets-sansio",
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,  # Compression costs more CPU than a small step.

@@ -1,5 +1,6 @@
 """Tests both ways to keep history, for a run and a recorded agent, on every chat template."""
 
+import asyncio
 import json
 
 import pytest
@@ -123,7 +124,7 @@ def test_any_agent_is_trained_once_on_each_call_in_its_context(chat, history, da
             else:
                 messages = messages + data.draw(observations)
         call = RecordedCall(recording, chat.ours, AgentRequest(number, number))
-        prompt = call.prompt(messages, TOOLS, None)
+        prompt = asyncio.run(call.prompt(messages, TOOLS, None))
         generation = generation_of(chat, data.draw(replies), number)
         text = TextReader(chat.ours).read(generation.token_ids, last=True)
         reply = assistant_message(text, thinking=prompt.thinking, call_prefix=f"c{number}")
@@ -151,7 +152,8 @@ def test_an_agent_may_send_arguments_that_are_no_object(chat, arguments):
     function = {"name": "weather", "arguments": arguments}
     reply = {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}
     call = RecordedCall(Recording(STATE, RecordingSettings()), chat.ours, AgentRequest(0, 0))
-    assert "Rain." in chat.ours.decode(call.prompt([*OPENING, reply, RESULT], TOOLS, {}).token_ids)
+    prompt = asyncio.run(call.prompt([*OPENING, reply, RESULT], TOOLS, {}))
+    assert "Rain." in chat.ours.decode(prompt.token_ids)
 
 
 @pytest.mark.parametrize(("after", "count", "kept"), [(RESULT, 1, True), (user("No."), 2, False)])

@@ -188,7 +188,7 @@ class BudgetedCall(RecordedCall):
     _recording: BudgetedRecording
     _observed = 0
 
-    def prompt(
+    async def prompt(
         self,
         messages: Messages,
         tools: Sequence[Mapping[str, Any]],
@@ -198,7 +198,7 @@ class BudgetedCall(RecordedCall):
             **(chat_template_kwargs or {}),
             **self._recording.run_settings.chat_template_kwargs,
         }
-        prompt = super().prompt(messages, tools, variables)
+        prompt = await super().prompt(messages, tools, variables)
         length, limit = self._context.length, self._recording.run_settings.max_prompt_tokens
         if self._parent:
             self._observed = max(length - self._parent.call.end, 0)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from forkgym.agents.outside_agent_traces import Caller, outside_traces
@@ -15,14 +17,16 @@ from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.protocol import ContextOverflow, Generation, Sampling
 from forkgym.episode import Failure, PlayedTurn, State
 from forkgym.errors import BadRequest, Conflict, GymError
+from forkgym.images.parts import image_urls
 from forkgym.records import Rollout
 from forkgym.tokens.call_tree import Context, ModelCall
 from forkgym.tokens.conversation_matching import Exchange, Exchanges
 from forkgym.tokens.prompt import Prompt
-from forkgym.tokens.prompt_building import Messages, PromptBuilder
+from forkgym.tokens.prompt_building import Messages, PromptBuilder, text_of
 from forkgym.tokens.tokenizer import UNREADABLE_FORMAT, Tokenizer, vision_of
 
 MAX_TOKENS = 1 << 23
+QUICK_CHARACTERS = 8192
 RECORDING_FULL = "recording_full"
 NO_THREADS = "thread_unsupported_request"
 """On this error code, Anthropic's client sends the same messages again as an ordinary request."""
@@ -181,7 +185,7 @@ class RecordedCall:
         self._settings, self.session = recording.settings, recording.session
         self._began = time.monotonic()
 
-    def prompt(
+    async def prompt(
         self,
         messages: Messages,
         tools: Sequence[Mapping[str, Any]],
@@ -193,9 +197,12 @@ class RecordedCall:
         self._prompter = parent.prompter if parent else prompter  # This shares the tools.
         self._parent, self._new = parent, messages[known:]
         if parent and self._settings.history == "append":
-            self._context = prompter.append(parent.call, parent.messages[-1], self._new)
+            build = partial(prompter.append, parent.call, parent.messages[-1], self._new)
+            is_quick = _is_quick_to_tokenize(self._new)
         else:
-            self._context = prompter.render(parent.call if parent else None, messages)
+            build = partial(prompter.render, parent.call if parent else None, messages)
+            is_quick = not tools and _is_quick_to_tokenize(messages)
+        self._context = build() if is_quick else await asyncio.to_thread(build)
         return self._context.prompt()
 
     def sampling(self, asked: Sampling) -> Sampling:
@@ -232,3 +239,11 @@ class RecordedCall:
 
     def fail(self, error: Exception) -> None:
         self._recording.refused(self._request, error)
+
+
+def _is_quick_to_tokenize(messages: Messages) -> bool:
+    """Say whether tokenizing these costs little more than handing them to a thread would."""
+    if len(messages) > 16 or any(m.get("tool_calls") or image_urls(m) for m in messages):
+        return False
+    texts = (text_of(m) + (m.get("reasoning_content") or "") for m in messages)
+    return sum(map(len, texts)) <= QUICK_CHARACTERS

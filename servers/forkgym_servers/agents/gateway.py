@@ -30,6 +30,7 @@ from forkgym_servers.agents.kinds import Access
 from forkgym_servers.api import agent_recording, errors
 from forkgym_servers.api.authentication import AGENTS
 from forkgym_servers.api.body_limit_middleware import BodyReader
+from forkgym_servers.api.fast_path import FastPath
 from forkgym_servers.compat import mcp
 from forkgym_servers.settings import Settings
 
@@ -61,7 +62,7 @@ class Gateway:
         app.include_router(agent_recording.model_router)
         app.post(AGENTS + "{episode_id}/mcp")(_serve_mcp)
         errors.install(app)
-        routes = EpisodeRoutes(app)
+        routes = EpisodeRoutes(FastPath(app))
         limited = BodyReader(routes, self.settings.http.max_body_size)
         self._app: ASGIApp = errors.UnhandledErrors(limited)
 
@@ -101,7 +102,7 @@ class Gateway:
         if not _has_key(scope, seat.key):
             message = "The request lacks this episode's key. Send `Authorization: Bearer KEY`."
             app = errors.error_reply(GymError(message, status=401, code="invalid_api_key"))
-        scope[SEAT], task = seat, asyncio.current_task()
+        scope["app"], scope[SEAT], task = self._api, seat, asyncio.current_task()
         assert task
         seat.requests.add(task)
         try:

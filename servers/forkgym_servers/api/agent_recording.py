@@ -5,8 +5,7 @@ model.
 """
 
 import contextlib
-import hashlib
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -23,6 +22,7 @@ from forkgym.user_input_validation import validated
 from forkgym_servers.api.anthropic.messages import complete_message, count_prompt
 from forkgym_servers.api.anthropic.messages_request import CountRequest, MessagesRequest
 from forkgym_servers.api.authentication import AGENTS, agent_key
+from forkgym_servers.api.body_limit_middleware import BODY
 from forkgym_servers.api.errors import describe_invalid_request
 from forkgym_servers.api.openai import chat
 from forkgym_servers.api.openai.chat_request import ChatRequest
@@ -32,7 +32,9 @@ from forkgym_servers.api.openai.sample_choices import ready_model
 from forkgym_servers.api.route_helpers import JsonReply, encoded, service_of
 
 BASE = AGENTS + "{episode_id}/v1"
-CALLER_HEADERS = ("forkgym-agent", "forkgym-parent", "forkgym-role")
+CALLER_HEADERS = (b"forkgym-agent", b"forkgym-parent", b"forkgym-role")
+
+Handler = Callable[[RecordedCall], Awaitable[Response]]
 
 
 class _RecordingRoute(APIRoute):
@@ -177,22 +179,29 @@ async def _note_refusal(request: Request, error: GymError) -> None:
 
 
 async def _identify(request: Request) -> AgentRequest:
-    messages, model = None, ""
-    with contextlib.suppress(ValueError, AttributeError):  # The body may not be a JSON object.
-        body = await request.json()
-        messages = hash(encoded(body.get("messages", body.get("input"))))
-        model = str(body.get("model"))
-    agent, parent, role = (request.headers.get(name, "") for name in CALLER_HEADERS)
-    caller = Caller(agent, parent, role, model)
-    return AgentRequest(hashlib.sha256(await request.body()).digest(), messages, caller)
+    fields = None
+    with contextlib.suppress(ValueError):
+        fields = await request.json()
+    return identify(request, fields if isinstance(fields, dict) else {})
 
 
-async def _answer_and_record(
-    request: Request, episode_id: str, handler: Callable[[RecordedCall], Awaitable[Response]]
+def identify(request: Request, fields: Mapping[str, Any]) -> AgentRequest:
+    """Identify a request whose body is the JSON object `fields`."""
+    headers = dict(request.scope["headers"])
+    agent, parent, role = (headers.get(name, b"").decode("latin-1") for name in CALLER_HEADERS)
+    caller = Caller(agent, parent, role, str(fields.get("model")))
+    messages = encoded(fields.get("messages", fields.get("input")))
+    return AgentRequest(hash(request.scope[BODY]), hash(messages), caller)
+
+
+async def _answer_and_record(request: Request, episode_id: str, handler: Handler) -> Response:
+    return await answer(request, _recording(request, episode_id), await _identify(request), handler)
+
+
+async def answer(
+    request: Request, recording: Recording, asked: AgentRequest, handler: Handler
 ) -> Response:
     """Answer one model call with `handler`, and note in the recording if it is refused."""
-    recording = _recording(request, episode_id)
-    asked = await _identify(request)
     try:
         recording.begin(asked)
         _, engine = await ready_model(request)

@@ -1,4 +1,4 @@
-"""Answers a step or a reset without FastAPI's routing, which costs more than a small step."""
+"""Answers an episode's usual requests without FastAPI's routing, which costs more than a step."""
 
 from __future__ import annotations
 
@@ -11,48 +11,64 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.errors import GymError
-from forkgym_servers.api import episodes, request_schemas
+from forkgym_servers.api import agent_recording, episodes, recorded_chat_fast_path, request_schemas
 from forkgym_servers.api.body_limit_middleware import BODY
 from forkgym_servers.api.errors import error_reply
 from forkgym_servers.api.idempotency import key_of
 from forkgym_servers.compat.nemo.tool_server import in_session
 from forkgym_servers.service import Service
 
-STEP = re.compile(r"/v1/episodes/(\w+)/step")
+EPISODE = re.compile(r"/v1/episodes/(\w+)(|/step|/record|/rollout)")
 RESET = re.compile(r"/v1/envs/([^/]+)/reset")
 JSON = (b"content-type", b"application/json")
 
 
 class FastPath:
-    """This middleware answers well-formed steps and resets, and leaves the rest to the routes.
+    """This middleware answers well-formed requests that are frequent, and leaves the rest.
 
-    The routes therefore word every refusal of a malformed request.
+    The routes therefore word every refusal of a malformed request. Without a `service`, as in the
+    gateway of a run's agents, it answers only chat completions.
     """
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, service: Service | None = None) -> None:
         self.app, self._service = app, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = None
-        if scope.get("method") == "POST" and JSON in scope["headers"]:
+        if scope["type"] == "http" and JSON in scope["headers"]:
             with contextlib.suppress(ValueError, RecursionError):
                 work = self._work_for(scope, receive)
         if work is None:
             return await self.app(scope, receive, send)
         try:
-            reply = await work
-        except GymError as error:
-            reply = error_reply(error)
-        return await reply(scope, receive, send)
+            return await (await work)(scope, receive, send)
+        except GymError as error:  # A stream raises only before its first event.
+            return await error_reply(error)(scope, receive, send)
 
     def _work_for(self, scope: Scope, receive: Receive) -> Awaitable[Response] | None:
         # FastAPI parses with `json` too. orjson would round a tool call's long integer.
-        if found := STEP.fullmatch(scope["path"]):
+        method, path, service = scope["method"], scope["path"], self._service
+        episode = EPISODE.fullmatch(path)
+        if service and episode and (method, episode[2]) == ("POST", "/step"):
             act = request_schemas.Act.model_validate(json.loads(scope[BODY]))
-            return episodes.play(self._service, found[1], act)
-        if (found := RESET.fullmatch(scope["path"])) and not in_session(scope):
-            request = Request(scope, receive)
+            return episodes.play(service, episode[1], act)
+        if in_session(scope):
+            return None
+        request = Request(scope, receive)
+        if method == "POST" and (found := recorded_chat_fast_path.CHAT.fullmatch(path)):
+            return recorded_chat_fast_path.work_for(request, found[1])
+        if service and method == "POST" and (found := RESET.fullmatch(path)):
             body = request_schemas.Reset.model_validate(json.loads(scope[BODY]))
             return episodes.reset(request, found[1], body, key_of(request))
+        if service and episode and not service.hosted:
+            match method, episode[2]:
+                case "POST", "/record":
+                    settings = RecordingSettings.model_validate(json.loads(scope[BODY]))
+                    return agent_recording.record(request, episode[1], settings)
+                case "POST", "/rollout":
+                    return agent_recording.rollout(request, episode[1])
+                case "DELETE", "":
+                    return episodes.delete(request, episode[1], key_of(request))
         return None

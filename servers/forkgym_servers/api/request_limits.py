@@ -15,10 +15,11 @@ T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 16 * 2**20  # This limits one message over WebSocket or MCP.
 MAX_DEPTH = 128  # orjson and pydantic give up at 255, and a reply may wrap what it repeats.
+MAX_ITEMS = 2**16
 TOO_DEEP = f"nests more than {MAX_DEPTH} levels deep"
 
 # Without fail_fast, each bad item would cost an error of its own.
-Items = Annotated[list[T], Field(max_length=2**16, fail_fast=True)]
+Items = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
 Bulk = Annotated[list[T], Field(max_length=2**22, fail_fast=True)]
 
 _LEVELS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import uuid
 from collections.abc import Iterator, Sequence
@@ -64,7 +63,7 @@ async def count_prompt(
 ) -> Response:
     _, engine = await ready_model(request)
     inputs = body.as_chat().for_template(engine.tokenizer)
-    prompt = await asyncio.to_thread(conversation.prompt, *inputs)
+    prompt = await conversation.prompt(*inputs)
     return JsonReply({"input_tokens": len(prompt.token_ids)})
 
 

@@ -111,8 +111,10 @@ class ChatRequest(ChoiceOptions):
         variables = self.chat_template_kwargs
         if hinted := template_variables(self._hints(), traits_of(tokenizer)):
             variables = hinted | (variables or {})
-        messages = [message.for_template() for message in self.messages]
-        return TemplateInputs(messages, self.tools or [], variables)
+        return TemplateInputs(self.template_messages(), self.tools or [], variables)
+
+    def template_messages(self) -> list[dict[str, Any]]:
+        return [message.for_template() for message in self.messages]
 
     def _hints(self) -> Hints:
         return Hints(effort=self.reasoning_effort)

@@ -28,13 +28,13 @@ class Conversation(Protocol):
     @property
     def session(self) -> str: ...
 
-    def prompt(
+    async def prompt(
         self,
         messages: list[dict[str, Any]],
         tools: Sequence[dict[str, Any]],
         chat_template_kwargs: dict[str, Any] | None,
     ) -> Prompt:
-        """Return the prompt to continue. This runs in a thread."""
+        """Return the prompt to continue, without holding up the event loop."""
         ...
 
     def sampling(self, asked: Sampling) -> Sampling:
@@ -67,14 +67,14 @@ class Unrecorded:
         self._tokenizer, self._logprobs = tokenizer, logprobs
         self.session = uuid.uuid4().hex
 
-    def prompt(
+    async def prompt(
         self,
         messages: list[dict[str, Any]],
         tools: Sequence[dict[str, Any]],
         chat_template_kwargs: dict[str, Any] | None,
     ) -> Prompt:
-        return self._tokenizer.prompt(
-            messages, tools=tools, chat_template_kwargs=chat_template_kwargs
+        return await asyncio.to_thread(
+            self._tokenizer.prompt, messages, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
 
     def sampling(self, asked: Sampling) -> Sampling:
@@ -151,7 +151,7 @@ async def prepare_turns(
     require_readable(engine.tokenizer, tools=bool(body.tools))
     asked = body.samplings(engine.max_model_len)
     demands = _enforced_demands(body, engine)
-    prompt = await asyncio.to_thread(conversation.prompt, *body.for_template(engine.tokenizer))
+    prompt = await conversation.prompt(*body.for_template(engine.tokenizer))
     if images := images_for(engine, images_of(prompt)):
         asked = [replace(sampling, images=images) for sampling in asked]
     plan = None
