@@ -392,11 +392,30 @@ async def test_a_recording_is_released_with_its_episode(scripted, monkeypatch, e
 
 
 async def test_the_manuals_example_trains_a_blocking_agent(scripted):
-    code = re.search(
-        r"```python\n(.*?)```", (ROOT / "docs/guides/outside-agent.md").read_text(), re.S
-    )[1]
+    guide = (ROOT / "docs/guides/outside-agent.md").read_text()
+    code = re.findall(r"```python\n(.*?)```", guide, re.S)[-1]
     async with scripted(["4", "6"]) as client:
         _, endpoint = await recorded(client)
         url, names = endpoint["base_url"].partition("/agents/")[0], {}
         await asyncio.to_thread(exec, code.replace("http://127.0.0.1:8000", url), names)
     assert (names["rollout"]["reward"], trained(names["rollout"])) == (1.0, ["4|6|"])
+
+
+async def test_a_history_that_was_checked_before_is_not_taken_on_trust(scripted):
+    """The chat route checks only the messages that the previous request lacked."""
+    async with scripted(list("abcd")) as client:
+        episode, endpoint = await recorded(client)
+        history = [user("Go."), assistant("a"), user("More.")]
+        await ask(endpoint, history[0])
+        await ask(endpoint, *history)
+        with pytest.raises(openai.BadRequestError, match=r"messages\W+3"):
+            await ask(endpoint, *history, {"role": "nobody"})
+        await ask(endpoint, user("Stop."), *history[1:], assistant("b"), user("End."))
+        await ask(endpoint, user("Stop."))
+        sequences = (await episode.rollout())["sequences"]
+    said = [re.findall(r"\n([^<]*)<\|im_end", decode(s["token_ids"])) for s in sequences]
+    assert said == [
+        ["Go.", "a", "More.", "b"],
+        ["Stop.", "a", "More.", "b", "End.", "c"],
+        ["Stop.", "d"],
+    ]

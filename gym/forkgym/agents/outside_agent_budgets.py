@@ -51,6 +51,11 @@ class Referee(Protocol):
 
     clock: AgentClock
 
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the agent has been given a reason to drop its calls in flight."""
+        ...
+
     def check_open(self) -> None:
         """Raise if the episode takes no more calls."""
         ...
@@ -78,6 +83,7 @@ class BudgetedRecording(Recording):
         """Counts the tool calls after the first of each reply. They belong to the same turn."""
         self._referee, self._rate_limiter = referee, setup.rate_limiter
         self._seeds = self._replies = self._spent = self._reserved = 0
+        self._abandoned: set[AgentRequest] = set()
         self._released = asyncio.Event()
         self._timed_until = 0.0
 
@@ -92,6 +98,7 @@ class BudgetedRecording(Recording):
 
     def add(self, request: AgentRequest, exchange: Exchange, seconds: float = 0.0) -> None:
         super().add(request, exchange, seconds)
+        self._abandoned.discard(request)
         self.extra_tool_calls += max(len(exchange.messages[-1].get("tool_calls") or ()) - 1, 0)
         self._referee.answered()
 
@@ -103,6 +110,8 @@ class BudgetedRecording(Recording):
         """
         code = error.code if isinstance(error, GymError) else None
         if code == "client_left":
+            if not self._referee.is_stopping:
+                self._abandoned.add(request)
             return
         self._unanswered.pop(request, None)
         if isinstance(error, BudgetExhausted):
@@ -118,9 +127,9 @@ class BudgetedRecording(Recording):
         else:
             self._referee.fail(error)
 
-    def forget_unanswered(self) -> None:
-        """Do not count the calls in flight as abandoned, because the agent was ended by us."""
-        self._unanswered.clear()
+    def excuse_calls_in_flight(self) -> None:
+        """Count only those calls as unanswered that the agent gave up on for no reason of ours."""
+        self._unanswered = {k: v for k, v in self._unanswered.items() if k in self._abandoned}
 
     @contextlib.asynccontextmanager
     async def allow(self, sampling: Sampling, observed: int) -> AsyncIterator[Allowance]:

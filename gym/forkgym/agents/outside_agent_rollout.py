@@ -88,8 +88,6 @@ class OutsideRollout:
         finally:
             was_ended = self._stop.done()
             self._end_agent()
-        if was_ended:
-            ending = ending._replace(crash=None, answer=None if ending.crash else ending.answer)
         self._judge(ending, was_ended)
         if ending.answer is not None and not self._failure:
             with contextlib.suppress(BadRequest):  # The episode has ended, or has no turn left.
@@ -141,6 +139,10 @@ class OutsideRollout:
         was_acted_on = turns and turns[-1].began > last.call.finished
         return None if action.tool_calls or was_acted_on else action
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._told_to_stop or self._overflowed or self._stop.done()
+
     def check_open(self) -> None:
         if self._failure:
             raise _ended("it has failed")
@@ -176,10 +178,9 @@ class OutsideRollout:
 
     def _judge(self, ending: AgentExit, was_ended: bool) -> None:
         """Fail the rollout for a crash, unless the agent had been told that it cannot go on."""
-        if self._told_to_stop or (was_ended and self._overflowed):
-            if was_ended or ending.crash:
-                self.recording.forget_unanswered()
-        elif ending.crash and not self._overflowed:
+        if was_ended or self._told_to_stop or self._overflowed:
+            self.recording.excuse_calls_in_flight()
+        elif ending.crash:
             self._blame(FailureKind.AGENT_ERROR, f"crashed. {ending.crash}")
         elif not (self.recording.exchanges.in_order or self.episode.state.turn or ending.answer):
             self._blame(
@@ -192,7 +193,6 @@ class OutsideRollout:
     async def _finish(self) -> Rollout:
         last, recording = await self.wait_for(self.episode.close()), self.recording
         if self._failure:
-            recording.forget_unanswered()
             last = replace(last, failure=self._failure)
         elif last.stop_reason == StopReason.CLOSED:
             if self._overflowed:
@@ -201,6 +201,7 @@ class OutsideRollout:
                 self._limit = self._limit or StopReason.MAX_TURNS
             last = replace(last, stop_reason=self._limit or StopReason.CLOSED)
         rollout = recording.finish(last, self.episode.turns)
+        rollout["failure"] = self._failure or rollout["failure"]  # Ours says more.
         rollout["timings"] = {
             "model": round(recording.seconds, 4),
             "environment": round(self._environment_seconds, 4),

@@ -281,6 +281,11 @@ def _check_replayable(group: Saved) -> None:
     if "seed" not in group:
         raise BadRequest(f"The group of {_label(group)} has no seed. Add its episodes' `seed`.")
     rollouts = group["rollouts"]
+    if any("agent" in rollout.get("timings", {}) for rollout in rollouts):
+        raise BadRequest(
+            f"An outside agent played the group of {_label(group)}, so its messages are not the "
+            "episode's actions, and cannot be replayed. Sample it anew."
+        )
     by_token = any(each.get("advantages") for rollout in rollouts for each in rollout["sequences"])
     explained = any(has_own_rewards(rollout) or has_turn_rewards(rollout) for rollout in rollouts)
     if group.get("tree") or (by_token and not explained):

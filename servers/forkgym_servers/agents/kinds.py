@@ -148,7 +148,8 @@ class Command:
         last_reply = rollout.unplayed_reply() if source == "last_reply" else None
         if report.get("code") not in self._settings.exit_codes:
             return AgentExit(last_reply, crash=_crash(report))
-        if source != "stdout":
+        # Without a reply of the model, the output is more likely an error message than an answer.
+        if source != "stdout" or not rollout.recording.exchanges.in_order:
             return AgentExit(last_reply)
         if "output" not in report:
             return AgentExit(crash=TOO_LONG)

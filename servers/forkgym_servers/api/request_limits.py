@@ -24,6 +24,7 @@ Bulk = Annotated[list[T], Field(max_length=2**22, fail_fast=True)]
 
 _LEVELS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _OTHERS = bytes(set(range(256)) - set(b'[{]}"'))
+_NEVER_ESCAPED = _OTHERS.translate(None, rb"\/bfnrtu")
 
 
 def too_deep(text: bytes | str) -> bool:
@@ -35,10 +36,11 @@ def too_deep(text: bytes | str) -> bool:
     if len(text) <= MAX_DEPTH:
         return False
     data = text.encode(errors="replace") if isinstance(text, str) else text
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return False
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = data.decode(encoding, errors="replace").encode()
+    data = data.translate(None, _NEVER_ESCAPED)  # This leaves much less for the passes below.
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return False
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_LEVELS, _OTHERS)
     outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     return MAX_DEPTH + 1 in accumulate(memoryview(outside_strings).cast("b"))

@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -58,6 +59,13 @@ async def play_async(episode, model):
     (twin,) = await episode.fork()
     assert (await twin.step("1")).text == "7"
     return await asyncio.to_thread(say, model, "4")
+
+
+def converse(episode, model):
+    """Plays any environment as the built-in loop does, and leaves a daemon behind."""
+    if "NOTES" in os.environ:
+        subprocess.run(DAEMON.format(note(episode, "pid")), shell=True)
+    plain(episode, model)
 
 
 def case(function):
@@ -290,6 +298,21 @@ def meets_the_others(episode, model):
 @case
 def waits_for_the_model(episode, model):
     say(model, "stall")
+
+
+@case
+def stops_waiting(episode, model):
+    is_refused_while_it_waits(episode, model, calls=1)
+    return "4"
+
+
+@case
+def is_refused_while_it_waits(episode, model, calls=2):
+    threading.Thread(target=say, args=(model, f"stall {note(episode, 'seen')}")).start()
+    while not note(episode, "seen").exists():
+        time.sleep(0.01)
+    for _ in range(calls):
+        say(model, "4")
 
 
 @case

@@ -18,6 +18,14 @@ from forkgym_servers.service import Service
 from forkgym_servers.settings import Settings
 
 CASES = Path(__file__).with_name("cases.py")
+ASK = """
+import http.client
+_, _, host, path = "{base_url}/chat/completions".split("/", 3)
+headers = {"x-api-key": "{api_key}", "content-type": "application/json"}
+server = http.client.HTTPConnection(host)
+server.request("POST", "/" + path, '{"messages": [{"role": "user", "content": "4"}]}', headers)
+server.getresponse().read()
+"""
 
 
 async def repeat(prompt, sampling):
@@ -25,7 +33,9 @@ async def repeat(prompt, sampling):
     last = re.findall(r"user\n(.*?)<\|im_end\|>", prompt, re.DOTALL)[-1]
     if last == "outage":
         raise EngineError("The engine is down.")
-    if last == "stall":
+    if last.startswith("stall"):
+        for file in last.split()[1:]:
+            Path(file).touch()
         await asyncio.Event().wait()
     if last == "seed":
         return f"{sampling.seed} at {sampling.temperature}"
@@ -33,7 +43,8 @@ async def repeat(prompt, sampling):
 
 
 def shell(script, **settings):
-    return {"command": ["sh", "-c", script], **settings}
+    """A command that calls the model once, and then runs the script."""
+    return {"command": ["sh", "-c", f'"$0" -ISc "$1"; {script}', sys.executable, ASK], **settings}
 
 
 @contextlib.contextmanager
@@ -58,7 +69,7 @@ def in_a_thread(folder, **settings):
     service, url, loop, stop = started.result()
     try:
         with Client(url) as client:
-            yield service, client
+            yield service, client, url
     finally:
         loop.call_soon_threadsafe(stop.set)
         thread.join()
@@ -77,6 +88,7 @@ def gym(tmp_path_factory):
             "files": {"in/config": "{kept} {base_url} {folder}"},
         },
         "printer": shell("echo noise >&2; echo 10; exit 3", answer="stdout", exit_codes=[3]),
+        "offline": {"command": "echo Error: no connection", "answer": "stdout"},
         "crasher": shell("echo 10; echo 'no such option' >&2; exit 2", answer="stdout"),
         "spawner": shell(
             f"setsid sleep 600 & echo $! > {notes}/sh.pid; pwd > {notes}/folder; echo 10",
@@ -90,6 +102,7 @@ def gym(tmp_path_factory):
         with in_a_thread(folder, agent="cases", agents=agents, max_body_size=1) as (
             service,
             client,
+            url,
         ):
 
             def start(task, **settings):
@@ -99,5 +112,5 @@ def gym(tmp_path_factory):
                 return next(start(task, **settings).groups())["rollouts"]
 
             yield SimpleNamespace(
-                service=service, client=client, notes=notes, start=start, rollouts=rollouts
+                service=service, url=url, notes=notes, start=start, rollouts=rollouts
             )

@@ -1,13 +1,17 @@
 """Outside agents play the episodes of runs. The agents are in cases.py."""
 
 import itertools
+import json
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
-from tests.support import eventually, running
+from tests.servers.agents.conftest import CASES
+from tests.support import eventually, refusal, running
 
 from forkgym import GymError
+from forkgym.analysis.report import Report
 from forkgym.engines.scripted import byte_tokenizer
 
 decode = byte_tokenizer().decode
@@ -79,11 +83,12 @@ def test_members_differ_although_the_agent_fixes_its_seed_and_a_run_repeats(gym)
         ("retries_for_ever", {"max_turns": 2}, ("max_turns", 2, ["1|", "1|"])),
         ("answers_when_refused", {"max_turns": 2}, ("done", 10, ["1|1|"])),
         ("streams", {"max_response_tokens": 12}, ("max_tokens", 0, ["abcdefgh|", "abc"])),
+        ("is_refused_while_it_waits", {"max_turns": 2}, ("max_turns", 0, ["4|"])),
         ("overflows", {}, ("context_length", 4, ["4|"])),
         ("answers", {"agent": "harness"}, ("done", 10, ["4|", "6|"])),
         ("plain", {"agent": "harness"}, ("closed", 4, ["4|"])),  # No reply is played twice.
         ("answers", {"agent": "harness", "max_turns": 1}, ("max_turns", 4, ["4|"])),
-        ("plain", {"agent": "printer"}, ("done", 10, [])),
+        ("plain", {"agent": "printer"}, ("done", 10, ["4|"])),
     ],
 )
 def test_these_endings_are_scored(gym, task, settings, expected):
@@ -103,6 +108,8 @@ def test_these_endings_are_scored(gym, task, settings, expected):
         ("returns_a_number", {}, "agent_error", "the type int"),
         ("does_nothing", {}, "agent_error", "Check that it calls the base URL"),
         ("plain", {"agent": "crasher"}, "agent_error", "no such option"),
+        ("plain", {"agent": "offline"}, "agent_error", "Check that it calls the base URL"),
+        ("stops_waiting", {}, "engine_timeout", "stopped waiting"),
         ("breaks_the_world", {}, "environment_error", "the world broke"),
         ("swallows_an_option", {}, "unsupported_parameter", "logit_bias"),
         ("swallows_a_bad_body", {}, "invalid_request", "messages"),
@@ -194,6 +201,7 @@ def test_an_agent_whose_keeper_is_killed_fails_and_leaves_nothing(gym):
     eventually(lambda: not noted_processes(gym))
 
 
+@pytest.mark.slow
 def test_a_fork_server_that_has_died_is_started_again(gym):
     ours = psutil.Process().children(recursive=True)
     (server,) = [
@@ -238,6 +246,20 @@ def test_a_request_is_refused(gym, settings, words):
     with pytest.raises(GymError, match=words) as refusal:
         gym.start("plain", **settings)
     assert refusal.value.status == 400
+
+
+@pytest.mark.slow
+def test_reports_and_the_page_read_the_run_and_rescoring_refuses_it(gym, tmp_path):
+    run = gym.start("plain", group_size=3)
+    (group,) = run.groups()
+    (report := Report(None)).add(group)
+    (summary,) = report.summaries()
+    assert summary["timings"].keys() == {"model", "environment", "agent"}
+    page, asked = gym.url + "/page/", {"run": run.id, "number": 0}
+    shown = httpx.get(page + "group", params=asked, trust_env=False).raise_for_status().json()
+    assert [r["messages"] for r in shown["rollouts"]] == [r["messages"] for r in group["rollouts"]]
+    (file := tmp_path / "groups.jsonl").write_text(json.dumps(group))
+    assert "An outside agent played" in refusal("rescore", CASES, file, "--out", tmp_path / "new")
 
 
 def test_a_run_stores_the_name_of_its_agent(gym):

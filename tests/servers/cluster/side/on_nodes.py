@@ -11,6 +11,7 @@ import pytest
 from benchmarks.appworld_trajectory import STEPS, TASK
 from tests.runs.tagging_engine import TaggingEngine, check, oldest, version_folder
 from tests.runtimes.test_closing import JOURNALED, CallLog
+from tests.servers.agents.conftest import CASES
 from tests.servers.cluster.local import local_cluster
 from tests.servers.model.fake_vllm import FakeVllm, save_model
 from tests.support import (
@@ -210,6 +211,27 @@ async def test_no_group_is_lost_or_mislabelled_while_nodes_die_and_weights_chang
         check(group)
     assert [line for line in log if not line.startswith("{")] == []
     assert sum(json.loads(line)["message"] == "rollout ended" for line in log) > 960
+
+
+async def test_an_outside_agent_plays_on_the_workers_and_dies_with_a_node(cluster, tmp_path):
+    engine, gate = await TaggingEngine(save_model(tmp_path / "base")).start(), asyncio.Event()
+    engine.delay = until(gate)
+    flags = ("--model-url", engine.url, "--agent", f"{CASES}:converse")
+    async with beside(cluster, TALLY, *flags) as (service, gym):
+        run = await gym.start_run("tally", limit=4, group_size=2)
+        await status_when(run, lambda _: metric(service, "live_episodes") == 8)
+        agents = [p for p in running(cluster.processes()) if f"{CASES}:converse" in p.cmdline()]
+        assert agents and not set(agents) & set(service.descendants())
+        await gym.update_weights(1, version_folder(tmp_path, 1))
+        await asyncio.to_thread(cluster.kill, cluster.nodes[0])
+        gate.set()
+        groups = await listed(run)
+    await engine.stop()
+    assert [oldest(group) for group in groups] == [1] * 4
+    for group in groups:
+        check(group)
+        assert all("agent" in rollout["timings"] for rollout in group["rollouts"])
+    eventually(lambda: not running(agents))
 
 
 async def test_a_worker_that_stands_still_cannot_mislabel_tokens(cluster, tmp_path):
