@@ -23,7 +23,7 @@ from statistics import median
 from tests.sample_envs.bash_session import PROGRAMS
 from tests.support import CACHE, ENVS
 
-from benchmarks.processes import cpu_seconds, footprint
+from benchmarks.processes import cpu_now, cpu_seconds, footprint
 from benchmarks.rollouts import servers
 from benchmarks.rollouts.__main__ import positive
 from benchmarks.rollouts.figures import Targets, ratio, row
@@ -128,12 +128,13 @@ def idle_episodes(gym: Client, pid: int, count: int, targets: Targets) -> None:
     episodes = [answering(gym.reset("bash", "only")) for _ in range(count)]
     kernel = (kernel_megabytes() - kernel) / count
     processes = (footprint(pid)["memory_mb"] - before) / count
-    cpu = cpu_seconds(pid)
+    cpu, began = cpu_now(pid), time.perf_counter()
     time.sleep(2)
+    share = (cpu_now(pid) - cpu) / (time.perf_counter() - began)
     print(f"\n{count} idle episodes")
     row("processes' memory, each", f"{processes:.2f} MB")
     row("kernel's memory, each", f"{kernel:.2f} MB")
-    row("CPU, in all", f"{(cpu_seconds(pid) - cpu) / 2:.1%} of a core")
+    row("CPU, in all", f"{share:.1%} of a core")
     total = processes + kernel
     targets.check(f"under {IDLE_MEGABYTES} MB each", total < IDLE_MEGABYTES, f"{total:.2f} MB")
     for episode in episodes:
