@@ -25,7 +25,7 @@ class Scripted(FakeVllm):
     async def _complete(self, request, body):
         tokenizer = byte_tokenizer()
         text = SCRIPT(tokenizer.decode(body["prompt"]), None)
-        said = [*tokenizer.encode(text, control_tokens=True), END]
+        said = [*tokenizer.encode(text), END]  # This model spells its tags out.
         choice = {"token_ids": said, "logprobs": {"token_logprobs": [-1.0] * len(said)}}
         return web.json_response({"choices": [choice | {"finish_reason": "stop"}]})
 
