@@ -43,8 +43,8 @@ def play(client, split, task_id, turns, fork=False):
         for name, arguments in calls:
             episode.step(call(name, **arguments))
         episode.step("Done.")
+    assert (episode.state.failure, episode.state.incidents) == (None, {}), task_id
     assert episode.state.terminated
-    assert not episode.state.failure and not episode.state.incidents
     return episode.close().rewards
 
 

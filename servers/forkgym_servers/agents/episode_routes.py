@@ -36,6 +36,7 @@ class Seat:
     episode: LiveEpisode
     registry: EpisodeRegistry
     key: str
+    reply_tool: bool
     forks: dict[str, LiveEpisode] = field(default_factory=dict)
     requests: set[asyncio.Task[Any]] = field(default_factory=set)
 

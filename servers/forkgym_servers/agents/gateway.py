@@ -68,12 +68,12 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def opened_to(
-        self, rollout: OutsideRollout, episode: LiveEpisode, engine: Engine
+        self, rollout: OutsideRollout, episode: LiveEpisode, engine: Engine, reply_tool: bool
     ) -> AsyncIterator[Access]:
         """Let one episode's agent in for the block. Then end its requests and its forks."""
         self._api.state.model = _ReadyModel(self.settings.inference.model or "policy", engine)
         seat = self._seats[episode.id] = Seat(
-            rollout, episode, self.registry, secrets.token_hex(24)
+            rollout, episode, self.registry, secrets.token_hex(24), reply_tool
         )
         try:
             yield Access(f"{self.url}{AGENTS}{episode.id}", seat.key)
@@ -142,7 +142,7 @@ async def _serve_mcp(request: Request) -> Response:
     seat: Seat = request.scope[SEAT]
     rpc = await mcp.read_rpc(request)
     request.scope[NOTED] = True
-    reply = await mcp.respond(request, rpc, seat.episode, seat.step_or_raise)
+    reply = await mcp.respond(request, rpc, seat.episode, seat.step_or_raise, seat.reply_tool)
     # A client may try a newer version of the protocol first, and then fall back.
     seat.rollout.unresolved = None
     if reply.status_code >= 400:

@@ -29,9 +29,9 @@ class AgentPool:
     """Has a fork server for each of the service's agents, and one gateway for them all."""
 
     def __init__(self, settings: Settings, gateway: Gateway, folders: Path) -> None:
-        self._gateway = gateway
+        self._gateway, self._settings = gateway, settings.outside_agents()
         self._agents: dict[str, tuple[Kind, Launcher]] = {}
-        for name, own in settings.outside_agents().items():
+        for name, own in self._settings.items():
             kind = Function(own) if own.function else Command(name, own, folders)
             timeout = settings.runtime.env_timeout
             self._agents[name] = kind, Launcher(name, own.function, kind.shared_variables, timeout)
@@ -59,7 +59,8 @@ class AgentPool:
         """Let the agent called `name` play `episode`, and return the scored rollout."""
         kind, launcher = self._agents[name]
         rollout = OutsideRollout(name, episode, setup)
-        async with self._gateway.opened_to(rollout, episode, rollout.engine) as access:
+        reply_tool = self._settings[name].reply_tool
+        async with self._gateway.opened_to(rollout, episode, rollout.engine, reply_tool) as access:
 
             async def agent(stop: asyncio.Future[None]) -> AgentExit:
                 return kind.exit(rollout, await launcher.run(kind.job(rollout, access), stop))

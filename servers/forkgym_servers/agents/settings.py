@@ -45,6 +45,11 @@ class AgentSettings(SettingsPart):
         description="Choose what is played as the last action, if the command exits before the "
         "episode has ended.",
     )
+    reply_tool: bool = Field(
+        default=False,
+        description="Add the MCP tool reply(text) to the environment's own, so that the agent can "
+        "talk to a user in the middle of an episode.",
+    )
     exit_codes: list[int] = Field(
         default=[0], min_length=1, description="Take any other exit code for a crash."
     )

@@ -94,16 +94,26 @@ async def serve(request: Request, episode_id: str) -> Response:
 
 
 async def respond(
-    request: Request, rpc: Rpc, episode: LiveEpisode, take_step: TakeStep
+    request: Request, rpc: Rpc, episode: LiveEpisode, take_step: TakeStep, reply_tool: bool = False
 ) -> Response:
-    """Return the HTTP response to the message `rpc`, which `request` carried."""
+    """Return the HTTP response to the message `rpc`, which `request` carried.
+
+    With `reply_tool`, the tool `reply` is offered even beside the episode's own tools.
+    """
     if (asked := request.headers.get("mcp-protocol-version", VERSIONS[0])) not in VERSIONS:
         message = f"This server speaks MCP {', '.join(VERSIONS)}. Use one of those."
         versions = {"supported": VERSIONS, "requested": asked}
         return JsonReply(_error(rpc.id, UNSUPPORTED_VERSION, message, versions), 400)
     if rpc.id is None:
         return Response(status_code=202)
-    return JsonReply(await answer(rpc, episode.env.name, episode.tools, take_step))
+    tools = episode.tools
+    if reply_tool and all(tool["function"]["name"] != REPLY_TOOL["name"] for tool in tools):
+        if rpc.method == "tools/list":
+            listed = [*(tools_of(tools) if tools else ()), REPLY_TOOL]
+            return JsonReply({"jsonrpc": "2.0", "id": rpc.id, "result": {"tools": listed}})
+        if (rpc.params or {}).get("name") == REPLY_TOOL["name"]:
+            tools = ()  # The call is then played as text.
+    return JsonReply(await answer(rpc, episode.env.name, tools, take_step))
 
 
 async def read_rpc(request: Request) -> Rpc:

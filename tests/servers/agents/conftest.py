@@ -48,12 +48,12 @@ def shell(script, **settings):
 
 
 @contextlib.contextmanager
-def in_a_thread(folder, **settings):
+def in_a_thread(folder, env=CASES, **settings):
     started = Future()
 
     async def serve():
         folders = {"state_dir": folder / "state", "cache_dir": folder / "cache"}
-        service = Service([str(CASES)], Settings(port=0, no_model=True, **folders, **settings))
+        service = Service([str(env)], Settings(port=0, no_model=True, **folders, **settings))
         service.model = ScriptedModel(ScriptedEngine(repeat))
         async with serving(service) as url:
             started.set_result((service, url, asyncio.get_running_loop(), stop := asyncio.Event()))

@@ -38,6 +38,7 @@ def test_the_shapes_of_the_contract(http, episode):
         "turn_reward": None,
         "player": None,
         "player_rewards": {},
+        "tools": None,
     }
     message = {"role": "assistant", "content": "3", "tool_calls": None, "refusal": None}
     assert http.post(f"{episode}/step", json={"action": message}).json()["reward"] == 1.0
