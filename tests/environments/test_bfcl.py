@@ -27,21 +27,22 @@ def stock(request):
     return json.loads(done.stdout)
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return Action(tool_calls=(ToolCall(name, json.dumps(arguments), "c"),))
 
 
 def play(client, split, task_id, turns, fork=False):
-    """Play one call in each step. With `fork`, each turn goes on in a fork of a spoiled parent."""
+    """Play two calls in each step. With `fork`, each turn goes on in a fork of a spoiled parent."""
     episode = client.reset("bfcl", task_id, split=split)
     for calls in turns:
         if fork:
             with episode as parent:
                 (episode,) = parent.fork()
-                for name, arguments in calls[::-1]:
+                for name, arguments in calls[:-4:-1]:
                     parent.step(call(name, **arguments))
-        for name, arguments in calls:
-            episode.step(call(name, **arguments))
+        made = [ToolCall(name, json.dumps(arguments)) for name, arguments in calls]
+        for at in range(0, len(made), 2):
+            episode.step(Action(tool_calls=tuple(made[at : at + 2])))
         episode.step("Done.")
     assert (episode.state.failure, episode.state.incidents) == (None, {}), task_id
     assert episode.state.terminated
@@ -100,7 +101,9 @@ def test_gold_empty_and_changed_calls_get_the_verdicts_of_bfcl(client, split, st
 def test_a_run_of_the_reference_solves_every_task(client, split, limit):
     run = client.start_run("bfcl", split=split, policy="reference", limit=limit, group_size=1)
     groups = list(run.groups())
-    assert [group["rollouts"][0]["reward"] for group in groups] == [1.0] * limit
+    rollouts = {group["task_id"]: group["rollouts"][0] for group in groups}
+    unsolved = {t: (r["failure"], r["incidents"]) for t, r in rollouts.items() if r["reward"] < 1}
+    assert (len(rollouts), unsolved) == (limit, {})
     assert all(group["tools"] for group in groups)
 
 

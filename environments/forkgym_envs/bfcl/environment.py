@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -42,11 +43,11 @@ class Bfcl(Environment):
         return list(task.data["tools"])
 
     def solution(self, task: Task) -> list[Action]:
-        actions: list[Action] = []
-        for calls in task.private["gold"]:
-            for name, arguments in calls:
-                call = ToolCall(name, json.dumps(arguments), f"call_{len(actions)}")
-                actions.append(Action(tool_calls=(call,)))
+        """Make each turn's gold calls in one reply, since some are more than a turn's steps."""
+        actions, ids = [], (f"call_{number}" for number in itertools.count())
+        for gold in task.private["gold"]:
+            if calls := tuple(ToolCall(name, json.dumps(a), next(ids)) for name, a in gold):
+                actions.append(Action(tool_calls=calls))
             actions.append(Action("That is all I can do for now."))
         return actions
 
