@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from forkgym.images.parts import DATA_URL, BadImage, data_url, file_of, url_of
+from forkgym.images.parts import DATA_URL, BadImage, data_url, file_of
 
 HEAD_START = b'{"images":'
 
@@ -70,7 +70,8 @@ def _url_holders(group: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     for messages in _conversations(group):
         for message in messages:
             for part in content if isinstance(content := message.get("content"), list) else ():
-                if url_of(part) is not None:
+                # `url_of` would skip a packed part, whose `url` is a number.
+                if isinstance(part, dict) and isinstance(part.get("image_url"), dict):
                     yield part["image_url"]
 
 
