@@ -168,6 +168,21 @@ async def test_keeping_a_fork_keeps_what_a_second_model_said_in_it(play):
     assert (seen(rollout), rollout["reward"], len(user.requests)) == (["[main.1: kept]"], 1, 1)
 
 
+@pytest.mark.parametrize(
+    ("before", "since", "outcome"), [(1, 1, "kept"), (1, 10, "conflict"), (0, 1, "kept")]
+)
+async def test_a_second_model_is_asked_again_if_keeping_changes_the_request(
+    play, before, since, outcome
+):
+    main = [call("add", n=before), ask("c", world="fork"), call("add", n=since)]
+    script = following(main=[*main, call("keep", names=["main.1"]), "."], c=[LOOK, "."])
+    async with ChatServer().running() as user:
+        user.script = lambda body: "no" if "11" in body["messages"][0]["content"] else "yes"
+        rollout = await play(script, "ReviewedTeam", {"second_models": {"user": {"url": user.url}}})
+    assert seen(rollout)[-1].startswith(f"[main.1: {outcome}]")
+    assert user.requests[-1]["messages"][0]["content"] == f"Is {before + since} small?"
+
+
 async def test_a_hosted_model_plays_subagents_within_their_tokens(tmp_path):
     def reply(body):
         name, arguments = "add", {"n": 1}

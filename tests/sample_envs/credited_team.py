@@ -34,6 +34,21 @@ class Earners(Environment):
         return {"reward/success": self.total}
 
 
+class EarnersOnce(Earners):
+    """Only the first to earn gets a reward, which the observation does not show."""
+
+    def earn(self, n: int) -> Step:
+        """Earn a reward, unless somebody has."""
+        reward, self.total = 0 if self.total else n, n
+        return Step("Earned.", reward=reward)
+
+    def keep(self, names: list[str]) -> Delegation:
+        """Keep forks."""
+        return Delegation(keep=names)
+
+    tools = (earn, Earners.ask, keep)
+
+
 class Judged(Earners):
     """A sub-agent earns the number that it answers with."""
 

@@ -123,6 +123,15 @@ class AdvisedTeam(Team):
         return self.ask_model("user", [{"role": "user", "content": "Well?"}]).text
 
 
+class ReviewedTeam(AdvisedTeam):
+    """A second model reviews any total but 0."""
+
+    def look(self, padding: int = 0) -> str:
+        """Have the total reviewed."""
+        request = [{"role": "user", "content": f"Is {self.total} small?"}]
+        return self.ask_model("user", request).text if self.total else "yes"
+
+
 class Chorus(Environment):
     """Passes each reply of the main agent on to sub-agents, so any model will have some."""
 

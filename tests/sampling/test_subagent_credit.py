@@ -54,6 +54,26 @@ async def test_a_fork_that_is_thrown_away_earns_nothing(searching):
     assert {turn["reward"] for rollout in rollouts for turn in rollout["turns"]} == {None}
 
 
+async def test_a_kept_fork_earns_what_its_steps_give_in_its_parents_episode(searching):
+    script = following(
+        main=[ask("a", "a", "b", world="fork"), call("keep", names=["main.2", "main.3"]), "."],
+        a=[call("earn", n=5), call("earn", n=5), "."],
+        b=[ask("a"), call("earn", n=5), "."],
+    )
+    async with searching(script, f"{FILE}:EarnersOnce") as run:
+        (rollout,) = (await run.group("linear", advantage="turn_returns"))["rollouts"]
+    earned = {agent["name"]: [] for agent in rollout["agents"]}
+    for turn in rollout["turns"]:
+        earned[turn["agent"]].append(turn["reward"])
+    assert earned == {
+        "main": [None] * 3,
+        "main.1": [None, None],
+        "main.2": [5, 0],
+        "main.3": [None, 0],
+        "main.3.1": [0, 0],
+    }
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "expected"),
     [

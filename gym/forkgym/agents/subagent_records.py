@@ -48,8 +48,11 @@ class World(Protocol):
         """Return a fork that lasts for the block, and is never scored."""
         ...
 
-    async def keep(self, steps: Sequence[RecordedTurn]) -> bool:
-        """Play a fork's `steps` here. If an outcome differs, change nothing and return False."""
+    async def keep(self, steps: Sequence[RecordedTurn]) -> list[float | None] | None:
+        """Play a fork's `steps` here, and return the `Step.reward` that each now gives.
+
+        If an outcome differs, change nothing and return None.
+        """
         ...
 
 

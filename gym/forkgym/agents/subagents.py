@@ -18,6 +18,7 @@ from forkgym.agents.model_session import ModelSession, PromptTooLong, TokenSessi
 from forkgym.agents.protocol import LimitReached
 from forkgym.agents.subagent_records import World
 from forkgym.agents.subagent_turn_order import TurnOrder
+from forkgym.agents.traces import AgentTrace
 from forkgym.concurrency import gather_or_cancel
 from forkgym.delegation import FINISHED, KEPT, Delegation, Subagent, SubagentResult
 from forkgym.endings import StopReason
@@ -25,7 +26,8 @@ from forkgym.engines.hosted_api import HostedModel, HostedOverflow
 from forkgym.engines.protocol import ContextOverflow
 from forkgym.environment import MAIN_AGENT, Action, Message
 from forkgym.episode import PlayedTurn, State, action_from
-from forkgym.runtimes.return_value_checks import answer
+from forkgym.runtimes.forking.replay import RecordedTurn
+from forkgym.runtimes.return_value_checks import refusal_of_other_tools
 from forkgym.seeds import derive_seed
 from forkgym.tokens.prompt import TooManyImages
 
@@ -197,16 +199,36 @@ class _Agent:
         record = self.model.subagents
         if name not in record.forks:
             return SubagentResult(name, NO_FORK, "no_fork")
-        if self.world.ending or not await self.world.keep(record.forks[name]):
+        steps = record.forks[name]
+        if self.world.ending or (rewards := await self.world.keep(steps)) is None:
             self.model.count_incident("keep_conflict")
             return SubagentResult(name, CONFLICT, "conflict")
         traces = tuple(
             replace(trace, info={**trace.info, "kept": True}) if trace.name == name else trace
-            for trace in record.traces
+            for trace in (_with_rewards(trace, steps, rewards) for trace in record.traces)
         )
         forks = {other: steps for other, steps in record.forks.items() if other != name}
         self.model.subagents = replace(record, traces=traces, forks=forks)
         return SubagentResult(name, "", KEPT)
+
+
+def _with_rewards(
+    trace: AgentTrace, steps: Sequence[RecordedTurn], rewards: Sequence[float | None]
+) -> AgentTrace:
+    """Give an agent's turns in a kept fork the rewards that they earned when they were kept.
+
+    With the fork's own rewards, a reward that is given once could be earned once in each fork.
+    """
+    turns, number = list(trace.turns), -1
+    for step, reward in zip(steps, rewards, strict=True):
+        if step.action.agent != trace.name:
+            continue
+        if step.action.results is None:
+            number += 1
+            turns[number] = turns[number]._replace(reward=reward)
+        elif reward is not None:
+            turns[number] = turns[number]._replace(reward=(turns[number].reward or 0.0) + reward)
+    return replace(trace, turns=tuple(turns))
 
 
 @dataclass(kw_only=True)
@@ -250,12 +272,8 @@ class _Subagent(_Agent):
         return ending
 
     async def _observation(self, action: Action) -> list[Message]:
-        offered = [tool["function"]["name"] for tool in self.model.setup.tools]
-        for call in action.tool_calls:
-            if call.name not in offered:
-                return answer(
-                    action, f"Error: You have no tool {call.name!r:.60}. Nothing was run."
-                )
+        if refusal := refusal_of_other_tools(action, self.model.setup.tools):
+            return refusal
         await self.order.wait_for_turn(self.name)
         if self.world.ending:
             self.order.end_turn()

@@ -27,7 +27,7 @@ from forkgym.errors import GymError
 from forkgym.records import SubagentStep
 from forkgym.runtimes.forking.replay import Diverged, RecordedTurn
 from forkgym.runtimes.recovery import LOSSES
-from forkgym.runtimes.service_calls.recording import replayed_calls
+from forkgym.runtimes.service_calls.recording import ReusableCalls, replayed_calls
 
 
 class LiveWorld:
@@ -87,24 +87,32 @@ class LiveWorld:
         finally:
             await twin.discard()
 
-    async def keep(self, steps: Sequence[RecordedTurn]) -> bool:
-        steps, began = [step for step in steps if "lost" not in step.outcome], time.monotonic()
+    async def keep(self, steps: Sequence[RecordedTurn]) -> list[float | None] | None:
+        began = time.monotonic()
+        rewards: list[float | None] = [None] * len(steps)
+        kept, turn = [], {"turn": self.state.turn}
         try:
             async with self._twin() as episode:
                 limits = TimeLimits(self._limits.step, math.inf)
-                for step in steps:
+                for number, step in enumerate(steps):
+                    if "lost" in step.outcome:
+                        if self._parent:  # It stands for a turn, should this fork be kept too.
+                            kept.append(step)
+                        continue
                     if episode.state.done:
-                        return False
-                    _raise_failure(await _play_again(episode, step, limits))
+                        return None
+                    again = step._replace(calls=ReusableCalls(step.calls or ()))
+                    _raise_failure(state := await _play_again(episode, again, limits))
                     if _digest(episode) != step.outcome["digest"]:
-                        return False
+                        return None
+                    rewards[number] = state.turn_reward
+                    kept.append(RecordedTurn(step.action, step.outcome | turn, episode.last_calls))
                 await self._episode.adopt(episode)
         finally:
             self.seconds += time.monotonic() - began
         _raise_failure(self.state)
-        turn = {"turn": self.state.turn}
-        self.steps += [step._replace(outcome=step.outcome | turn) for step in steps]
-        return True
+        self.steps += kept
+        return rewards
 
 
 async def replay_turn(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -104,6 +104,15 @@ def answer(action: Action, text: str) -> list[Message]:
     if not action.tool_calls:
         return [{"role": "user", "content": text}]
     return [{"role": "tool", "content": text, "tool_call_id": c.id} for c in action.tool_calls]
+
+
+def refusal_of_other_tools(action: Action, offered: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Return the answer to an action that calls a tool which is not `offered`, or else nothing."""
+    names = {tool["function"]["name"] for tool in offered}
+    for call in action.tool_calls:
+        if call.name not in names:
+            return answer(action, f"Error: You have no tool {call.name!r:.60}. Nothing was run.")
+    return []
 
 
 def step_from(result: Mapping[str, Any], action: Action, *, confined: bool = False) -> Step:

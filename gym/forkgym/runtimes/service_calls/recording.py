@@ -16,6 +16,14 @@ class RecordedCall:
 
 RecordedCalls = Sequence[RecordedCall]
 
+
+class ReusableCalls(tuple[RecordedCall, ...]):
+    """Holds the calls of a step that is played again in another state.
+
+    Only the same request gets a recorded reply. Any other is sent, and is recorded anew.
+    """
+
+
 replayed_calls: ContextVar[RecordedCalls | None] = ContextVar("replayed_calls", default=None)
 """While the current asyncio task replays a step, this holds the calls that the step made."""
 

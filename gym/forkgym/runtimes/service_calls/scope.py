@@ -20,6 +20,7 @@ from forkgym.runtimes.service_calls.handler import Command, Handler, ServiceCall
 from forkgym.runtimes.service_calls.recording import (
     RecordedCall,
     RecordedCalls,
+    ReusableCalls,
     replayed_calls,
     take_reply,
 )
@@ -121,9 +122,11 @@ class CommandCalls:
         self._made: list[RecordedCall] = []
         self._repeats: Counter[bytes] = Counter()
         self._running: set[asyncio.Task[bytes]] = set()
+        self._reusable: dict[bytes, bytes | None] = {}
         recorded = None
         if command == "step":
-            recorded = replayed_calls.get()
+            if isinstance(recorded := replayed_calls.get(), ReusableCalls):
+                self._reusable, recorded = {call.identity: call.reply for call in recorded}, None
             scope.last_step = self._made if recorded is None else recorded
         elif command == "reset" and (recorded := scope.episode.opening) is None:
             scope.episode.opening = self._made
@@ -159,7 +162,7 @@ class CommandCalls:
             unanswered = reply is ENDED or self.scope.failure
             return reply if unanswered else replies.setdefault(identity, reply)
         self._made.append(record := RecordedCall(identity))
-        record.reply = await self._in_task(encoded, identity)
+        record.reply = self._reusable.get(identity) or await self._in_task(encoded, identity)
         return record.reply
 
     async def _in_task(self, encoded: bytes, identity: bytes) -> bytes:
