@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import functools
 import math
 import sys
 import threading
@@ -16,6 +17,7 @@ from tests.trainers import sides
 from tests.trainers.sglang import LAYERS, TOP_K, routes
 
 from forkgym import GymError
+from forkgym.trainers import shared_rollout_runner
 from forkgym.trainers.slime import generate, post_process_rewards
 
 PARAMS = {"temperature": 0.7, "top_p": 1.0, "top_k": -1, "max_new_tokens": 400, "stop": None}
@@ -119,6 +121,17 @@ async def test_an_episode_of_several_sequences_counts_once(args, sglang):
     assert trained == [reward and reward - 12 for reward in raw]
     evaluated = await generate(args, asked("none-fails", 303), PARAMS | {"top_p": 0.9}, True)
     assert evaluated.reward == {"reward": 10, "reward/success": 10, "reward/turns": 3}
+
+
+async def test_with_compaction_an_episode_may_have_several_sequences(args, sglang, monkeypatch):
+    """These episodes are too short to be compacted, so the template splits them instead."""
+    split = functools.partial(shared_rollout_runner.play_task, history="template")
+    monkeypatch.setattr(shared_rollout_runner, "play_task", split)
+    with pytest.raises(GymError, match="has 3 sequences"):
+        await generate(args, asked("none-fails", 315), PARAMS)
+    args.forkgym["compaction"] = "drop"
+    samples = await generate(args, asked("none-fails", 316), PARAMS)
+    assert [turns_in(sample, sglang) for sample in samples] == [1, 1, 1]
 
 
 async def test_a_reward_key_for_evaluation_leaves_training_its_numbers(args, sglang):

@@ -60,6 +60,7 @@ async def generate(
         "chat_template_kwargs": args.apply_chat_template_kwargs or {},
         "routed_experts": routed,
     }
+    splits = given.get("history") == "template" or given.get("compaction")
     router = SlimeEngine(args, sampling_params, sample.session_id, evaluation, model_format)
     try:
         rollout = await shared_rollout_runner.play_task(url, task, router, **settings)
@@ -68,7 +69,7 @@ async def generate(
             _placeholder_sample(args, sample, failed, min(router.tokenizer.end_of_turn_ids), routed)
         ]
     else:
-        if given.get("history") != "template" and not evaluation:
+        if not splits and not evaluation:
             shared_rollout_runner.only_sequence(rollout, "slime, without `history: template`,")
         samples = [
             _training_sample(args, sample, rollout, part, router) for part in rollout["sequences"]
@@ -79,7 +80,6 @@ async def generate(
         for one in samples:
             one.reward = one.reward["reward"]
     # An evaluation averages over samples, so each of its episodes must be one sample.
-    splits = given.get("history") == "template" or given.get("compaction")
     return samples if splits and not evaluation else samples[-1]
 
 
