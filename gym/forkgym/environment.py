@@ -80,8 +80,8 @@ class Step:
     """
     delegation: Delegation | None = None
     """This asks for sub-agents in place of an observation. `step` then gets the action again."""
-    tools: Sequence[Mapping[str, Any]] | None = None
-    """These OpenAI function schemas replace the episode's tools from now on."""
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None
+    """These replace the episode's tools from now on. Each is a schema, or a method in `tools`."""
 
 
 @dataclass(frozen=True)
@@ -236,8 +236,8 @@ class Environment:
         """
         return ()
 
-    def tools_for(self, task: Task) -> Sequence[Mapping[str, Any]] | None:
-        """Return the OpenAI function schemas of `task`, if it has others than `tools`.
+    def tools_for(self, task: Task) -> Sequence[Mapping[str, Any] | Callable[..., Any]] | None:
+        """Return the tools that `task` starts with, as in `Step.tools`, or None for `tools`.
 
         This runs in the service, on an instance that plays no episode.
         """

@@ -205,6 +205,7 @@ class TreeNode(TypedDict):
     lost: bool
     lost_reason: NotRequired[str]
     player: NotRequired[str]
+    tools: NotRequired[list[dict[str, Any]]]
     rollout: int | None
 
 

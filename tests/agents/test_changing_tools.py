@@ -57,3 +57,18 @@ def test_forks_mcp_and_runs_see_an_episodes_own_tools():
             client.reset("workshop", "saw").step("nonsense"),
         ):
             assert "must be a list of schemas" in state.failure["message"]
+
+
+async def test_methods_can_be_offered_and_do_not_run_while_they_are_withheld(scripted):
+    async with scripted(["."], f"{FILE}:Vault") as client:
+        episode, seen = await client.reset("vault", "gold"), []
+        for name in ("take", "unlock", "unlock", "take"):
+            state = await episode.step({"tool_calls": [{"function": {"name": name}}]})
+            seen.append((state.text.partition(".")[0], *names(state.tools)))
+    assert seen == [
+        ("Error: You have no tool 'take'", "unlock"),
+        ("It is open", "take"),
+        ("Error: You have no tool 'unlock'", "take"),
+        ("It is yours", "take"),
+    ]
+    assert state.reward == 1

@@ -1,5 +1,6 @@
 """Turn rewards, players and group scores in the store, reports, exports and rescoring."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import httpx
 import pyarrow.parquet
 import pytest
+from tests.agents.teams import call
 from tests.images.samples import noise, url
 from tests.sampling.credit import NIM, by_turn, env, said, say
 from tests.sampling.searching import choosing
-from tests.support import read_groups
+from tests.support import ENVS, read_groups
 
 from forkgym import group_packing
 
@@ -131,3 +133,18 @@ async def test_both_encodings_of_the_stream_agree(searching):
         group = await run.group("linear", **TURNS)
         stream = await http.get(f"{run.url}/v1/runs/{group['run_id']}/stream")
     assert json.loads(stream.text.splitlines()[0]) == group
+
+
+def test_exports_heed_tools_that_changed(gym, sample):
+    def reply(prompt, sampling):
+        return next(second) if "Now glue it." in prompt else call("hammer")
+
+    second = itertools.cycle([call("glue"), "Done."])
+    workshop = f"{ENVS / 'changing_tools.py'}:Workshop"
+    (group,) = sample(workshop, reply, limit=1, sampler="mcts", max_turns=2)
+    gym("export", group["run_id"], "--format", "dpo", "--out", "dpo.jsonl")
+    (row,) = read_groups("dpo.jsonl")
+    assert row["chosen"][0]["tool_calls"][0]["function"]["name"] == "glue"
+    assert [tool["function"]["name"] for tool in json.loads(row["tools"])] == ["hammer", "glue"]
+    done = gym("export", group["run_id"], "--format", "sft", "--out", "sft.jsonl")
+    assert "the tools changed" in done.output

@@ -36,3 +36,34 @@ class Workshop(Environment):
 
 class ConfinedWorkshop(Workshop):
     isolation = "sandbox"
+
+
+class Vault(Environment):
+    """Its tools are methods, and `take` is withheld until the vault is open."""
+
+    def unlock(self) -> Step:
+        """Open the vault."""
+        return Step("It is open.", tools=self.tools[1:])
+
+    def take(self) -> Step:
+        """Take the gold."""
+        self.taken = True
+        return Step("It is yours.", done=True)
+
+    tools = (unlock, take)
+
+    def tasks(self, split):
+        return [Task("gold")]
+
+    def tools_for(self, task):
+        return [self.unlock]
+
+    def reset(self, task, seed):
+        self.taken = False
+        return "Get the gold."
+
+    def step(self, action):
+        return self.call_tools(action) if action.tool_calls else Step("Bye.", done=True)
+
+    def reward(self):
+        return {"reward/success": float(self.taken)}

@@ -15,7 +15,7 @@ from typing import Any
 from forkgym import metrics
 from forkgym.delegation import Delegation
 from forkgym.endings import FailureKind, StopReason
-from forkgym.environment import MAIN_AGENT, Action, Step, Task
+from forkgym.environment import MAIN_AGENT, Action, Message, Step, Task
 from forkgym.episode import PlayedTurn, State, TimedEpisode, TimeLimits
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, Conflict, Full, GymError
@@ -210,6 +210,9 @@ class LiveEpisode(TimedEpisode):
         self, instance: EnvInstance, action: Action, limits: TimeLimits | None, may_delegate: bool
     ) -> None:
         self.delegation = None
+        if self.state.tools is not None and (refusal := self._refusal_of_withheld_tools(action)):
+            self._change(observation=refusal)
+            return
         try:
             step = await self._step_within_limits(instance, action, limits)
         except StepTimedOut:
@@ -249,6 +252,14 @@ class LiveEpisode(TimedEpisode):
         if self.state.done and self.is_scored:
             await self._score()
             await self.discard()
+
+    def _refusal_of_withheld_tools(self, action: Action) -> list[Message]:
+        """`call_tools` would run any of the environment's `tools`, even one that is not offered."""
+        offered = {tool["function"]["name"] for tool in self.tools}
+        withholds = any(tool["function"]["name"] not in offered for tool in self.env.tools)
+        if not withholds or action.results is not None:
+            return []
+        return return_value_checks.refusal_of_other_tools(action, self.tools)
 
     def _note_delegation(self, delegation: Delegation, action: Action, may_delegate: bool) -> None:
         if self.env.subagent_worlds and may_delegate:

@@ -118,8 +118,8 @@ def only_sequence(rollout: Rollout, trainer: str) -> TokenSequence:
     """Return the rollout's sequence, for a trainer that cannot take several for one episode."""
     if len(sequences := rollout["sequences"]) != 1:
         raise BadRequest(
-            f"An episode has {len(sequences)} sequences, as with sub-agents or compaction, and "
-            f"{trainer} takes one. Turn those off, or train with verl or on a run's stream."
+            f"An episode has {len(sequences)} sequences, as when its tools change, and {trainer} "
+            "takes one. Train with verl or on a run's stream."
         )
     return sequences[0]
 

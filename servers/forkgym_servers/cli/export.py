@@ -203,6 +203,12 @@ def _print_what_was_written(rows: RolloutRows, out: Path) -> None:
     left_out = f" Left out: {rows.omissions()}." if rows.left_out else ""
     what = f"{rows.written} rollouts" if rows.written else "the groups"
     messages.print(f"Wrote {what} to {out}.{left_out}")
+    if rows.changed_tools:
+        messages.print(
+            f"In {rows.changed_tools} of them the tools changed, and `tools` holds the last list. "
+            "Their earlier replies were written for other tools, so check them before you train.",
+            style="yellow",
+        )
     if rows.lack_tools:
         messages.print(
             f"{rows.lack_tools} of them call tools whose schemas were not recorded. Give your "

@@ -56,7 +56,8 @@ class PreferenceRows:
                 before = path(parents, pair["chosen"])[:-1]
                 prompt = [message for node in before for message in nodes[node]["messages"]]
                 chosen, rejected = (nodes[pair[k]]["messages"][0] for k in ("chosen", "rejected"))
-                row = make_row(prompt, chosen, rejected, group.get("tools"))
+                changes = (nodes[node]["tools"] for node in before[::-1] if "tools" in nodes[node])
+                row = make_row(prompt, chosen, rejected, next(changes, group.get("tools")))
                 self.written += 1
                 yield (
                     row | {k: group[k] for k in ("env", "split", "task_id")} | {"gap": pair["gap"]}

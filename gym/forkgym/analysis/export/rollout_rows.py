@@ -36,6 +36,8 @@ class RolloutRows:
     left_out: Counter[str] = field(default_factory=Counter)
     lack_tools: int = 0
     """This counts the conversations that call tools whose schemas were not recorded."""
+    changed_tools: int = 0
+    """This counts the conversations whose tools changed, which one list cannot show."""
 
     def by_group(self, groups: Iterable[Saved]) -> Iterator[list[Saved]]:
         """Yield the rows of each group that has any. Raise if no rollout is left at all."""
@@ -46,6 +48,7 @@ class RolloutRows:
                     self.left_out[cause] += 1
                     continue
                 row = _flatten(group, rollout)
+                self.changed_tools += self.sft and "tools" in rollout
                 rows.append(self._sft_row(row) if self.sft else row)
             if rows:
                 self.written += len(rows)

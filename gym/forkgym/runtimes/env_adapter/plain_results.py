@@ -13,6 +13,7 @@ from forkgym.delegation import Delegation, Subagent
 from forkgym.environment import Action, Step, Task
 from forkgym.episode import action_from
 from forkgym.errors import GymError, Ungradable
+from forkgym.tools.function_tool import Tool
 
 KINDS = {"memory": MemoryError, "ungradable": Ungradable}
 
@@ -63,9 +64,10 @@ def _plain_delegation(delegation: object) -> dict[str, Any]:
 
 
 def checked_tools(tools: Any, what: str) -> list[dict[str, Any]]:
-    """Return a copy of a list of OpenAI function schemas. `what` names it in an error."""
+    """Return copies of the schemas of `tools`, which may be functions. `what` names the list."""
     try:
-        schemas: list[dict[str, Any]] = json.loads(json.dumps(list(tools), allow_nan=False))
+        listed = [dict(Tool(tool) if callable(tool) else tool) for tool in tools]
+        schemas: list[dict[str, Any]] = json.loads(json.dumps(listed, allow_nan=False))
         if all(isinstance(schema["function"]["name"], str) for schema in schemas):
             return schemas
     except (TypeError, ValueError, KeyError):

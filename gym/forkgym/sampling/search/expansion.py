@@ -122,6 +122,9 @@ class TreeExpansion:
             exported["process_reward"], exported["lost"] = node.process_reward, node.lost
             if node.parent and (player := node.parent.agent.state.player):
                 exported["player"] = player
+            tools = node.agent.state.tools
+            if node.parent and tools is not None and tools != node.parent.agent.state.tools:
+                exported["tools"] = tools
             if node.lost:
                 exported["lost_reason"] = node.lost_reason
             if node.rollout:
