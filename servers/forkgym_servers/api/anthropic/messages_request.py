@@ -20,7 +20,7 @@ from forkgym_servers.api.anthropic.content_blocks import (
 from forkgym_servers.api.openai.chat_request import TranslatedChat
 from forkgym_servers.api.openai.output_demands import JsonSchema, ResponseFormat
 from forkgym_servers.api.openai.shared_request_fields import Options, StopString
-from forkgym_servers.api.openai.template_fitting import Hints, warn_once
+from forkgym_servers.api.openai.template_fitting import Hints
 from forkgym_servers.api.request_limits import Items
 
 # These say where, how fast and on whose bill a request is served, and cannot change the reply.
@@ -100,8 +100,6 @@ class CountRequest(Options):
         if self.context_management:
             self.context_management.refuse_edits()
         tools, choice = self.tools or [], self.tool_choice
-        if any(tool.strict for tool in tools) and not (choice and choice.type in ("any", "tool")):
-            warn_once("A tool is strict, but its schema is enforced only when a call is required.")
         converted = ChatConversion(self.system or (), self.messages, tools)
         output = self.output_config or OutputConfig()
         schema = JsonSchema(schema=output.format.json_schema) if output.format else None
@@ -109,6 +107,7 @@ class CountRequest(Options):
             messages=converted.messages,  # type: ignore[arg-type]
             tools=[tool.function() for tool in tools if tool.name in converted.callable],
             listed_tools=[tool.function() for tool in tools if not tool.defer_loading],
+            strict=any(tool.strict for tool in tools),
             tool_choice=choice.for_chat() if choice else None,
             parallel_tool_calls=False if choice and choice.disable_parallel_tool_use else None,
             response_format=ResponseFormat(type="json_schema", json_schema=schema)

@@ -116,6 +116,10 @@ class ChatRequest(ChoiceOptions):
     def template_messages(self) -> list[dict[str, Any]]:
         return [message.for_template() for message in self.messages]
 
+    def has_strict_tool(self) -> bool:
+        functions = (tool.get("function") for tool in self.tools or ())
+        return any(isinstance(each, dict) and each.get("strict") for each in functions)
+
     def _hints(self) -> Hints:
         return Hints(effort=self.reasoning_effort)
 
@@ -139,11 +143,16 @@ class TranslatedChat(ChatRequest):
     hints: Hints = Hints()
     listed_tools: list[dict[str, Any]] | None = None
     """The tools at the top of the prompt, if those differ from the `tools` that can be called."""
+    strict: bool = False
+    """Whether a tool was marked as strict, which the converted `tools` do not show."""
 
     def for_template(self, tokenizer: Tokenizer) -> TemplateInputs:
         messages, tools, variables = super().for_template(tokenizer)
         listed = tools if self.listed_tools is None else self.listed_tools
         return TemplateInputs(with_shown_roles(messages, traits_of(tokenizer)), listed, variables)
+
+    def has_strict_tool(self) -> bool:
+        return self.strict
 
     def _hints(self) -> Hints:
         return self.hints

@@ -170,6 +170,7 @@ class ResponseRequest(Options):
             else None,
             messages=self._messages(),
             tools=self.declared_tools.functions,
+            strict=self.declared_tools.strict,
             hints=Hints(effort=reasoning.effort, verbosity=(self.text or TextOptions()).verbosity),
             chat_template_kwargs=self.chat_template_kwargs,
             max_tokens=self.max_output_tokens,

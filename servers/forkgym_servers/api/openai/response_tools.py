@@ -28,6 +28,7 @@ class ResponseTools:
 
     def __init__(self, tools: Iterable[Json]) -> None:
         self.functions: list[Json] = []
+        self.strict = False
         self._declared: dict[str, _Declared] = {}
         for tool in tools:
             match tool:
@@ -65,6 +66,7 @@ class ResponseTools:
         name = flat_name(namespace, tool["name"])
         if self._declared.setdefault(name, declared) != declared:
             raise BadRequest(f"Two tools would both be called {name!r:.100}. Rename one.")
+        self.strict |= bool(tool.get("strict"))
         description, parameters = tool.get("description"), tool.get("parameters")
         if preamble or declared.is_custom:
             texts = preamble, description, _input_grammar(tool)

@@ -20,6 +20,7 @@ from forkgym.tokens.prompt import Prompt, images_of
 from forkgym.tokens.tokenizer import Tokenizer, format_of, require_readable
 from forkgym_servers.api.openai.chat_request import ChatRequest
 from forkgym_servers.api.openai.sample_choices import Job, Json, fit_job
+from forkgym_servers.api.openai.template_fitting import warn_once
 
 
 class Conversation(Protocol):
@@ -168,6 +169,8 @@ async def prepare_turns(
 
 def _enforced_demands(body: ChatRequest, engine: StreamingEngine) -> Demands | None:
     """Return the demands that the engine must enforce, or refuse those that it cannot."""
+    if body.tools and body.tool_choice in (None, "auto") and body.has_strict_tool():
+        warn_once("A tool is strict, but its schema is enforced only when a call is required.")
     if not (body.tool_choice or body.response_format or body.parallel_tool_calls is False):
         return None
     demands = body.demands()

@@ -184,6 +184,22 @@ async def test_an_option_that_the_template_lacks_is_logged_once(engine, ask, cap
     assert "no effect" in warning and "reasoning_effort" in warning
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("route", ["messages", "responses", "chat/completions"])
+async def test_every_route_logs_a_strict_tool_that_it_does_not_enforce(
+    engine, client, caplog, route, strict
+):
+    warn_once.cache_clear()
+    function = TOOLS[0]["function"] | {"strict": strict}
+    body = {
+        "messages": BODY | {"tools": [ADD | {"strict": strict}]},
+        "responses": {"input": "Hi", "tools": [{"type": "function", **function}]},
+        "chat/completions": BODY | {"tools": [{"type": "function", "function": function}]},
+    }[route]
+    await client.post(f"/v1/{route}", body=body, cast_to=object)
+    assert ("A tool is strict" in caplog.text) == strict
+
+
 async def test_documents_examples_and_passing_system_messages_are_shown(engine, ask):
     engine.max_model_len = 2000
     document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "Milk."}}
