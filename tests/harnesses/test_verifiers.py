@@ -54,11 +54,12 @@ def test_an_error_in_a_reward_is_a_failure_and_not_a_zero(tmp_path):
     ("taskset", "config", "message"),
     [
         ("vf-absent", {}, "not found"),
+        ("vf-riddle", {}, "would lose its field answer"),
         ("vf-atlas", {"id": "user-sim"}, "config.user.client.base_url"),
         ("vf-atlas", {"taskset": {"task": {"judges": [{"id": "reference"}]}}}, "judges.0.base_url"),
         ("vf-atlas", {"agent": {"harness": {"id": "bash"}}}, "runs the model's code"),
     ],
 )
-def test_a_default_that_is_not_safe_is_refused_at_the_start(tmp_path, taskset, config, message):
+def test_what_is_not_safe_is_refused_at_the_start(tmp_path, taskset, config, message):
     done = run_offline(tmp_path, {}, *flags(taskset, **config))
     assert done.returncode == 1 and message in done.stderr

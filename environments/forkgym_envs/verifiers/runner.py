@@ -63,7 +63,25 @@ async def _describe(job: Json) -> Json:
     tasks = env.taskset.select(vf.SelectConfig.model_validate(job["select"]))
     if not tasks.bounded:
         tasks = tasks.take(INFINITE_TASKS)
-    return {"seats": seats, "tasks": [task.data.model_dump(mode="json") for task in tasks]}
+    return {"seats": seats, "tasks": [_saved(env, task) for task in tasks]}
+
+
+def _saved(env: Any, task: Any) -> Json:
+    """Return a task's data as JSON. Refuse a task that an episode would get back changed."""
+    fields, task_type = type(task.data).model_fields, type(env.taskset).task_type()
+    lost = [f"field {name}" for name, field in fields.items() if field.exclude]
+    lost += [f"field {name}" for name in fields if name not in task_type.data_type().model_fields]
+    if type(task) is not task_type:
+        lost.append("class")
+    if task.config != env.config.taskset.task and task.config.model_fields_set:
+        lost.append("config")
+    if lost:
+        raise Refusal(
+            f"Task {task.data.idx} would lose its {lost[0]}, and could get a wrong reward. An "
+            "episode builds the taskset's one task class from the JSON of the task's data, and "
+            "from config.taskset.task. Keep what differs between tasks in that JSON."
+        )
+    return dict(task.data.model_dump(mode="json"))
 
 
 async def _play(job: Json) -> Json:
