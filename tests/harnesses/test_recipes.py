@@ -55,6 +55,13 @@ def test_openai_agents_with_a_typed_sub_agent(tmp_path):
         assert kinds == {(None, False), ("main", True)}
 
 
+def test_a_tool_that_the_policy_makes_up_is_scored(tmp_path):
+    script = {"Open the": attempts(), TURNED: [made_up := call("pick_lock")]}
+    sampled = play(tmp_path, recipe("agents import"), script)
+    assert_scored(sampled, (0.0, 0.5))
+    assert sampled.replies == [[[attempt, made_up]] for attempt in attempts()]
+
+
 def test_smolagents_tool_calling_agent(tmp_path):
     answer = call("final_answer", answer="Finished.")
     sampled = play(tmp_path, recipe("smolagents"), {"Open the": attempts(), TURNED: [answer]})
