@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from forkgym.agents.outside_agent_traces import Caller, outside_traces
+from forkgym.agents.outside_agent_traces import Caller, outside_traces, without_subagents
 from forkgym.agents.rollout import build_rollout
 from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.endings import FailureKind, StopReason
@@ -92,8 +92,9 @@ class Recording:
         """Return the conversation that makes the prompt of `request` and records its replies."""
         return RecordedCall(self, tokenizer, request)
 
-    def caller_of(self, exchange: Exchange) -> Caller:
-        return self._callers[exchange]
+    def without_subagents(self) -> list[Exchange]:
+        """Return the exchanges so far, apart from those of sub-agents that name themselves."""
+        return without_subagents(self._callers, self._first.player_rewards)
 
     def begin(self, request: AgentRequest) -> None:
         """Note a request. The rollout fails if it never gets an answer or a refusal."""

@@ -129,8 +129,7 @@ class OutsideRollout:
         A harness that has tools makes side calls without them, such as for a title. Those do not
         count, and nor do the calls of a sub-agent that names itself.
         """
-        recording = self.recording
-        exchanges = [e for e in recording.exchanges.in_order if not recording.caller_of(e).parent]
+        exchanges = self.recording.without_subagents()
         with_tools = [each for each in exchanges if each.prompter.tools]
         if not exchanges:
             return None

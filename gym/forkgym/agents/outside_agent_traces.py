@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -45,7 +45,7 @@ def outside_traces(
     if last.player_rewards:
         usual = _players_of(exchanges, turns, last, callers)
     elif any(caller.agent for caller in callers.values()):
-        usual = [MAIN_AGENT] * len(exchanges)
+        usual, callers = [MAIN_AGENT] * len(exchanges), _with_a_main_agent(callers)
     else:
         usual = _agents_of(exchanges)
     parents: dict[str, str | None] = dict.fromkeys(roots)
@@ -72,6 +72,27 @@ def outside_traces(
         replace(_trace(name, own[name], played[name], seconds), parent=parent, role=roles[name])
         for name, parent in parents.items()
     ]
+
+
+def without_subagents(
+    callers: Mapping[Exchange, Caller], players: Collection[str]
+) -> list[Exchange]:
+    """Return the exchanges that do not say that a sub-agent made them, oldest first."""
+    roots = {"", *(players or [MAIN_AGENT])}
+    named = callers if players else _with_a_main_agent(callers)
+    return [each for each, caller in named.items() if caller.agent in roots and not caller.parent]
+
+
+def _with_a_main_agent(callers: Mapping[Exchange, Caller]) -> Mapping[Exchange, Caller]:
+    """If every call names another agent, rename the last one that has no parent to `main`."""
+    names = [caller.agent for caller in callers.values() if not caller.parent]
+    if not names or {"", MAIN_AGENT} & {*names}:
+        return callers
+    new = {names[-1]: MAIN_AGENT}
+    return {
+        each: it._replace(agent=new.get(it.agent, it.agent), parent=new.get(it.parent, it.parent))
+        for each, it in callers.items()
+    }
 
 
 def _calls_until_source(exchanges: Sequence[Exchange], count: int, action: Action) -> int:

@@ -269,6 +269,24 @@ def names_a_subagent(episode, model):
     return say(model, "10")
 
 
+def as_agent(model, text, **names):
+    headers = {f"Forkgym-{header}": name for header, name in names.items()}
+    post(model, "/chat/completions", {"messages": [user(text)]}, **headers)
+
+
+@case
+def asks_a_critic_last(episode, model):
+    say(model, "10")
+    as_agent(model, "3", Agent="critic")
+
+
+@case
+def names_every_agent(episode, model):
+    as_agent(model, "2", Agent="planner")
+    as_agent(model, "10", Agent="solver")
+    as_agent(model, "3", Agent="critic", Parent="solver")
+
+
 @case
 def reads_a_long_observation(episode, model):
     say(model, episode.step("long").text)
@@ -349,6 +367,8 @@ if __name__ == "__main__":  # As a command, it plays through MCP.
     assert task["messages"] == [user(sys.argv[1])] == [user(sys.stdin.read())]
     assert Path("in/config").read_text() == f"{{kept}} {model['base_url']} {Path.cwd()}"
     assert os.listdir() == ["in"]
+    if sys.argv[1] in ("asks_a_critic_last", "names_every_agent"):
+        sys.exit(CASES[sys.argv[1]](None, model))
     tools = {"base_url": os.environ["FORKGYM_MCP_URL"], "api_key": os.environ["FORKGYM_API_KEY"]}
     call = {"name": "reply", "arguments": {"text": say(model, "4")}}
     reply = post(tools, "", {"id": 1, "method": "tools/call", "params": call}).json()

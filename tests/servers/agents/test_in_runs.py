@@ -175,6 +175,18 @@ def test_a_sub_agent_can_name_itself(gym):
     assert {s["agent"] for s in rollout["sequences"]} == {"main", "critic"}
 
 
+@pytest.mark.parametrize(
+    ("task", "others"),
+    [("asks_a_critic_last", ["critic"]), ("names_every_agent", ["planner", "critic"])],
+)
+def test_the_answer_and_the_messages_are_the_main_agents(gym, task, others):
+    (rollout,) = gym.rollouts(task, agent="harness")
+    assert outcome(rollout)[:2] == ("done", 10)
+    assert [message["content"] for message in rollout["messages"]] == ["10", "10"]
+    parents = [(agent["name"], agent["parent"]) for agent in rollout["agents"]]
+    assert parents == [("main", None), *((name, "main") for name in others)]
+
+
 def test_blocking_agents_run_at_once(gym):
     assert [r["reward"] for r in gym.rollouts("meets_the_others", group_size=8)] == [1] * 8
 
