@@ -59,7 +59,9 @@ async def import_path(cache: LayerCache, path: Path) -> StoredImage:
             return await _copy(cache, f"{transport}:{link}", scratch, f"Could not import {path}")
 
     version = await asyncio.to_thread(_version, path)
-    key = await cache.remember(version, lambda: asyncio.to_thread(_content_key, path, version))
+    key = await cache.remember(
+        key_of("content", version), lambda: asyncio.to_thread(_content_key, path, version)
+    )
     return await cache.image(key, make)
 
 
