@@ -64,7 +64,7 @@ class OutsideRollout:
         self.unresolved: Failure | None = None
         """This fails the rollout, unless it is cleared before the end."""
         self._name, self._settings = name, setup.settings
-        self._failure: Failure | None = None
+        self._failure = episode.state.failure  # The reset may have failed.
         self._limit: StopReason | None = None
         self._overflowed = False  # The latest model call did not fit in the context.
         self._told_to_stop = False

@@ -35,6 +35,8 @@ class Cases(Environment):
         return [Task(name) for name in CASES]
 
     def reset(self, task, seed):
+        if task.id == "is_never_started":
+            raise ValueError("the reset broke")
         self.total = 0
         return task.id
 
@@ -125,6 +127,11 @@ def returns_a_number(episode, model):
 
 @case
 def does_nothing(episode, model):
+    pass
+
+
+@case
+def is_never_started(episode, model):
     pass
 
 

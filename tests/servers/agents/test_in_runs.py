@@ -110,6 +110,7 @@ def test_these_endings_are_scored(gym, task, settings, expected):
         ("plain", {"agent": "crasher"}, "agent_error", "no such option"),
         ("plain", {"agent": "offline"}, "agent_error", "Check that it calls the base URL"),
         ("stops_waiting", {}, "engine_timeout", "stopped waiting"),
+        ("is_never_started", {}, "environment_error", "the reset broke"),
         ("breaks_the_world", {}, "environment_error", "the world broke"),
         ("swallows_an_option", {}, "unsupported_parameter", "logit_bias"),
         ("swallows_a_bad_body", {}, "invalid_request", "messages"),
