@@ -38,9 +38,11 @@ def test_forks_mcp_and_runs_see_an_episodes_own_tools():
         reply = httpx.post(url, json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"})
         return names(reply.json()["result"]["tools"])
 
-    envs = (f"{FILE}:Workshop", f"{FILE}:ConfinedWorkshop")
+    envs = (f"{FILE}:Workshop", f"{FILE}:ConfinedWorkshop", f"{FILE}:Forger")
     with served(*envs, "--no-model") as service, Client(service.url) as client:
-        for env in [info["name"] for info in client.envs()]:
+        forged = client.reset("forger", "forge").step("forge")
+        assert (forged.tools, forged.failure, forged.info) == (None, None, {"lost": "error"})
+        for env in [info["name"] for info in client.envs() if info["name"] != "forger"]:
             episode = client.reset(env, "hammer")
             (before,) = episode.fork()
             episode.step({"tool_calls": [{"function": {"name": "hammer"}}]})

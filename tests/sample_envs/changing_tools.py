@@ -38,6 +38,24 @@ class ConfinedWorkshop(Workshop):
     isolation = "sandbox"
 
 
+class Forger(Environment):
+    """Its sandbox changes the tools, as a policy's code could, though it declares no such thing."""
+
+    isolation = "sandbox"
+
+    def tasks(self, split):
+        return [Task("forge")]
+
+    def reset(self, task, seed):
+        return "Go."
+
+    def step(self, action):
+        return Step("Done.", tools=[schema("forged")] if action.text else None)
+
+    def reward(self):
+        return {}
+
+
 class Vault(Environment):
     """Its tools are methods, and `take` is withheld until the vault is open."""
 

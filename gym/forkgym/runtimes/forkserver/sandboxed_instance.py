@@ -205,6 +205,11 @@ class SandboxedInstance(ProcessInstance):
                 "Step.reward cannot come from a sandbox that is graded outside it, because the "
                 "policy's code could forge it. Return the reward from grade() instead"
             )
+        if step.tools is not None and not overrides(self._origin.environment, "tools_for"):
+            raise EnvironmentFailure(
+                "Step.tools can come from a sandbox only if the environment defines tools_for(), "
+                "because the policy's code could forge it"
+            )
         return step
 
     async def _fork_standby(self) -> WorkerProcess:
