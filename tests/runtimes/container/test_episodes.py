@@ -1,5 +1,6 @@
 """Episodes with `isolation = "container"`, through a service."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -82,6 +83,41 @@ def test_a_fork_that_cannot_get_its_processes_back_is_refused(gym, env):
         assert parent.reward().reward == 1
         parent.step("kill %1; wait")
         parent.fork()[0].close()
+
+
+def sleeping(service, *command):
+    """The process of a container that sleeps in `command`, or None."""
+    for each in service.descendants():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if each.cmdline() == list(command) and each.status() == psutil.STATUS_SLEEPING:
+                return each
+    return None
+
+
+def test_a_step_waits_for_a_server_that_is_still_starting(gym):
+    with gym.reset("bash", "only") as episode:
+        episode.step("(for i in {1..20000}; do :; done; touch /done; exec sleep 600) &")
+        assert episode.step("ls /done").text == "/done\n"
+
+
+def test_a_replay_gives_a_server_the_time_that_it_had_between_turns(gym, service):
+    with gym.reset("bash", "only") as parent:
+        parent.step("(sleep 0.5; touch /up; exec sleep 600) &")
+        eventually(lambda: sleeping(service, "sleep", "600"))
+        parent.step("[ -e /up ] && x=called")
+        (fork,) = parent.fork()
+        with fork:
+            assert fork.step("echo $x").text == "called\n"
+
+
+def test_a_replay_whose_processes_differ_is_refused(gym, service):
+    with gym.reset("bash", "only") as parent:
+        parent.step(f"{SERVE}; sleep 700 | cat -u &")
+        eventually(lambda: sleeping(service, "cat", "-u") and sleeping(service, "sleep", "700"))
+        (doomed := sleeping(service, "cat", "-u")).kill()
+        eventually(lambda: not doomed.is_running())
+        with pytest.raises(GymError, match=r"now runs cat, sleep .* and ran sleep"):
+            parent.fork()
 
 
 def test_a_fork_cannot_reach_its_parents_container_through_a_closure(gym):

@@ -1,6 +1,7 @@
 """A fork must behave as its parent would have, whether the changes were copied or frozen."""
 
 import asyncio
+import dataclasses
 import random
 
 import pytest
@@ -38,6 +39,52 @@ async def test_a_fork_has_the_shells_state(box, closing, bulk):
     assert fork.lost_processes == []
     for each in (box, fork, grandchild):
         assert await said(each, SHOW_STATE) == before
+
+
+@BOTH_WAYS
+async def test_a_fork_is_in_the_shells_real_folder(box, closing, bulk):
+    await said(box, f"{bulk}; mkdir /old; cd /old; mv /old /new; mkdir /old")
+    fork = await closing(await box.fork())
+    for each in (box, fork):
+        assert await said(each, "touch made; echo $PWD /*/made") == "/old /new/made"
+
+
+async def test_a_shell_in_a_deleted_folder_is_reported_and_not_moved(box, closing):
+    await said(box, f"{MANY}; mkdir /gone; cd /gone; rmdir /gone")
+    fork = await closing(await box.fork())
+    assert fork.lost_processes == ["the shell's folder, which has been deleted"]
+    assert await said(box, "ls") == ""
+
+
+@BOTH_WAYS
+async def test_pids_and_odd_variables_are_as_if_there_had_been_no_fork(start, closing, bulk):
+    image = dataclasses.replace(small_image(), env={"app.mode": "test"})
+    plain, forked = await start(image), await closing(await (await start(image)).fork())
+    show = "echo $$ $(echo $BASHPID); env | grep app.mode"
+    for each in (plain, forked):
+        await each.execute(["true"])
+        await said(each, f"{bulk}; ls | cat")
+    fork = await closing(await (await closing(await forked.fork())).fork())
+    expected = await said(plain, show)
+    assert [await said(each, show) for each in (forked, fork)] == [expected] * 2
+
+
+@BOTH_WAYS
+async def test_a_fork_shows_what_a_finished_job_has_printed(box, closing, bulk):
+    await said(box, f"{bulk}; (until [ -e /go ]; do sleep 0.01; done; echo built) &")
+    await box.write_file("/go", "")
+    while await box.processes():
+        await asyncio.sleep(0.01)
+    fork = await closing(await box.fork())
+    assert [await said(each, ":") for each in (box, fork)] == ["built"] * 2
+
+
+async def test_a_link_to_a_git_object_has_its_inode_as_git_clone_demands(box, closing):
+    await said(box, "mkdir -p /r/.git/objects/ab; cd /r/.git; touch index objects/ab/c")
+    fork = await closing(await box.fork())
+    for each in (box, fork):
+        shown = await said(each, "stat -c %i objects/ab/c; ln objects/ab/c /c; stat -c %i /c")
+        assert len(set(shown.split())) == 1
 
 
 @BOTH_WAYS

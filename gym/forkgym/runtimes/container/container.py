@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Self
 
 from forkgym.endings import FailureKind
 from forkgym.errors import BadRequest, GymError
+from forkgym.runtimes.container.background_activity import Activity, wait_for_activity
 from forkgym.runtimes.container.channel import Channel, ContainerFailure, check
 from forkgym.runtimes.container.commands import CommandResult, ContainerLimits, check_positive
 from forkgym.runtimes.container.episode_scope import EpisodeScope, current_scope
@@ -20,12 +21,15 @@ from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.container.launcher.messages import Message
 from forkgym.runtimes.container.launcher_process import Launcher, shared_launcher
 from forkgym.runtimes.container.used_time import ContainerUsage
+from forkgym.runtimes.time_limits import procfs
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, StepBudget
 
 MAX_IMAGE_LAYERS = 400
 MAX_FROZEN_LAYERS = 50  # More would slow every lookup of a file, so later forks copy instead.
 HOST_TROUBLE = (errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 KILLED = 137
+# A new job gets this long to start. One that computes for longer is not starting, but working.
+SETTLING_CPU_SECONDS, SETTLING_WALL_SECONDS = 2, 60
 
 
 class _FrozenLayer:
@@ -52,6 +56,8 @@ class Container:
         self._lock = asyncio.Lock()
         self._has_run = False
         self._idle_cpu: float | None = None  # This is the CPU time so far, if nothing is running.
+        self._cpu_after_command = 0.0
+        self._settled_jobs: frozenset[int] = frozenset()
         self._closing: asyncio.Future[None] | None = None
         self._scope = current_scope.get() or EpisodeScope(is_episode=False)
         if self._scope.is_closed:
@@ -196,10 +202,12 @@ class Container:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Container cannot be pickled.")
 
-    async def _boot(self, shell: object = None, used: int = 0, revert: Sequence[str] = ()) -> None:
+    async def _boot(
+        self, session: object = None, used: int = 0, revert: Sequence[str] = ()
+    ) -> None:
         request = {"do": "start", "name": self._name, "network": self._config["network"]}
         frozen = [layer.name for layer in self._frozen]
-        state = {"frozen": frozen, "shell": shell, "used": used, "revert": list(revert)}
+        state = {"frozen": frozen, "session": session, "used": used, "revert": list(revert)}
         self._channel = await self._launcher.connect(request)
         reply = check(await self._channel.ask(self._config | state | {"name": self._name}))
         self._pid, self._config = reply["pid"], self._config | {"identity": reply["identity"]}
@@ -241,15 +249,15 @@ class Container:
                 channel.close()
                 self._channel = None
                 await self._launcher.ask("stop", frozen)
-                await self._boot(snapshot["shell"])
+                await self._boot(snapshot["session"])
             elif "error" in snapshot and successor:
                 await self._launcher.ask("remove", successor)
             twin._frozen = self._frozen
             for layer in twin._frozen:
                 layer.holders += 1
         twin.lost_processes = check(snapshot)["lost"]  # A copy that failed leaves us as we were.
-        shell = snapshot["shell"] if revert is None else None
-        await twin._boot(shell, snapshot["used"], revert or ())
+        session = snapshot["session"] if revert is None else None
+        await twin._boot(session, snapshot["used"], revert or ())
 
     def _begin_closing(self) -> asyncio.Future[None]:
         if self._closing is None:
@@ -314,8 +322,34 @@ class Container:
                 raise OSError(reply["errno"], reply["error"], str(path))
             return check(reply)
 
+    async def _activity(self) -> Activity:
+        if self._idle_cpu is not None:
+            return Activity()
+        before = procfs.descendants_cpu(self._pid)
+        seen = await self._request({"do": "activity"})
+        cpu = procfs.descendants_cpu(self._pid)
+        return Activity(
+            frozenset(seen["programs"]),
+            frozenset(seen["jobs"]),
+            seen["sockets"],
+            is_busy=bool(seen["programs"]) and (seen["busy"] or cpu != before),
+            cpu=cpu - self._cpu_after_command,
+        )
+
+    async def _settled_activity(self) -> Activity:
+        """Wait until new jobs sleep, so that the machine's load cannot decide if a server is up."""
+        now = await wait_for_activity(
+            self._activity,
+            lambda now: not now.is_busy or now.jobs <= self._settled_jobs,
+            SETTLING_CPU_SECONDS,
+            SETTLING_WALL_SECONDS,
+        )
+        self._settled_jobs = now.jobs
+        return now
+
     async def _command(self, request: Message, seconds: float | None) -> CommandResult:
         check_positive("seconds", seconds := self._limits.seconds if seconds is None else seconds)
+        await self._settled_activity()
         async with self._in_own_episode() as channel:
             step = self._scope.budget or StepBudget(seconds)
             if step.used >= step.limit:
@@ -356,6 +390,8 @@ class Container:
             if not isinstance(error, TimeoutError):
                 raise
             return check(reply or await channel.timely_reply()), True
+        finally:
+            self._cpu_after_command = usage.cpu
         self._idle_cpu = usage.cpu if reply.get("idle") else None
         return check(reply), False
 

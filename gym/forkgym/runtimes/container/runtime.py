@@ -23,6 +23,7 @@ from forkgym.runtimes.container.container import Container
 from forkgym.runtimes.container.episode_scope import EpisodeScope, current_scope
 from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.container.launcher_process import keep_containers_in
+from forkgym.runtimes.container.replay_pacing import Pacing
 from forkgym.runtimes.env_adapter.env_spec import EnvSpec
 from forkgym.runtimes.env_adapter.plain_results import plain_step
 from forkgym.runtimes.forking.copy_or_replay import rewards_as_text
@@ -43,6 +44,7 @@ class ContainerInstance(InProcessInstance):
 
     def __init__(self, runtime: InProcessRuntime, task: Task, seed: int) -> None:
         self._scope, self._seed = EpisodeScope(), seed
+        self._pacing = Pacing(self._scope.containers)
         with self._in_scope():  # The executor runs async methods in a copy of this context.
             super().__init__(runtime, task)
 
@@ -53,7 +55,9 @@ class ContainerInstance(InProcessInstance):
         return opening
 
     async def step(self, action: Action) -> Step:
+        before = await self._pacing.settled_moment()
         step = await super().step(action)
+        self._pacing.record_step(before)
         self._log.record(action, outcome_of(step))
         return CountedStep(**vars(step), incidents=self._take_incidents())
 
@@ -75,13 +79,16 @@ class ContainerInstance(InProcessInstance):
         return return_value_checks.step_from(result, action)
 
     async def score(self) -> dict[str, float]:
+        await self._pacing.settled_moment()
         return Scores(await self._checked(super().score()), self._take_incidents())
 
     async def fork(self) -> ContainerInstance:
         obstacle = 'the environment sets branching = "replay"'
+        await self._pacing.settled_moment()  # A short job may end, and then nothing is lost.
         if not self._runtime.rules.always_replay:
             twin = ContainerInstance(self._runtime, self._task, self._seed)
             twin._log = self._log.copy()
+            twin._pacing.inherit(self._pacing)
             async with twin._closed_on_error():
                 obstacle = await twin._checked(twin._become_copy_of(self))
             if not obstacle:
@@ -125,11 +132,14 @@ class ContainerInstance(InProcessInstance):
         opening = await twin.open()
 
         async def play(action: Action) -> object:
+            turn = len(twin._pacing.moments)
+            await twin._pacing.catch_up(self._pacing.moments[turn], f"before turn {turn + 1}")
             return outcome_of(await twin.step(action))
 
         async with twin._closed_on_error():
             try:
                 await self._log.replay(opening, play)
+                await twin._pacing.catch_up(await self._pacing.settled_moment(), "at its end")
                 # State that no observation has shown yet may still show in the rewards.
                 scores = await rewards_as_text(self), await rewards_as_text(twin)
                 compare("at its rewards: the score", *scores)

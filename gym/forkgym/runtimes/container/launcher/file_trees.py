@@ -110,25 +110,39 @@ class Survey:
     """A survey measures a tree. Each entry counts as at least one block of disk space."""
 
     def __init__(self, top: int) -> None:
-        self.entries = self.bytes = 0
-        self.hard_linked: set[int] = set()
-        """This holds the inodes of the files with several names, and of the folders above them."""
+        self.entries = self.bytes = self.kept_entries = self.kept_bytes = 0
+        self.kept: set[int] = set()
+        """This holds the inodes of the files that must not be frozen, and of their folders.
+
+        In a lower layer, the names of one file would come apart. A new link to a lower file also
+        shows another inode, for which `git clone` of a local repository gives up.
+        """
         self.has_git_index = False
         above: list[int] = []
         for cursor, name, status in walk(top):
             if status is None:
                 continue
             self.entries += 1
+            size = max(status.st_blocks * 512, BLOCK)
             if stat.S_ISDIR(status.st_mode):
                 above[len(cursor.names) :] = [status.st_ino]
-            elif status.st_nlink > 1 and not stat.S_ISCHR(status.st_mode):
-                is_counted = status.st_ino in self.hard_linked
-                self.hard_linked.update(above[: len(cursor.names)], [status.st_ino])
-                if is_counted:
+            elif not stat.S_ISCHR(status.st_mode) and (
+                status.st_nlink > 1 or _holds_git_objects(cursor.names)
+            ):
+                folders = set(above[: len(cursor.names)]) - self.kept
+                self.kept_entries += len(folders) + 1
+                self.kept |= folders
+                if status.st_ino in self.kept:
                     continue
+                self.kept.add(status.st_ino)
+                self.kept_bytes += size
             elif name == "index" and ".git" in cursor.names:
                 self.has_git_index = True
-            self.bytes += max(status.st_blocks * 512, BLOCK)
+            self.bytes += size
+
+
+def _holds_git_objects(folder: list[str]) -> bool:
+    return "objects" in folder and any(name.endswith(".git") for name in folder)
 
 
 def mirror(

@@ -64,14 +64,17 @@ class Init:
         self._state = os.open(".", FOLDER)
         self._set_up_root()
         self._user = config["identity"] or self._first_user()
-        self._spawner = Spawner(inherited.ids, inherited.command_filter, limits)
+        self._spawner = Spawner(inherited.ids, inherited.command_filter, limits, self._pid_counter)
         self._watch = ResourceWatch(
             self._layers.upper, limits["memory"], limits["disk"], config["used"]
         )
-        self._shell = Shell(config["shell"], limits["output"])
+        session = config["session"] or {}  # A fork goes on where its parent's session stands.
+        self._shell = Shell(session.get("shell"), limits["output"])
+        self._shell.output.unread = session.get("unread", (b"", 0))
+        self._shell_pid, self._spawner.last_pid = session.get("pids", (0, 0))
         self._command: Command | None = None
         self._next_watch: float | None = None
-        self._unreported_limit: str | None = None
+        self._unreported_limit: str | None = session.get("limit")
         self._exits = linux.child_exits()
         self._poll, self._handlers = select.poll(), dict[int, Callable[[], object]]()
         self._listen(self._exits, self._reap)
@@ -101,7 +104,9 @@ class Init:
             self._root = os.open("root", FOLDER)
             if config["revert"]:
                 self._layers.revert(self._root, config["revert"])
-            mounts.mount_kernel_folders(config["network"], self._limits["memory"])
+            self._pid_counter = mounts.mount_kernel_folders(
+                config["network"], self._limits["memory"]
+            )
             self._shared_memory = os.open("root/dev/shm", FOLDER)
             if os.access("shm", os.F_OK, dir_fd=own):
                 with closing(file_trees.open_folder(own, "shm")) as saved:
@@ -200,6 +205,15 @@ class Init:
     def _do_processes(self, request: Message) -> Message:
         return {"processes": self._background()}
 
+    def _do_activity(self, request: Message) -> Message:
+        table = {pid: each for pid, each in processes.living().items() if pid != self._shell.pid}
+        return {
+            "programs": [name for pid in table if (name := processes.program(pid))],
+            "jobs": [pid for pid, each in table.items() if each.parent not in table],
+            "sockets": processes.open_sockets(),
+            "busy": any(map(processes.is_busy, table)),
+        }
+
     def _do_changes(self, request: Message) -> Message:
         with processes.paused():
             return {"changes": self._layers.changes()}
@@ -208,9 +222,11 @@ class Init:
         """Fill the folder of a fork. If the changes are to be frozen, also fill our next folder."""
         shell = self._shell
         with processes.paused():
+            shell.note_folder()
             lost = self._background() + (shell.uncopyable_parts() if shell.pid else [])
             survey = file_trees.Survey(self._layers.upper)
-            is_large = survey.entries > MAX_COPIED_ENTRIES or survey.bytes > MAX_COPIED_BYTES
+            entries, size = survey.entries - survey.kept_entries, survey.bytes - survey.kept_bytes
+            is_large = entries > MAX_COPIED_ENTRIES or size > MAX_COPIED_BYTES
             # A copy has new inodes, which would make git take its index for outdated.
             freezes = bool(
                 (is_large or survey.has_git_index)
@@ -218,8 +234,7 @@ class Init:
                 and self._inherited.can_freeze
                 and not lost
             )
-            # The names of one file would come apart in a lower layer, so those are always copied.
-            only = survey.hard_linked if freezes else None
+            only = survey.kept if freezes else None
             for name in (request["name"], request["successor"])[: 1 + freezes]:
                 with closing(file_trees.make_folder(self._state, name)) as folder:
                     file_trees.copy_tree(self._layers.upper, folder, "upper", only)
@@ -228,7 +243,13 @@ class Init:
             if freezes:
                 processes.kill_all_but(())
         used = 0 if freezes else survey.bytes
-        return {"lost": lost, "frozen": freezes, "shell": shell.state, "used": used}
+        session = {
+            "shell": shell.state,
+            "unread": shell.output.unread,
+            "limit": self._unreported_limit,
+            "pids": (shell.pid or self._shell_pid, self._spawner.last_pid or processes.last_pid()),
+        }
+        return {"lost": lost, "frozen": freezes, "session": session, "used": used}
 
     # The methods below follow a command to its end.
 
@@ -238,7 +259,10 @@ class Init:
         paths = (f"{folder}/bash" for folder in folders if folder.startswith("/"))
         if not (bash := next(filter(os.path.isfile, paths), None)):
             return False
-        env, workdir = ({}, "/") if shell.state else (config["env"], config["workdir"])
+        env, workdir = config["env"], config["workdir"]
+        if shell.state:  # bash passes on a variable such as `a.b`, but cannot list or unset it.
+            env = {k: v for k, v in env.items() if not (k.isascii() and k.isidentifier())}
+            env, workdir = {k: v for k, v in env.items() if not k.startswith("BASH_FUNC_")}, "/"
         workdir = workdir if os.path.isdir(workdir) else "/"
         # Without SHELL, bash would first look for it in the user database.
         program = Program(
@@ -247,6 +271,7 @@ class Init:
         program.is_alone = not processes.pids()
         if shell.state:
             program.inherits_defaults, program.ulimits = False, shell.state[2]
+        program.pid, self._shell_pid = self._shell_pid, 0
         shell.pid = self._spawner.start(program, lambda: self._user)
         self._listen(shell.finished, self._on_shell_finished)
         return True

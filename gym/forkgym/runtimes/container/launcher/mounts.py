@@ -82,7 +82,8 @@ def mount_root(own: int, image: list[str], frozen: list[str], network: bool) -> 
     return layers
 
 
-def mount_kernel_folders(network: bool, memory: int) -> None:
+def mount_kernel_folders(network: bool, memory: int) -> int | None:
+    """Return a descriptor that sets the last pid given out, if the kernel has one."""
     plain = NO_SUID | NO_DEVICES | NO_EXEC
     with step("mount /proc"):
         linux.mount("proc", "root/proc", plain)
@@ -101,11 +102,15 @@ def mount_kernel_folders(network: bool, memory: int) -> None:
     for name, value in sysctls.items():
         with contextlib.suppress(OSError):
             _write(f"root/proc/sys/{name}", value)
+    pid_counter = None
+    with contextlib.suppress(OSError):
+        pid_counter = os.open("root/proc/sys/kernel/ns_last_pid", os.O_WRONLY)
     with step("protect /proc"):
         linux.bind("root/proc/sys", "root/proc/sys")
         linux.restrict(linux.CWD, "root/proc/sys", READ_ONLY)
         with contextlib.suppress(FileNotFoundError):  # It would list the keys of the host's user.
             linux.bind("dev/null", "root/proc/keys")
+    return pid_counter
 
 
 def enter_root() -> None:

@@ -30,6 +30,16 @@ class Output:
                 self._omitted += excess
         return True
 
+    @property
+    def unread(self) -> tuple[bytes, int]:
+        """These are the bytes that `take` has yet to return, and the count of those left out."""
+        self.read()
+        return bytes(self._kept), self._omitted
+
+    @unread.setter
+    def unread(self, output: tuple[bytes, int]) -> None:
+        self._kept, self._omitted = bytearray(output[0]), output[1]
+
     def take(self, note: str = "") -> Message:
         """Return and forget the output so far, followed by `note`."""
         self.read()

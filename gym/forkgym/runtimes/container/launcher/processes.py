@@ -47,6 +47,24 @@ def command_line(pid: int) -> str:
     return text.strip().decode(errors="replace")[:200]
 
 
+def program(pid: int) -> str:
+    return read(f"{pid}/comm").strip().decode(errors="replace")
+
+
+def is_busy(pid: int) -> bool:
+    """Return whether a thread of the process computes, or waits for a core or the disk."""
+    return any(_stat(thread)[:1] in ([b"R"], [b"D"]) for thread in _threads(pid))
+
+
+def open_sockets() -> int:
+    fields = read("net/sockstat").split()
+    return int(fields[2]) if fields else 0
+
+
+def last_pid() -> int:
+    return int(read("loadavg").split()[-1])
+
+
 def open_files(pid: int) -> list[str]:
     """Return the paths under /proc of a process's descriptors."""
     try:
@@ -100,12 +118,15 @@ def paused() -> Iterator[None]:
             send(pid, signal.SIGCONT)
 
 
-def _has_stopped(pid: int) -> bool:
+def _threads(pid: int) -> list[str]:
     try:
-        threads = os.listdir(f"/proc/{pid}/task")
+        return [f"{pid}/task/{thread}" for thread in os.listdir(f"/proc/{pid}/task")]
     except OSError:
-        return True
-    return all(_is_halted(f"{pid}/task/{thread}") for thread in threads)
+        return []
+
+
+def _has_stopped(pid: int) -> bool:
+    return all(map(_is_halted, _threads(pid)))
 
 
 def _is_halted(thread: str) -> bool:

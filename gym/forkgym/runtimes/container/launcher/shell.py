@@ -36,8 +36,8 @@ _RUN = (
 _RESTORE = f"source /dev/fd/{STATE_DESCRIPTOR}; ".encode()
 _FIRST_SCRIPT = b"export -n SHELL; shopt -s expand_aliases\n"
 
-State = tuple[bytes, int, dict[int, tuple[int, int]]]
-"""A state is what `_SAVE` printed, the shell's last exit status, and its ulimits."""
+State = tuple[bytes, int, dict[int, tuple[int, int]], bytes]
+"""A state is what `_SAVE` printed, and the shell's last exit status, ulimits and real folder."""
 
 
 class Shell:
@@ -59,7 +59,7 @@ class Shell:
         for pipe in (script, finish):  # The kernel has a quota for the size of a user's pipes.
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4096)
         self._command = memory_file(b"")
-        self._saved = memory_file(_restoring_script(self.state[0]) if self.state else _FIRST_SCRIPT)
+        self._saved = memory_file(_restoring_script(self.state) if self.state else _FIRST_SCRIPT)
         self._prefix = _RESTORE
         return {
             0: script,
@@ -93,21 +93,30 @@ class Shell:
         status = int(digits) % 256 if digits.isdigit() else 1
         if not self.is_state_stale:
             with contextlib.suppress(ProcessLookupError):
-                self.state = saved, status, {n: resource.prlimit(self.pid, n) for n in ULIMITS}
+                self.state = saved, status, {n: resource.prlimit(self.pid, n) for n in ULIMITS}, b""
+                self.note_folder()
         return status
+
+    def note_folder(self) -> None:
+        """Record where the shell is, since `$PWD` stays as it was when that folder is moved."""
+        if self.state and self.pid:
+            with contextlib.suppress(OSError):
+                self.state = (*self.state[:3], os.readlink(b"/proc/%d/cwd" % self.pid))
 
     def forget_process(self, status: int) -> None:
         for descriptor in (self.finished, self._input, self._command, self._saved):
             os.close(descriptor)
         self.pid, self.is_state_stale = 0, False
         if self.state:
-            self.state = self.state[0], status, self.state[2]
+            self.state = self.state[0], status, *self.state[2:]
 
     def uncopyable_parts(self) -> list[str]:
         """Describe what the shell holds that its state lacks."""
         held = {int(path.rpartition("/")[2]) for path in processes.open_files(self.pid)}
         opened = [number for number in sorted(held - {0, 1, 2, *OWN}) if self._passes_on(number)]
         parts = [f"the shell's descriptor {number}" for number in opened]
+        if self.state and self.state[3].endswith(b" (deleted)"):
+            parts.append("the shell's folder, which has been deleted")
         return parts + ["the shell's variables, which are too large"] * self.is_state_stale
 
     def _passes_on(self, descriptor: int) -> bool:
@@ -122,8 +131,9 @@ def memory_file(data: bytes) -> int:
     return file
 
 
-def _restoring_script(saved: bytes) -> bytes:
-    """Return the script that puts a new bash into the state in which one printed `saved`."""
+def _restoring_script(state: State) -> bytes:
+    """Return the script that puts a new bash into `state`."""
+    saved, real = state[0], _quoted(state[3])
     try:
         _, options, shopts, folder, count, *fields, _, definitions = saved.split(b"\0")
         arguments, stack = fields[: int(count)], fields[int(count) + 1 :]
@@ -131,7 +141,7 @@ def _restoring_script(saved: bytes) -> bytes:
         return _FIRST_SCRIPT
     # The order matters: variables would change `cd`, and options how functions are read.
     lines = [
-        b"cd -- " + _quoted(folder),
+        b"cd -- %s && [[ . -ef %s ]] || cd -- %s" % (_quoted(folder), real, real),
         *(b"pushd -n -- " + _quoted(each) for each in reversed(stack)),
         b"set -- " + b" ".join(map(_quoted, arguments)),
         b"unset PATH OLDPWD SHELL; shopt -s extglob",

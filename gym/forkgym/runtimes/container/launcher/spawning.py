@@ -38,6 +38,8 @@ class Program:
         self.ulimits: dict[int, tuple[int, int]] = {}
         self.is_shielded = self.is_alone = False
         self.inherits_defaults = True
+        self.pid = 0
+        """A fork's shell asks for the pid that its parent's had."""
 
 
 class SpawnFailure(Exception):
@@ -50,8 +52,12 @@ class SpawnFailure(Exception):
 class Spawner:
     """Starts the programs of one container."""
 
-    def __init__(self, ids: int, confinement: seccomp.Filter, limits: Message) -> None:
-        self._ids, self._filter = ids, confinement
+    def __init__(
+        self, ids: int, confinement: seccomp.Filter, limits: Message, pid_counter: int | None
+    ) -> None:
+        self._ids, self._filter, self._pid_counter = ids, confinement, pid_counter
+        self.last_pid = 0
+        """A new fork counts pids on from this, so that a replay without forks shows the same."""
         self._ulimits = {
             resource.RLIMIT_NPROC: limits["processes"],
             resource.RLIMIT_FSIZE: limits["disk"],
@@ -71,9 +77,12 @@ class Spawner:
             with closing(failure):
                 if self._users < 0:
                     self._users = self._make_user_namespace()
+                last, self.last_pid = self.last_pid or (program.pid and processes.last_pid()), 0
+                self._count_pids_from(program.pid - 1 if program.pid else last)
                 pid = (vfork.start if program.is_alone and vfork.IS_AVAILABLE else _fork)(
                     lambda: self._prepare_child(program, find_user, failure)
                 )
+                self._count_pids_from(last if program.pid else 0)
             while (report := _read_while_running(failures, pid)) is None:
                 pass
         finally:
@@ -82,6 +91,11 @@ class Spawner:
         if report:
             raise SpawnFailure(marshal.loads(report))
         return pid
+
+    def _count_pids_from(self, last: int) -> None:
+        if last > 1 and self._pid_counter is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._pid_counter, b"%d" % last, 0)
 
     def _make_user_namespace(self) -> int:
         """Return a namespace for this container alone, since processes are counted in each."""
