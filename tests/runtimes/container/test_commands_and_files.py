@@ -108,7 +108,7 @@ async def test_files_are_read_and_written_without_the_containers_programs(box):
 async def test_a_commit_is_a_layer_with_the_deletions(start, tmp_path):
     box = await start()
     await said(box, "rm /usr/bin/wc; rm -r /var; mkdir /var; echo 1 > /var/new")
-    await box.commit(tmp_path / "layer")
+    await box._commit(tmp_path / "layer")
     assert {path.name for path in (tmp_path / "layer").iterdir()} == {"usr", "var"}
     box = await start(ContainerImage((*small_image().layers, tmp_path / "layer")))
     assert await said(box, "ls /var; type wc 2>/dev/null || echo gone") == "new\ngone"

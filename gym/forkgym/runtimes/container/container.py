@@ -174,13 +174,6 @@ class Container:
         """Return a container with the same files, except that `revert` is as in the image."""
         return await self._branch([self._path(path) for path in _listed(revert)])
 
-    async def commit(self, layer: Path) -> None:
-        """Close the container, and keep its changes as the new image layer `layer`."""
-        if self._frozen:
-            raise BadRequest("A container that has been forked cannot be committed.")
-        async with self, self._exclusive():
-            await self._launcher.ask("commit", self._name, to=os.path.abspath(layer))
-
     async def close(self) -> None:
         """Kill the container's processes and remove its files. A cancelled call still does that."""
         await asyncio.shield(self._begin_closing())
@@ -201,6 +194,12 @@ class Container:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Container cannot be pickled.")
+
+    async def _commit(self, layer: Path) -> None:
+        """Close a container that was never forked, and keep its changes as an image's `layer`."""
+        assert not self._frozen
+        async with self, self._exclusive():
+            await self._launcher.ask("commit", self._name, to=os.path.abspath(layer))
 
     async def _boot(
         self, session: object = None, used: int = 0, revert: Sequence[str] = ()

@@ -97,7 +97,7 @@ async def run_command(
                     f"{command.place} {_ending(result)}\n{result.output[-2000:]}".strip()
                 )
             if changes:
-                await container.commit(changes)
+                await container._commit(changes)
     return result.output
 
 
