@@ -11,7 +11,7 @@ from forkgym import Action, ToolCall
 from forkgym.client import Client
 
 SPLITS = ("base", "miss_func", "miss_param", "long_context")
-STOCK = Path(__file__).with_name("bfcl_stock_checker.py")
+STOCK = Path(__file__).with_name("side") / "bfcl_stock_checker.py"
 
 
 @pytest.fixture(scope="module")
