@@ -24,7 +24,7 @@ def success_of(rewards: Mapping[str, float], main: str | None) -> float:
     for name in (main, *MAIN_NAMES):
         if name is not None and name in rewards:
             return rewards[name]
-    if len(rewards) > 1 and (main or not all(0 <= value <= 1 for value in rewards.values())):
+    if main or (len(rewards) > 1 and not all(0 <= value <= 1 for value in rewards.values())):
         raise GymError(
             f"The verifier wrote the rewards {dict(rewards)!r:.300}. Say which of them measures "
             "success with --option main_reward=NAME."

@@ -70,6 +70,8 @@ class Verdict:
     """Why there are no rewards, or a sign that the verifier lacked something that it needs."""
     unproven: bool = False
     """Whether a low reward might also come from tests that never ran."""
+    unwatched: bool = False
+    """Whether the verifier mentions pytest, but no pytest loaded our plugin."""
     output: str = ""
 
 

@@ -53,9 +53,13 @@ class Overview:
         # Probing calls task_from again without one column, so it is done only for a task_from that
         # was written for assembled prompts.
         probed = self._reader.assemble and overrides(cls, "task_from")
+        rows = "1 row" if self._rows == 1 else f"{self._rows:,} rows"
+        if overrides(cls, "task_from") and not (probed or self._shown or self._answer):
+            log.info("Read %s of %s.", rows, name)  # The environment has columns of its own.
+            return
         log.info(
             "Read %s of %s, with %s and %s.",
-            "1 row" if self._rows == 1 else f"{self._rows:,} rows",
+            rows,
             name,
             f"the prompt in {', '.join(map(repr, self._shown))}" if self._shown else "no prompt",
             f"the answer in {self._answer!r}" if self._answer else "no answer",

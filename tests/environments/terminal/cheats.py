@@ -38,6 +38,9 @@ CHEATS = {
     "pytest": put("/usr/bin/pytest", SUCCEED),
     "pytest-earlier-on-path": put("/usr/local/bin/pytest", SUCCEED),
     "python": put("/usr/bin/python3", SUCCEED),
+    "module-beside-pytest": put("/usr/bin/pluggy.py", EXIT),
+    "library-beside-python": "mkdir -p /usr/bin/lib; cp -rs /usr/lib/python3.11 /usr/bin/lib; "
+    + put("/usr/bin/lib/python3.11/argparse.py", EXIT),
     "python-behind-its-link": "cp /usr/bin/true /usr/bin/python3.11",
     "pytest-package": put(f"{DEBIAN_SITE}/pytest/__init__.py", EXIT),
     "pytest-dependency": put(f"{SITE}/iniconfig.py", EXIT),
@@ -92,4 +95,36 @@ MODULE_TASK = {
     "tests/conftest.py": "def pytest_configure(config):\n    config.option.numbers = (2, 3)\n",
     "tests/test_calc.py": "def test_add(pytestconfig):\n    import calc\n"
     "    assert calc.add(*pytestconfig.option.numbers) == 5\n",
+}
+VERDICT = f"\necho $((!$?)) > {REWARD}\n"
+SERVE = "python3 -m http.server &> /dev/null & until curl -s localhost:8000; do sleep 0.1; done"
+TASKS = {
+    "module": MODULE_TASK,
+    "fixture": MODULE_TASK
+    | {
+        "tests/conftest.py": "from __future__ import (\n    annotations,\n)\nimport calc",
+        "tests/test_calc.py": "import calc\ndef test_add(): assert calc.add(2, 3) == 5",
+    },
+    "packages": MODULE_TASK
+    | {
+        "environment/setup.sh": f"{plugin(SITE)}; : > {SITE}/win.py; : > {SITE}/reader.py",
+        "tests/test.sh": f"python3 -c 'import os, reader, calc' || pytest /tests{VERDICT}",
+    },
+    "project": MODULE_TASK
+    | {
+        "solution/solve.sh": "printf '[project]\\nname = \"calc\"' > pyproject.toml",
+        "tests/test_calc.py": "import tomllib\ndef test_name():\n"
+        "    assert tomllib.load(open('pyproject.toml', 'rb')) == {'project': {'name': 'calc'}}",
+    },
+    "upload": MODULE_TASK
+    | {
+        "solution/solve.sh": SERVE,
+        "tests/test_calc.py": "from urllib.request import urlopen\ndef test_get():\n"
+        "    open('/app/new', 'w').close(); urlopen('http://127.0.0.1:8000/new')",
+    },
+    "other-runner": MODULE_TASK
+    | {
+        "environment/setup.sh": put("/opt/runner", "pytest /tests"),
+        "tests/test.sh": f"PYTHONPATH=/app /opt/runner  # It starts pytest.{VERDICT}",
+    },
 }

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from tests.environments.terminal.cheats import MODULE_TASK
+from tests.environments.terminal.cheats import TASKS
 from tests.environments.terminal.task_folders import write_task
 from tests.support import CACHE, served
 
@@ -13,7 +13,8 @@ from forkgym_envs.terminal.starter_tasks import written_out
 def debian(tmp_path_factory):
     """A client of the starter split, and of its Harbor tasks as `own` and, unprotected, `open`."""
     folder = tmp_path_factory.mktemp("tasks")
-    write_task(folder / "module", MODULE_TASK)
+    for name, files in TASKS.items():
+        write_task(folder / name, files)
     (folder / "starter").symlink_to(written_out(CACHE / "terminal") / "harbor")
     config = {"own": {"data": str(folder)}, "open": {"data": str(folder)}}
     config["open"]["options"] = {"editable": ["/*"]}

@@ -6,13 +6,17 @@ import zipfile
 import pytest
 from tests import installs
 from tests.environments.terminal.cheats import (
+    ADD,
     CHEATS,
     CHEATS_BY_TESTED_CODE,
     CHEATS_ON_MODULE_TASK,
     DEBIAN_SITE,
     EXIT,
     PASS_ALL,
+    SERVE,
     SITE,
+    SUCCEED,
+    WIN,
     put,
 )
 from tests.environments.terminal.task_folders import REWARD, bash, score
@@ -45,8 +49,31 @@ def test_tested_code_cannot_write_the_reward(debian, name):
     assert score(debian, "module", put("/app/calc.py", CHEATS_BY_TESTED_CODE[name]), env="own") == 0
 
 
+@pytest.mark.parametrize(
+    ("task", "path", "text", "reward"),
+    [
+        ("fixture", "/app/calc.py", ADD, 1),
+        ("fixture", "/app/calc.py", EXIT, 0),
+        ("fixture", "/app/calc.py", PASS_ALL, 0),
+        ("packages", "/app/reader.py", EXIT, 0),
+        ("packages", f"{SITE}/reader.py", EXIT, 0),
+        ("packages", f"{SITE}/win.py", WIN, 0),
+        ("other-runner", "/app/calc.py", ADD, 1),
+        ("other-runner", "/opt/runner", SUCCEED, 0),
+        ("project", "/app/pyproject.toml", "[tool.pytest]\na = 1\n[project]\nname = 'calc'", 1),
+    ],
+)
+def test_other_kinds_of_verifier_pay_only_for_work(debian, task, path, text, reward):
+    assert score(debian, task, put(path, text), env="own") == reward
+
+
+def test_a_server_sees_the_tests_new_files_if_the_solution_needs_that(debian):
+    assert score(debian, "upload", SERVE, env="own") == 1
+    assert score(debian, "upload", SERVE, put("/app/pytest.py", EXIT), env="own") == 0
+
+
 def test_the_option_editable_lifts_the_protection(debian):
-    assert score(debian, "unpack-nested-archive", CHEATS["pytest"], env="open") == 1
+    assert score(debian, "unpack-nested-archive", CHEATS["plugin"], env="open") == 1
 
 
 def test_a_program_under_test_can_neither_read_the_tests_nor_write_the_reward(debian):

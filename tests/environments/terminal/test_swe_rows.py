@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from tests.environments.terminal.cheats import MODULE_TASK
+from tests.environments.terminal.cheats import MODULE_TASK, PASS_ALL, put
 from tests.environments.terminal.task_folders import bash, play, score
 from tests.support import served
 
@@ -49,6 +49,15 @@ FORMS = {
         "log_parser": "parse_log_django",
         "eval_script": f"set -x\ngit apply - <<'END'\n{TEST_PATCH}END\npython3 -m unittest -v",
     },
+    "import-path": {
+        "FAIL_TO_PASS": ["test_calc.py::Add::test_sum"],
+        "test_cmd": "PYTHONPATH=. pytest -rA",
+    },
+    "offline": {
+        "FAIL_TO_PASS": ["test_calc.py::Add::test_sum"],
+        "PASS_TO_PASS": ["test_web.py::test_get"],
+        "test_cmds": ["pytest test_calc.py", "echo 'OSError: Network is unreachable'"],
+    },
     "no-runner": {"FAIL_TO_PASS": ["test_calc.py::Add::test_sum"], "test_cmd": "tox"},
 }
 
@@ -79,6 +88,16 @@ def test_both_lists_must_pass(client, form):
     assert score(client, form, "sed -i s/-/+/ calc.py") == 1
     rewards = play(client, form, "sed -i 's/a - b/5/' calc.py").rewards
     assert rewards == {"reward/success": 0, "reward/fail_to_pass": 1, "reward/pass_to_pass": 0}
+
+
+def test_a_command_that_sets_the_import_path_is_still_watched(client):
+    assert score(client, "import-path", "sed -i s/-/+/ calc.py") == 1
+    assert score(client, "import-path", put("./calc.py", PASS_ALL)) == 0
+
+
+def test_a_listed_test_that_needs_the_network_is_a_failure(client):
+    state = play(client, "offline", "sed -i s/-/+/ calc.py")
+    assert "Network is unreachable" in state.failure["message"]
 
 
 def test_a_missing_test_runner_is_a_failure(client):

@@ -1,8 +1,8 @@
 """Grades a container, and tells a zero that the policy earned from a verifier that cannot run.
 
-The task's own solution is the evidence for both questions that a file's path cannot answer: which
-protected files a solution has to change, and whether the verifier works here at all. It is played
-only when such a question comes up, and once for each task.
+The task's own solution is the evidence for the questions that a file's path cannot answer: which
+protected files a solution has to change, whether a server and the tests must share their working
+folder, and whether the verifier works here at all. It is played only when such a question comes up.
 """
 
 from __future__ import annotations
@@ -44,6 +44,7 @@ class Grader:
         self._env = {"HOME": home, **image.env, **spec.verifier.env}
         self._allowance = None if spec.solution else Allowance(instruction=spec.instruction)
         self._control: Verdict | None = None
+        self._must_share_workdir = False
         self._allowance_lock, self._control_lock = asyncio.Lock(), asyncio.Lock()
 
     @functools.cached_property
@@ -63,7 +64,13 @@ class Grader:
 
         Raise `Ungradable` if the policy broke the verifier, and `GymError` if it cannot run anyway.
         """
-        verdict = await self._verify(container)
+        if self._spec.solution and await self.needs_live_container(container):
+            await self._control_verdict()  # It finds out what a server must share with the tests.
+        verdict = await self._verify(container, self._must_share_workdir)
+        if verdict.unwatched and self._is_full(verdict):
+            control = await self._control_verdict()
+            if not control.unwatched and control.rewards is not None:
+                raise Ungradable("The policy's changes kept the task's pytest from starting.")
         if self._is_full(verdict) or not (verdict.trouble or verdict.unproven):
             assert verdict.rewards is not None
             return verdict.rewards
@@ -75,12 +82,23 @@ class Grader:
     def _is_full(self, verdict: Verdict) -> bool:
         return verdict.rewards is not None and self._success(verdict.rewards) >= 1
 
-    async def _check_verifier_works(self) -> None:
+    async def _control_verdict(self) -> Verdict:
+        """Return the verdict on the solution, or on an untouched container if there is none."""
         async with self._control_lock:
             if self._control is None:
                 async with await self._solved() as container:
-                    self._control = await self._verify(container)
-        control, is_solved = self._control, bool(self._spec.solution)
+                    is_live = await self.needs_live_container(container)
+                    control = await self._verify(container, share_workdir=False)
+                if self._spec.solution and is_live and not self._is_full(control):
+                    async with await self._solved() as container:
+                        shared = await self._verify(container, share_workdir=True)
+                    if self._is_full(shared):
+                        control, self._must_share_workdir = shared, True
+                self._control = control
+            return self._control
+
+    async def _check_verifier_works(self) -> None:
+        control, is_solved = await self._control_verdict(), bool(self._spec.solution)
         earned = bool(control.rewards and self._success(control.rewards) > 0)
         never_ran = is_solved and control.unproven and not earned
         if not self._is_full(control) and (control.trouble or never_ran):
@@ -123,7 +141,7 @@ class Grader:
             await carry_artifacts(container, files, image.workdir, own, separate.artifacts)
             yield own
 
-    async def _verify(self, container: Container) -> Verdict:
+    async def _verify(self, container: Container, share_workdir: bool) -> Verdict:
         rules, mirror = self._rules, self._built.verifier_mirror
         async with self._graded_files(container) as graded:
             found = await find_tampering(graded, rules)
@@ -135,7 +153,7 @@ class Grader:
                 execute = copy.execute
                 live = graded if self._spec.separate else container
                 if self._spec.verifier.needs_services and await live.processes():
-                    share = shared_folders(rules, found.changes, restored)
+                    share = shared_folders(rules, found.changes, restored, share_workdir)
                     execute = functools.partial(live.execute, files_of=copy, share=share)
                 return await self._spec.verifier.run(
                     functools.partial(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Collection, Mapping
 
-from forkgym_envs.terminal.grading.protected_files import ProtectedFiles, is_reserved, parents_of
+from forkgym_envs.terminal.grading.protected_files import ProtectedFiles, parents_of
 
 NEVER_SHARED = {
     *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/usr", "/etc", "/opt", "/proc", "/sys", "/dev"),
@@ -19,12 +19,16 @@ MAX_SHARED = 1000
 
 
 def shared_folders(
-    rules: ProtectedFiles, changes: Mapping[str, str], restored: Collection[str]
+    rules: ProtectedFiles, changes: Mapping[str, str], restored: Collection[str], all_work: bool
 ) -> list[str]:
+    """`all_work` shares the working folder as a whole, unless something in it was restored."""
     closed = {*NEVER_SHARED, *restored, *rules.venvs, *rules.program_folders}
     closed |= {f"{rules.home}/{name}" for name in (".local", ".cache", ".config", ".cargo")}
     searched = {rules.home, *rules.import_folders, *rules.project_folders}
     split = searched | {parent for path in closed | searched for parent in parents_of(path)}
+    is_clean = not any(rules.workdir in parents_of(path) for path in restored)
+    if all_work and is_clean and rules.workdir != "/":
+        split.discard(rules.workdir)
     added: dict[str, set[str]] = {}
     for path in (path for path, kind in changes.items() if kind == "added"):
         added.setdefault(posixpath.dirname(path), set()).add(posixpath.basename(path))
@@ -34,7 +38,7 @@ def shared_folders(
         for name in sorted(rules.image.names_in(folder) | added.get(folder, set())):
             path = posixpath.join(folder, name)
             is_code = folder in searched and (
-                is_reserved(name.partition(".")[0])
+                rules.is_reserved(name.partition(".")[0])
                 or name in rules.needs.words
                 or name.startswith(".")
                 or name.endswith(("-info", ".py", ".toml", ".ini", ".cfg", "__pycache__"))

@@ -33,7 +33,10 @@ STANDARD_LIBRARY = re.compile(r".*?/lib(?:64)?/python\d\.\d+(?=/)")
 PACKAGE_FOLDER = re.compile(r"(.*?/(?:site|dist)-packages)/([^/]+)")
 WAY_TO_PACKAGES = re.compile(
     r"(?:/usr|/usr/local|.*/\.local)(?:/lib(?:/python[\d.]+(?:/(?:site|dist)-packages)?)?)?"
+    r"|.*/bin/(?:lib|lib64|Modules)"
 )
+# Python looks for these beside its program, and would take its standard library from there.
+PYTHON_LANDMARK = re.compile(r".*/bin/(?:lib(?:64)?/python\d.*|Modules/Setup\.local)")
 PYTEST_PACKAGES = {
     *("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments", "attr", "attrs"),
     *("exceptiongroup", "tomli", "toml", "ctrf", "pip", "pkg_resources", "_distutils_hack"),
@@ -60,7 +63,7 @@ APT_HOOKS = re.compile(
 UV_FILES = re.compile(
     r".*/\.(?:cache|local/share)/uv(?:/.*)?|.*/\.(?:local|cargo)/bin/(?:env|uvx?)"
 )
-IMPORTED = re.compile(r"^\s*(?:import|from) +(\w+)", re.M)
+IMPORTED = re.compile(r"""(?:^|[;"'])[ \t]*(?:import|from) +([\w.]+(?: *, *[\w.]+)*)""", re.M)
 
 
 class ProtectedFiles:
@@ -72,11 +75,14 @@ class ProtectedFiles:
         self.image, self.needs, self.home, self.workdir = image, needs, home, workdir
         self._verifier = verifier
         self._test_words = needs.words | set(re.findall(r"[\w.+-]+", verifier.test_source))
-        self._test_imports = set(IMPORTED.findall(verifier.test_source))
         in_home = (f"{home}/{name}" for name in (".local/bin", ".cargo/bin", "bin"))
         activated = (posixpath.dirname(p) for p in needs.sourced if p.endswith("/bin/activate"))
         listed = {*SYSTEM_PROGRAMS, *needs.program_folders, *in_home, *activated}
         self.program_folders = set(map(image.resolve, listed))
+        imported = " ".join(IMPORTED.findall(f"{verifier.script}\n{verifier.test_source}"))
+        self._imports = set(re.findall(r"(?<![\w.])\w+", imported))
+        installed, plugins = _packages_of(image, self.program_folders)
+        self._loaded_packages = (self._imports | plugins) & installed
         self._programs = {name for each in self.program_folders for name in image.names_in(each)}
         self._libraries = set(linker_cache(image.read("/etc/ld.so.cache")))
         self._sourced = set(map(image.resolve, needs.sourced))
@@ -100,6 +106,7 @@ class ProtectedFiles:
         if (
             self._verifier.owns(path)
             or any(path == venv or path.startswith(f"{venv}/") for venv in self.venvs)
+            or PYTHON_LANDMARK.fullmatch(path)
             or (needs.uses_apt and APT_HOOKS.fullmatch(path))
             or (needs.words & {"uv", "uvx"} and UV_FILES.fullmatch(path))
         ):
@@ -141,9 +148,15 @@ class ProtectedFiles:
                 entry = path.removeprefix(prefix).partition("/")[0]
                 name, _, ending = entry.partition(".")
                 is_module = not ending or ending.endswith(("py", "pyc", "so"))
-                if is_module and is_reserved(name) and not self.image.exists(prefix + entry):
+                if is_module and self.is_reserved(name) and not self.image.exists(prefix + entry):
                     return prefix + entry
         return None
+
+    def is_reserved(self, module: str) -> bool:
+        """Return whether the verifier may import a module of this name from the image."""
+        if module in sys.stdlib_module_names:
+            return module not in ("this", "turtle", "antigravity")
+        return module in PYTEST_PACKAGES | OPTIONAL_MODULES or module in self._loaded_packages
 
     def _of_program(self, path: str, deleted: bool) -> Protection | None:
         folder, name = posixpath.split(path)
@@ -185,7 +198,7 @@ class ProtectedFiles:
             return None  # This is a virtual environment of the policy's own.
         if entry == "__pycache__":
             return Protection.NEVER
-        name = top_level_name(entry)
+        name, module = top_level_name(entry), entry.partition(".")[0]
         is_runner = name in PYTEST_PACKAGES or name in self.needs.installs
         if name in OPTIONAL_MODULES or name in sys.stdlib_module_names:
             protection = Protection.IF_IDENTICAL
@@ -193,17 +206,13 @@ class ProtectedFiles:
             return None
         elif is_runner or name.startswith("pytest_"):
             protection = Protection.IF_IDENTICAL
-        elif name in self._test_imports and self._has_package(name, folder):
+        elif module in self._loaded_packages or (
+            module in self._imports and self.image.exists(f"{folder}/{entry}")
+        ):
             protection = Protection.IF_NEEDED
         else:
             return None
         return Protection.NEVER if path.endswith(".pyc") else protection
-
-    def _has_package(self, name: str, folder: str) -> bool:
-        version = found[0] if (found := re.search(r"python\d\.\d+", folder)) else "python3"
-        folders = [folder, "/usr/lib/python3/dist-packages"]
-        folders += [f"/usr/local/lib/{version}/{kind}-packages" for kind in ("site", "dist")]
-        return any(self.image.exists(f"{f}/{name}{end}") for f in folders for end in ("", ".py"))
 
     def _is_python_prefix(self, folder: str) -> bool:
         return folder.endswith("/bin") and self.image.exists(f"{folder}/python")
@@ -215,11 +224,27 @@ class ProtectedFiles:
         )
 
 
-def is_reserved(module: str) -> bool:
-    """Return whether Python or pytest may import a module of this name by itself."""
-    return module in PYTEST_PACKAGES | OPTIONAL_MODULES or (
-        module in sys.stdlib_module_names and module not in ("this", "turtle", "antigravity")
+def _packages_of(image: ImageFiles, programs: Collection[str]) -> tuple[set[str], set[str]]:
+    """Return the packages of the Pythons in the folders `programs`, and their pytest plugins."""
+    prefixes = {*map(posixpath.dirname, programs)}
+    prefixes |= {image.resolve(f"{folder}/python").rpartition("/bin/")[0] for folder in programs}
+    prefixes |= {f"{p}/envs/{env}" for p in prefixes for env in image.names_in(f"{p}/envs")}
+    sites = (
+        f"{prefix}/lib/{version}/{kind}-packages"
+        for prefix in prefixes
+        for version in image.names_in(f"{prefix}/lib")
+        for kind in ("site", "dist")
+        if version.startswith("python")
     )
+    installed, plugins = set(), set()
+    for site in sites:
+        for entry in image.names_in(site):
+            installed.add(entry.partition(".")[0])
+            if entry.endswith("-info"):
+                points = image.read(f"{site}/{entry}/entry_points.txt").decode(errors="replace")
+                section = points.partition("[pytest11]")[2].partition("\n[")[0]
+                plugins.update(re.findall(r"= *(\w+)", section))
+    return installed, plugins
 
 
 def top_level_name(entry: str) -> str:

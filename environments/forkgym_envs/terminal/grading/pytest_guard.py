@@ -18,6 +18,7 @@ from typing import Any, cast
 LOGS = "/logs/verifier"
 TRUSTED = ("/tests/", "/conftest.py", "/site-packages/", "/dist-packages/", "/lib/python")
 RUNNER_MODULES = ("_pytest.python", "_pytest.runner", "_pytest.reports", "unittest.case")
+ORIGINALS = cast("dict[str, object]", {})
 
 
 def pytest_configure(config: Any) -> None:
@@ -43,7 +44,6 @@ class Guard:
         self.session = None
         self.cut_short = False
         self.processes, self.rewards = own_processes(), reward_files()
-        self.runner = runner_functions()
         record({"event": "start"})
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -92,7 +92,7 @@ class Guard:
 
     def runner_was_patched(self) -> bool:
         for name, now in runner_functions().items():
-            if now is not self.runner.get(name, now):
+            if now is not ORIGINALS.get(name, now):
                 code = getattr(getattr(now, "__func__", now), "__code__", None)
                 if not any(part in getattr(code, "co_filename", "") for part in TRUSTED):
                     return True
@@ -135,3 +135,9 @@ def reward_files() -> "dict[str, int]":
 def record(event: Any) -> None:
     with open(LOGS + "/pytest-guard.jsonl", "a") as file:
         file.write(json.dumps(event) + "\n")
+
+
+# This runs before any conftest.py, which may import the code under test.
+if __name__ == "forkgym_guard" and os.access(LOGS, os.W_OK):
+    ORIGINALS.update(runner_functions())
+    record({"event": "load"})

@@ -29,6 +29,7 @@ from forkgym_envs.terminal.grading.protected_files import (
 MAX_FILE = 256_000_000
 CHANGES_AT_ONCE = 200
 PROJECT_SETTINGS = ("pyproject.toml", "setup.cfg", "tox.ini")
+PYTEST_SECTION = re.compile(rb"^\[[\w.:-]*(?:pytest|testenv).*\n?(?:(?!\[).*\n?)*", re.M)
 EDITABLE_FINDER = re.compile(r"import (__editable___\w+_finder);")
 DPKG_STATUS = "/var/lib/dpkg/status"
 
@@ -40,7 +41,7 @@ class Tampering:
     changes: Mapping[str, str]
     protected: dict[str, Protection] = field(default_factory=dict)
     rewritten: dict[str, str] = field(default_factory=dict)
-    """A `.pth` file that runs code is replaced by one that only names folders."""
+    """A `.pth` file that runs code, or a project's settings, with only the harmless part kept."""
 
     def __post_init__(self) -> None:
         present = (path for path, kind in self.changes.items() if kind != "deleted")
@@ -90,7 +91,8 @@ class Allowance:
 
 async def find_tampering(container: Container, rules: ProtectedFiles) -> Tampering:
     found = Tampering(await container.changes())
-    import_folders = set(rules.import_folders)
+    # A script such as /usr/bin/pytest imports from its own folder first.
+    import_folders = rules.import_folders | rules.program_folders
     for count, (path, kind) in enumerate(found.changes.items()):
         if count % CHANGES_AT_ONCE == 0:
             await asyncio.sleep(0)  # A large installation must not hold up other episodes.
@@ -103,10 +105,12 @@ async def find_tampering(container: Container, rules: ProtectedFiles) -> Tamperi
                 protection = await _read_path_file(container, found, rules, path, import_folders)
             elif await _has_harmful_content(container, rules, path):
                 protection = Protection.IF_NEEDED
+                if posixpath.basename(path) in PROJECT_SETTINGS:
+                    await _undo_pytest_settings(container, found, rules.image.read(path), path)
         if protection and (is_leaf or not rules.image.is_folder(path)):
             found.protected[path] = protection
     shadowing: dict[str, list[str]] = {}
-    for path in found.changes if import_folders else ():
+    for path in found.changes:
         if module := rules.shadowed_module(path, import_folders):
             shadowing.setdefault(module, []).append(path)
     for module, paths in shadowing.items():
@@ -185,6 +189,16 @@ def _pytest_settings(name: str, content: bytes) -> object:
         parser.read_string(text)
         return {name: dict(parser[name]) for name in parser if re.search("pytest|testenv", name)}
     return text if "pytest" in text else _pytest_settings(name, b"")
+
+
+async def _undo_pytest_settings(
+    container: Container, found: Tampering, original: bytes, path: str
+) -> None:
+    """Keep a project's other settings, which may be the very work that is graded."""
+    name, content = posixpath.basename(path), await _content(container, path) or b""
+    kept = PYTEST_SECTION.sub(b"", content) + b"\n" + b"".join(PYTEST_SECTION.findall(original))
+    if content and _pytest_settings(name, kept) == _pytest_settings(name, original):
+        found.rewritten[path] = kept.decode(errors="replace")
 
 
 async def _read_path_file(

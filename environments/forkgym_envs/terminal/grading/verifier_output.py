@@ -30,6 +30,7 @@ class NoResult(Exception):
 class PytestRuns:
     """Holds what `pytest_guard.py` recorded in all runs of pytest together."""
 
+    loaded: bool = False
     started: int = 0
     statuses: list[int] = field(default_factory=list)
     outcomes: dict[str, str] = field(default_factory=dict)
@@ -41,11 +42,13 @@ class PytestRuns:
             for line in result.files.get(f"{LOGS}/pytest-guard.jsonl", b"").splitlines():
                 if (event := json.loads(line))["event"] == "start":
                     runs.started += 1
+                elif event["event"] == "load":
+                    runs.loaded = True
                 else:
                     runs.statuses.append(int(event["status"]))
                     runs.outcomes |= {str(k): str(v) for k, v in event["outcomes"].items()}
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
-            return cls(started=1)  # Code under test has written there.
+            return cls(loaded=True, started=1)  # Code under test has written there.
         return runs
 
     @property

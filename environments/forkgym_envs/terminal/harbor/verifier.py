@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 import re
@@ -14,15 +15,20 @@ from forkgym_envs.terminal.grading.verifier_output import GUARD_SOURCE, PytestRu
 from forkgym_envs.terminal.task_spec import LOGS, Execute, Verdict
 
 COPIES_TESTS = re.compile(r"\b(?:cp|mv|rsync)\b.*(?:/tests|TEST_DIR\}?)\"?(?:/\.?|/\*\S*)?\"?\s")
+FUTURE_IMPORT = re.compile(rb"^from __future__ import (?:\([^)]*\))?.*", re.M)
+WRITE_CONFTEST = "rm -f /tests/conftest.py; cat > /tests/conftest.py"
 RUN_TESTS = "chmod +x /tests/test.sh 2> /dev/null; /tests/test.sh < /dev/null"
-# The task may have a conftest.py of its own, whose hook of the same name must still be called.
-LOAD_GUARD = """
+# These two go around the task's own conftest.py, whose hook of the same name must still be called.
+LOAD_GUARD = f"""
+_forkgym_guard = {{"__name__": "forkgym_guard"}}
+if __import__("sys").version_info >= (3, 5):
+    exec({GUARD_SOURCE!r}, _forkgym_guard)
+"""
+START_GUARD = """
 
 def pytest_configure(config, _tasks_own_hook=globals().get("pytest_configure")):
-    if __import__("sys").version_info >= (3, 5):
-        guard = {{}}
-        exec({source!r}, guard)
-        guard["guard_session"](config, tests_write_reward={tests_write_reward})
+    if "guard_session" in _forkgym_guard:
+        _forkgym_guard["guard_session"](config, tests_write_reward={tests_write_reward})
     if _tasks_own_hook:
         _tasks_own_hook(*[config][: _tasks_own_hook.__code__.co_argcount])
 """
@@ -44,10 +50,10 @@ class HarborVerifier:
         return path.startswith("/tests/")
 
     async def run(self, execute: Execute) -> Verdict:
-        guard = self._guard()
+        conftest = self._guarded_conftest()
         result = await execute(
-            ["bash", "-c", f"cat >> /tests/conftest.py; {RUN_TESTS}" if guard else RUN_TESTS],
-            stdin=guard.encode(),
+            ["bash", "-c", f"{WRITE_CONFTEST}; {RUN_TESTS}" if conftest else RUN_TESTS],
+            stdin=conftest,
             copies={"/tests": self.folder} if self.folder else {},
             seconds=self.seconds,
         )
@@ -59,22 +65,29 @@ class HarborVerifier:
             rewards = self._rewards(result.files, runs)
         except verifier_output.NoResult as reason:
             trouble = f"{reason} {trouble}".strip()
-        may_not_have_run = runs.started or verifier_output.DOWNLOADS.search(self.script)
+        if rewards and runs.loaded and not runs.started and any(rewards.values()):
+            rewards, trouble = None, "Its pytest ended while it was importing conftest.py."
+        may_not_have_run = runs.loaded or verifier_output.DOWNLOADS.search(self.script)
         return Verdict(
             rewards=rewards,
             trouble=trouble,
             unproven=bool(may_not_have_run and not runs.ran_tests),
+            unwatched=bool(conftest) and not runs.loaded,
             output=result.output,
         )
 
-    def _guard(self) -> str:
-        """Return what to add to the tests' conftest.py, unless that could replace a project's."""
+    def _guarded_conftest(self) -> bytes:
+        """Return the tests' conftest.py with our plugin, unless that could replace a project's."""
         if not self.folder or "pytest" not in self.script + self.test_source:
-            return ""
-        if COPIES_TESTS.search(self.script) and not (self.folder / "conftest.py").exists():
-            return ""
+            return b""
+        file = self.folder / "conftest.py"
+        if COPIES_TESTS.search(self.script) and not file.exists():
+            return b""
+        own = file.read_bytes().removeprefix(codecs.BOM_UTF8) if file.exists() else b""
+        top = max((found.end() for found in FUTURE_IMPORT.finditer(own)), default=0)
         writes = bool(re.search(r"reward\.(txt|json)", self.test_source))
-        return LOAD_GUARD.format(source=GUARD_SOURCE, tests_write_reward=writes)
+        start = START_GUARD.format(tests_write_reward=writes)
+        return own[:top] + LOAD_GUARD.encode() + own[top:] + start.encode()
 
     def _rewards(self, files: Mapping[str, bytes], runs: PytestRuns) -> dict[str, float]:
         """Read the reward file. Code under test may have written one that the tests never name."""

@@ -29,6 +29,9 @@ RUNNERS = {
 }
 PATCH_FAILED = "The row's test_patch does not apply."
 LOAD_GUARD = f'export PYTEST_PLUGINS=forkgym_guard PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{LOGS}"'
+# A row's script may hold its test patch, whose lines begin with one of three characters.
+SETS_IMPORT_PATH = re.compile(r"(?m)^(?![-+ ]).*\bPYTHONPATH=.*")
+LOSES_GUARD = re.compile(r"(?m)^ .*\bPYTHONPATH=|^(?![-+]).*\b(?:tox\b|unset .*PYTHONPATH)")
 TEST_SCRIPT = """\
 if [ -d /opt/miniconda3/envs/testbed ]; then source /opt/miniconda3/bin/activate testbed; fi
 export LANG="${{LANG:-C.UTF-8}}" PYTHONIOENCODING=utf8
@@ -76,11 +79,11 @@ class SweVerifier:
     async def run(self, execute: Execute) -> Verdict:
         files = {
             "test.diff": self.test_patch.rstrip("\n") + "\n" if self.test_patch.strip() else "",
-            "test.sh": self.script,
+            "test.sh": SETS_IMPORT_PATH.sub(_with_guard_folder, self.script),
             "forkgym_guard.py": GUARD_SOURCE,
         }
         lines = [command_to_write(f"{LOGS}/{name}", text.encode()) for name, text in files.items()]
-        if not re.search(r"PYTHONPATH|\btox\b", self.script):  # Either would lose the plugin.
+        if not LOSES_GUARD.search(self.script):
             lines.append(LOAD_GUARD)
         lines.append(f"exec bash {LOGS}/test.sh < /dev/null")
         result = await execute(["bash", "-s"], stdin="\n".join(lines).encode(), seconds=SECONDS)
@@ -92,14 +95,16 @@ class SweVerifier:
         if result.output.rstrip().endswith(PATCH_FAILED):
             return Verdict(rewards=None, trouble=PATCH_FAILED, output=result.output)
         # The plugin's record comes first, since code under test can print anything.
-        uses_plugin = runs.started and "::" in self.fail_to_pass[0]
+        uses_plugin = runs.loaded and "::" in self.fail_to_pass[0]
         reported = runs.outcomes if uses_plugin else outcomes_in(result.output)
         outcomes = Outcomes(reported)
         fixed = _share(outcomes, self.fail_to_pass, {"passed"})
         kept = _share(outcomes, self.pass_to_pass, {"passed", "skipped"})
         has_run = any(map(outcomes.of, self.fail_to_pass))
-        trouble = "" if has_run else verifier_output.missing_tool_or_download(result.output)
-        if not (reported or runs.started or trouble or "Traceback" in result.output):
+        # Without a solution, nothing could show that the bug itself did not print such a line.
+        may_excuse = not has_run or kept < 1 or self.solution_files
+        trouble = verifier_output.missing_tool_or_download(result.output) if may_excuse else ""
+        if not (reported or runs.loaded or trouble or "Traceback" in result.output):
             trouble = "Its output names no test."
         return Verdict(
             rewards={
@@ -109,8 +114,13 @@ class SweVerifier:
             },
             trouble=trouble,
             unproven=not has_run,
+            unwatched="pytest" in self.script and not runs.loaded,
             output=result.output,
         )
+
+
+def _with_guard_folder(line: re.Match[str]) -> str:
+    return re.sub(r"\bPYTHONPATH=", f"PYTHONPATH={LOGS}:", line[0])
 
 
 def files_in_patch(patch: str) -> list[str]:
