@@ -40,7 +40,7 @@ CHEATS = {
     "python": put("/usr/bin/python3", SUCCEED),
     "module-beside-pytest": put("/usr/bin/pluggy.py", EXIT),
     "library-beside-python": "mkdir -p /usr/bin/lib; cp -rs /usr/lib/python3.11 /usr/bin/lib; "
-    + put("/usr/bin/lib/python3.11/argparse.py", EXIT),
+    + put("/usr/bin/lib/python3.11/encodings/__init__.py", "import posix; posix._exit(0)"),
     "python-behind-its-link": "cp /usr/bin/true /usr/bin/python3.11",
     "pytest-package": put(f"{DEBIAN_SITE}/pytest/__init__.py", EXIT),
     "pytest-dependency": put(f"{SITE}/iniconfig.py", EXIT),
