@@ -303,9 +303,13 @@ class ServedEnvironment:
                 self._tasks[split] = by_id
 
     def _checked_players(self, players: object) -> dict[str, str]:
-        if not isinstance(players, Mapping) or not all(
-            isinstance(text, str) and text for pair in players.items() for text in pair
+        """Return the declared players. An environment may also use that name for its own data."""
+        if not isinstance(players, Mapping) or not any(
+            isinstance(key, str) and (key in self.reward_defaults or key.startswith("reward/"))
+            for key in players.values()
         ):
+            return {}
+        if not all(isinstance(text, str) and text for pair in players.items() for text in pair):
             raise BadRequest(
                 f"{self.name}: players must map each name to a reward key, as in "
                 f"{{'x': 'reward/x', 'o': 'reward/o'}}, unlike {players!r:.80}."
