@@ -15,7 +15,6 @@ from forkgym.agents.model_session import ModelSession
 from forkgym.agents.protocol import Agent, AgentSetup, LimitReached
 from forkgym.agents.rollout_settings import RolloutSettings
 from forkgym.agents.self_play import seated
-from forkgym.agents.subagents import play_with_subagents
 from forkgym.agents.traces import AgentTrace, agent_records, sequences_and_turns
 from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.protocol import Engine
@@ -84,6 +83,9 @@ class LimitedEpisode:
         began = time.monotonic()
         try:
             if self._agent and (world_of := self._agent.model.setup.subagent_world):
+                # Only a run gets here. A trainer's Python lacks the packages that this imports.
+                from forkgym.agents.subagents import play_with_subagents
+
                 world = world_of(self._episode, self._limits)
                 state = await play_with_subagents(self._agent.model, world, action)
             elif isinstance(self._episode, TimedEpisode):
