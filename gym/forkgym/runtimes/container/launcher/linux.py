@@ -25,6 +25,7 @@ SIGCHLD, SIGPIPE, SHARE_MEMORY = int(signal.SIGCHLD), int(signal.SIGPIPE), 0x100
 MACHINES = ("x86_64", "aarch64")
 COLUMN = MACHINES.index(os.uname().machine) if os.uname().machine in MACHINES else None
 CLONE, PIVOT_ROOT, SECCOMP, RENAMEAT2 = ((56, 155, 317, 316), (220, 41, 277, 276))[COLUMN or 0]
+SIGACTION = (13, 134)[COLUMN or 0]
 # Calls that were added since Linux 5.1 have the same number on every machine.
 OPEN_TREE, MOVE_MOUNT, FSOPEN, FSCONFIG, FSMOUNT = 428, 429, 430, 431, 432
 CLOSE_RANGE, OPENAT2, MOUNT_SETATTR = 436, 437, 442
@@ -98,6 +99,15 @@ def reset_signals() -> None:
     """Undo what Python and `child_exits` did to the signals, which a program would inherit."""
     call("signal", SIGPIPE, 0)
     call("sigprocmask", 1, _ONLY_SIGCHLD, None)
+
+
+def stop_ignoring_reserved_signals() -> None:
+    """Reset the two signals that glibc lets no program change, and that `make` leaves ignored."""
+    action = ctypes.create_string_buffer(32)
+    for number in (32, 33):
+        call("syscall", SIGACTION, number, None, ctypes.addressof(action), 8)
+        if struct.unpack_from("P", action)[0] == signal.SIG_IGN:
+            call("syscall", SIGACTION, number, bytes(32), None, 8)
 
 
 def drop_from_bounding_set(capabilities: Iterable[int]) -> None:

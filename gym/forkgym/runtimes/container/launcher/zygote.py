@@ -203,6 +203,7 @@ def main(parent: str, ids: str, restarted: str = "") -> None:
         # A signal that the service ignores would stay ignored in every command.
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
             signal.signal(number, signal.SIG_DFL)
+        linux.stop_ignoring_reserved_signals()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         linux.prctl(linux.SET_DUMPABLE, 0)
         resource.setrlimit(
