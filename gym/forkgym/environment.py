@@ -102,7 +102,8 @@ class ModelReply:
 class Environment:
     """Provides tasks, and holds the state of one episode. Each episode gets its own instance.
 
-    Write `tasks`, `reset`, `step` and `reward`. The rest is optional. Any method may be `async`.
+    Write `tasks`, `reset`, `step` and `reward`. The rest is optional. Any method may be `async`,
+    except `summarize`, `report_labels` and `former_tasks`.
     """
 
     reward_defaults: ClassVar[Rewards] = {"reward/success": 0.0}
@@ -180,7 +181,8 @@ class Environment:
     A passage and options from other columns are then in the prompt. A multiple-choice row has
     `choices`, the options' texts, and its `answer` is the right option's capital letter. An answer
     that the file gives as a list stays a list. If `prompt` replaces a column of that name, such as
-    LeetCode's imports, its value is kept as `original_prompt`.
+    LeetCode's imports, its value is kept as `original_prompt`. If a system prompt turns a text into
+    a chat, the text is kept as `prompt_without_system`.
 
     A subclass that defines its own `task_from` must set this again.
     """

@@ -1,6 +1,21 @@
 """Gives each family a small chat template, and a reply as its models write it.
 
 Every reply thinks "Hm.", says "On it." and makes the calls in `CALLS`, where the family can.
+
+`pytest tests/formats -m ""` also runs the tests on TRL's copies of the real templates. Those marked
+with * were tested once on llama.cpp's copies, and the small templates here stand in for them.
+
+- Qwen 2.5, 3, 3-Instruct-2507, 3-VL, 3.5, 3.6, 3.8 and Coder
+- Nemotron 3 Nano, Super and 3.5 Lightning
+- Llama 3, 3.1 and 3.2
+- Gemma, Gemma 3, two of Gemma 4, DiffusionGemma and Idefics3
+- GLM 4.5, 4.7 and 5.3, gpt-oss and LFM2
+- DeepSeek V3, R1, R1-Distill, V3.1, V3.2*, V4* and V4.1
+- Kimi K2* and K3*, and MiniMax M1*, M2* and M3*
+- Mistral Nemo, Small 3.2*, Ministral 3*, Medium 3.5 and Large 4
+
+The real vocabularies come from `dashscope` (Qwen, except Coder and 3.8), `llama-models` and
+`mistral-common`. The other templates get a vocabulary with a token for each byte and each marker.
 """
 
 import re

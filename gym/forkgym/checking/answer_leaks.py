@@ -1,4 +1,7 @@
-"""Checks that observations do not give away a task's private answers."""
+"""Checks that observations do not give away a task's private answers.
+
+A value that is also in `Task.data`, or that other tasks show too, is no leak.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Builds the grammar of tool calls, in the syntax that a family's `CallLayout` describes."""
+"""Builds the grammar of tool calls, in the syntax that a family's `CallLayout` describes.
+
+Nested values are always JSON for LFM2, whose own syntax is Python's. Gemma 4 and MiniMax M3 keep
+their own syntax, except for an object with no `properties`, a list with no schema for its `items`,
+a very deep or large value, and most limits on the number of items or properties.
+"""
 
 from __future__ import annotations
 

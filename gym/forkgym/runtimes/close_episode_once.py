@@ -10,6 +10,8 @@ What happens to a call that is still running depends on where it runs:
 - A step in a sandbox is killed, and `close()` runs on the restored state.
 
 At most `max_episodes` instances wait in this way, or 256 if that is more.
+
+When the service shuts down, it waits only 5 s for such calls.
 """
 
 from __future__ import annotations

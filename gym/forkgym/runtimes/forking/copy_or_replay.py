@@ -8,6 +8,8 @@ An episode is replayed if it holds one of these:
 - An open file or a path that has changed since `reset` began or does not exist yet, unless a
   `__deepcopy__` in the service handles it. A path that all episodes use allows a copy, once one
   replay has shown that it is shared.
+
+The inspection covers 1,000 values, up to four levels below `self`.
 """
 
 from __future__ import annotations
