@@ -36,31 +36,49 @@ Each setting has one name: `max_turns` in a config file, a request or the Python
 `--max-turns` as a flag, and `GYM_MAX_TURNS` as a variable. Flags override variables, and variables
 override the file that `--config` or `GYM_CONFIG` names. An unknown key is an error. In a variable,
 write a list or a mapping as JSON. [Commands](commands.md) says which command takes which flags."""
+COMMANDS_INTRO = """\
+`gym` and `forkgym` are the same program. `gym COMMAND --help` lists a command's flags. A command
+that has flags for [settings](settings.md) also takes `--config FILE`, a YAML file of them."""
 ROUTES_INTRO = """\
 A running service shows the bodies and parameters of these routes at `/docs`, and serves its web
 page at `/`. An error has the body `{error: {message, type, code}}`."""
 ROUTE_SECTIONS = {
     "episodes": ("Episodes", ""),
-    "runs": ("Runs", ""),
+    "runs": (
+        "Runs",
+        "A consumer is a named reader of a run's [stream](stream.md), and `seq` is a group's "
+        "position in it.",
+    ),
     "model": ("Model", "These routes follow the APIs of OpenAI, Anthropic and vLLM."),
-    "agents": ("Recorded agents", ""),
+    "agents": (
+        "Recorded agents",
+        "These routes turn [your own agent's model calls](../guides/outside-agent.md) into a "
+        "rollout with exact tokens.",
+    ),
     "weights": ("Weights", ""),
     "health": ("Health and metrics", ""),
     "mcp": ("MCP", ""),
     "openenv": ("OpenEnv", "Episodes are played over the WebSocket at `/openenv/{env}/ws`."),
-    "nemo": ("NeMo Gym", "Within a session, a POST to `/TOOL` calls the tool of that name."),
+    "nemo": (
+        "NeMo Gym",
+        "[NeMo Gym](../guides/nemo.md) calls these routes. After `/seed_session`, its POST to "
+        "`/TOOL` calls the episode's tool of that name.",
+    ),
 }
 """This maps each OpenAPI tag to its heading, and to what the routes themselves cannot say."""
 
 
 def settings_page() -> Iterator[str]:
     yield from ("# Settings", SETTINGS_INTRO, "## Settings of a run")
-    yield "A run's request may set these. The service's own values are the defaults of its runs."
+    yield (
+        "A client chooses these when it starts a [run](runs.md). Any that it leaves out come from "
+        "the service's config."
+    )
     of_runs = [part for part in PANELS if part.model_fields.keys() <= RunRequest.fields().keys()]
     for part in of_runs:
         yield from _part(PANELS[part], part)
     yield "## Settings that only a request has"
-    yield "Give these to `POST /v1/runs` or to the client's `start_run`."
+    yield "These have no flag. Give them to `POST /v1/runs` or to the client's `start_run`."
     yield from _part("Environments of a run", SourceSettings)
     yield from _part("Delivery", DeliverySettings)
     yield "## Settings of a service"
@@ -97,20 +115,20 @@ def _setting(name: str, field: FieldInfo) -> tuple[str, ...]:
 
 def commands_page() -> Iterator[str]:
     yield "# Commands"
-    yield "`gym` and `forkgym` are the same program. `gym COMMAND --help` lists a command's flags."
+    yield COMMANDS_INTRO
     commands = typer.main.get_command(app).commands
     rows = [(f"[`gym {n}`](#gym-{n})", _first_sentence(c.help)) for n, c in commands.items()]
     yield _table(("Command", "Description"), rows)
     for name, command in commands.items():
         # Before `with_settings` wrapped it, the function had only its own parameters.
-        own = {*inspect.signature(inspect.unwrap(command.callback)).parameters, "config"}
+        own = {*inspect.signature(inspect.unwrap(command.callback)).parameters} - {"config"}
         yield f"## gym {name}"
         yield inspect.cleandoc(command.help)
         if rows := [_parameter(each) for each in command.params if each.name in own]:
             rows.sort(key=lambda row: row[0].startswith("`--"))
             yield _table(("Argument or flag", "Default", "Description"), rows)
-        if settings := {each.name for each in command.params} - own:
-            yield "It also has flags for these settings:"
+        if settings := {each.name for each in command.params} - own - {"config"}:
+            yield f"`gym {name}` also has flags for these groups of settings:"
             yield "\n".join(_settings_by_part(settings))
 
 
@@ -118,7 +136,7 @@ def _settings_by_part(names: set[str]) -> Iterator[str]:
     for part, title in PANELS.items():
         flags = [name for name in part.model_fields if name not in ONLY_IN_FILES]
         if taken := [f"`{flag_name(name)}`" for name in flags if name in names]:
-            which = "all" if len(taken) == len(flags) else ", ".join(taken)
+            which = "every flag" if len(taken) == len(flags) else ", ".join(taken)
             yield f"- [{title}](settings.md#{title.lower().replace(' ', '-')}): {which}"
 
 
@@ -137,14 +155,16 @@ def _parameter(parameter: Any) -> tuple[str, ...]:
 
 def routes_page() -> Iterator[str]:
     yield from ("# Routes", ROUTES_INTRO)
-    by_tag = defaultdict(list)
+    # Routes with the same method and description share a row.
+    by_tag = defaultdict(lambda: defaultdict(list))
     for route in create_app(Service([], Settings(no_model=True))).routes:
         if isinstance(route, APIRoute) and route.include_in_schema:
-            row = (*sorted(route.methods), f"`{route.path_format}`")
-            by_tag[route.tags[0]].append((*row, _first_sentence(route.description)))
+            (method,), description = route.methods, _first_sentence(route.description)
+            by_tag[route.tags[0]][method, description].append(f"`{route.path_format}`")
     for tag in sorted(by_tag, key=list(ROUTE_SECTIONS).index):
         title, note = ROUTE_SECTIONS[tag]
-        yield from (f"## {title}", note, _table(("Method", "Path", "Description"), by_tag[tag]))
+        rows = [(method, ", ".join(paths), text) for (method, text), paths in by_tag[tag].items()]
+        yield from (f"## {title}", note, _table(("Method", "Path", "Description"), rows))
 
 
 def _value(value: Any) -> str:

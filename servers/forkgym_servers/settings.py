@@ -62,7 +62,7 @@ class ClusterSettings(SettingsPart):
 
 
 class ServiceSettings(SettingsPart):
-    """These settings concern the service's log, its shutdown and its single environments."""
+    """These settings control the service's shutdown and its log, and configure each environment."""
 
     drain_timeout: float = Field(
         default=25,
@@ -75,7 +75,9 @@ class ServiceSettings(SettingsPart):
         "includes run and episode ids.",
     )
     envs: dict[str, EnvironmentSettings] = Field(
-        default={}, description="Give single environments their own settings, by their names."
+        default={},
+        description="Give each environment its own options, data and reward weights, under its "
+        "name.",
     )
 
 

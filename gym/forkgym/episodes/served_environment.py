@@ -56,8 +56,9 @@ class EnvironmentOverrides(SettingsPart):
     )
     reward_weights: dict[str, float] = Field(
         default={},
-        description="Make the reward a weighted sum of these reward keys. By default, the reward "
-        "is reward/success, or the environment's only key.",
+        description="Give each of the environment's scores a weight in the reward, as in "
+        "{reward/success: 0.8, reward/progress: 0.2}. By default, the reward is reward/success, "
+        "or the only score.",
     )
 
 

@@ -34,8 +34,9 @@ class PlanSettings(SettingsPart):
     )
     shard: str = Field(
         default="0/1",
-        description="Run one shard of the tasks. The value i/n takes every nth task from number i "
-        "on, after limit and before shuffle. Shards share no task and no seed.",
+        description="Play only a share of the tasks, to divide them among several runs. With 1/4, "
+        "that is every fourth task from the second on, after limit and before shuffle. Shards "
+        "share no seed.",
     )
     epochs: int = Field(
         default=1,
@@ -65,9 +66,8 @@ class PlanSettings(SettingsPart):
     agent: str | None = Field(
         default=None,
         min_length=1,
-        description="Let this outside agent play, instead of the built-in loop. A service takes "
-        "FILE.py:function or the name of one of its agents. A request takes only a name, or "
-        "builtin.",
+        description="Let your own program play, instead of the built-in loop. Give a name from "
+        "the setting agents, or builtin. On the command line, FILE.py:function works too.",
     )
     drop_zero_variance: bool = Field(
         default=False, description="Drop a group whose scored rollouts all have the same reward."
@@ -134,8 +134,8 @@ class DeliverySettings(SettingsPart):
         default=None,
         ge=1,
         le=MOST,
-        description="Pause the run when it has begun this many groups beyond the last one that "
-        "the slowest consumer acknowledged.",
+        description="Pause the run when it is this many groups ahead of the last one that its "
+        "slowest named reader has acknowledged.",
     )
     max_staleness: int | None = Field(
         default=None,
@@ -160,8 +160,8 @@ class DeliverySettings(SettingsPart):
     )
     routes_by_ref: bool | None = Field(
         default=None,
-        description="Keep routed experts in Ray's object store, and deliver references to them. "
-        "By default, this is on if the service has --ray.",
+        description="Keep a mixture-of-experts model's routed experts in Ray's object store "
+        "instead of on disk. By default, this is on if the service has --ray.",
     )
 
 

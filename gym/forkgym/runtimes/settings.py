@@ -43,18 +43,18 @@ class RuntimeSettings(SettingsPart):
         default=1024,
         ge=0,
         description="Start a process for a new episode only while this many MB of memory stay "
-        "free. A container's limit counts.",
+        "free, both on the machine and within any Docker or cgroup limit on the service.",
     )
     max_templates: int = Field(
         default=16,
         ge=0,
-        description="Keep this many task processes warm while no episode uses them. A task "
-        "process has loaded one task, and episodes are forked from it.",
+        description="Keep the loaded state of this many idle tasks in memory, each in a process, "
+        "so that their next episodes start quickly.",
     )
     idle_timeout: float = Field(
         default=3600,
         gt=0,
-        description="Expire a client's episode, or an unused task process, after this many "
+        description="Drop a client's episode, or an idle task's loaded state, after this many "
         "seconds without a call.",
     )
     code_timeout: float = Field(
@@ -63,8 +63,8 @@ class RuntimeSettings(SettingsPart):
     code_memory: int = Field(
         default=1024,
         ge=32,
-        description="Let a sandboxed episode add this many MB of address space to that of its "
-        "task process.",
+        description="Let a sandboxed episode allocate this many MB of address space beyond what "
+        "it starts with.",
     )
     grade_timeout: float = Field(
         default=300,

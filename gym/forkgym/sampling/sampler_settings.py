@@ -41,7 +41,7 @@ CREDIT_SETTINGS = ("advantage", "discount", "step_weight", "agent_baseline")
 
 
 class SearchSettings(SettingsPart):
-    """These settings apply only to the samplers mcts, tree and threads."""
+    """These settings are for the samplers mcts, tree and threads. A node is one model call."""
 
     width: int | None = Field(
         default=None,
@@ -58,13 +58,13 @@ class SearchSettings(SettingsPart):
     )
     rollout_depth: Count | None = Field(
         default=None,
-        description="With mcts, follow a new child for at most this many nodes to estimate its "
-        "value. By default, it is followed to the end of the episode.",
+        description="With mcts, estimate a new node's value by playing on for at most this many "
+        "nodes. By default, the episode is played to its end.",
     )
     rollout_start_depth: Count = Field(
         default=0,
-        description="With mcts, follow new children only when the expanded node is at least this "
-        "deep.",
+        description="With mcts, play on from new nodes only if their parent is at least this deep "
+        "in the tree.",
     )
     max_iterations: int = Field(
         default=32, ge=1, le=100_000, description="With mcts, stop after expanding this many nodes."
@@ -102,7 +102,11 @@ class SearchSettings(SettingsPart):
         "is a third of group_size.",
     )
     rounds: int = Field(
-        default=1, ge=1, le=1024, description="With tree, spread the forks over this many rounds."
+        default=1,
+        ge=1,
+        le=1024,
+        description="With tree, sample the branches in this many rounds, so that later ones can "
+        "start from earlier ones.",
     )
     fork_at: Literal["random", "logprob"] = Field(
         default="random",
@@ -172,7 +176,7 @@ class GroupSettings(SettingsPart):
         ge=1,
         le=1024,
         description="Sample this many rollouts of each task. Advantages need at least 2. With the "
-        "tree sampler, the default is three for each chain, or 6.",
+        "tree sampler, the default is 6, or three times chains.",
     )
     request_rate: float | None = Field(
         default=None, gt=0, description="Start at most this many calls to the model in a second."
@@ -197,8 +201,8 @@ class GroupSettings(SettingsPart):
     )
     agent_baseline: Literal["role", "rollout"] = Field(
         default="role",
-        description="Compare a sub-agent's own reward with those of the group's agents that have "
-        "its role, or with the rewards of the group's rollouts.",
+        description="Choose what a sub-agent's own reward is compared with: the rewards of the "
+        "group's agents in the same role, or those of the group's rollouts.",
     )
 
     @property

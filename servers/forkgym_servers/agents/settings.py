@@ -85,7 +85,7 @@ class AgentSettings(SettingsPart):
 
 
 class OutsideAgentSettings(SettingsPart):
-    """These settings name the programs that can play a run's episodes."""
+    """An outside agent is your own program, which plays episodes in place of the built-in loop."""
 
     agents: dict[Name, AgentSettings] = Field(
         default={}, description="Describe outside agents, by the names that runs choose them with."

@@ -72,8 +72,8 @@ def check(
         bool,
         typer.Option(
             "--calls-model",
-            help="Say that episodes vary because the environment calls a model without using the "
-            "network. The checks then compare only what repeats.",
+            help="Pass this if the environment runs a model without a network, so that equal "
+            "episodes may differ. The checks then compare only what repeats.",
         ),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,

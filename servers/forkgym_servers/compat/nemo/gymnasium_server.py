@@ -35,7 +35,7 @@ class Step(BaseModel):
 
 @router.post("/reset")
 async def reset(request: Request, row: Row) -> Response:
-    """Start an episode. The observation is the part of its prompt that the row lacks."""
+    """Start an episode for `gymnasium_agent`. It returns the part of the prompt not in the row."""
     episode, unseen = await start_for_row(request, row, adds_prompt=True)
     _raise_if_failed(episode.state)
     info = {"supports_explicit_close": True, "supports_step_idempotency": True}
@@ -44,7 +44,7 @@ async def reset(request: Request, row: Row) -> Response:
 
 @router.post("/step")
 async def step(request: Request, body: Step) -> Response:
-    """Take the model's turn. NeMo Gym sums the steps' rewards, so only the last step has one."""
+    """Play the model's reply. NeMo Gym sums the steps' rewards, so only the last step has one."""
     service = service_of(request)
     episode = episode_from_cookie(service, request, COOKIE)
     if body.response.overflowed():

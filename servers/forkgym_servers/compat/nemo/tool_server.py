@@ -48,7 +48,7 @@ class Verify(Row):
 
 @router.post("/seed_session")
 async def seed_session(request: Request, row: Row) -> Response:
-    """Start an episode. While its cookie is sent, a POST to `/NAME` calls the tool NAME."""
+    """Start an episode for `simple_agent`. With its cookie, a POST to `/NAME` calls that tool."""
     episode, _ = await start_for_row(request, row, adds_prompt=False)
     _task_ids[episode] = row.task_id
     reply = JsonReply({})
