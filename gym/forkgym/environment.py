@@ -6,29 +6,22 @@ without forkgym's dependencies.
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import functools
-import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from forkgym.delegation import Delegation, SubagentResult, describe
+from forkgym.action_and_step import MAIN_AGENT as MAIN_AGENT
+from forkgym.action_and_step import Action as Action
+from forkgym.action_and_step import Message as Message
+from forkgym.action_and_step import Observation as Observation
+from forkgym.action_and_step import Step as Step
+from forkgym.action_and_step import ToolCall as ToolCall
 from forkgym.errors import BadRequest, GymError, ModelError
 from forkgym.service_calls import call_service, call_service_async
-from forkgym.tools.json_schema import ToolError
-from forkgym.tools.results import observation_content, result_content
-from forkgym.tools.toolbox import prepare_call, tools_of
+from forkgym.tools.call_runner import run_calls, run_calls_async
 
-Message = dict[str, Any]
-Observation = str | list[Message]
 Rewards = Mapping[str, float]
-
-MAIN_AGENT = "main"
-TURN_PASSED = "Done."
-"""This answers a tool call whose observation goes to the next player."""
 
 
 @dataclass(frozen=True)
@@ -38,50 +31,6 @@ class Task:
     id: str
     data: Mapping[str, Any] = field(default_factory=dict)
     private: Mapping[str, Any] = field(default_factory=dict, repr=False)
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """Holds a call as the model wrote it. `arguments` is text, and may not be valid JSON."""
-
-    name: str
-    arguments: str
-    id: str = ""
-
-
-@dataclass(frozen=True)
-class Action:
-    """Holds what the assistant said and called in one turn."""
-
-    text: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
-    _: KW_ONLY
-    agent: str = field(default=MAIN_AGENT, repr=False)
-    """This is `main`, or the name of a sub-agent, such as `main.1`."""
-    results: tuple[SubagentResult, ...] | None = field(default=None, repr=False)
-    """If set, the action has been played before, and this answers its `Step.delegation`."""
-
-
-@dataclass(frozen=True)
-class Step:
-    """Answers an action. `done` marks a natural end, and `truncated` an end at some limit."""
-
-    observation: Observation
-    done: bool = False
-    _: KW_ONLY
-    truncated: bool = False
-    info: Mapping[str, Any] = field(default_factory=dict)
-    reward: float | None = None
-    """This rewards the action alone. It is not added to what `Environment.reward` returns."""
-    player: str | None = None
-    """This one of `Environment.players` gets the observation and acts next.
-
-    By default the same player goes on. Tool results always go to the player that called the tools.
-    """
-    delegation: Delegation | None = None
-    """This asks for sub-agents in place of an observation. `step` then gets the action again."""
-    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None
-    """These replace the episode's tools from now on. Each is a schema, or a method in `tools`."""
 
 
 @dataclass(frozen=True)
@@ -252,28 +201,11 @@ class Environment:
 
         A tool ends the episode by returning a `Step` that does; later calls are then not run.
         """
-        results = _ToolResults(self, action)
-        for call in results.calls():
-            try:
-                result = results.prepare(call)()
-                results.add(call, _run_coroutine(result) if inspect.iscoroutine(result) else result)
-            except ToolError as error:
-                results.add(call, f"Error: {error}")
-        return results.step
+        return run_calls(self, action)
 
     async def call_tools_async(self, action: Action) -> Step:
         """Do `call_tools` for an async `step`. In the service, a blocking tool gets a thread."""
-        results = _ToolResults(self, action)
-        for call in results.calls():
-            try:
-                run = results.prepare(call)
-                in_service = self.isolation in ("none", "container")
-                on_thread = in_service and not inspect.iscoroutinefunction(run)
-                result = await asyncio.to_thread(run) if on_thread else run()
-                results.add(call, await result if inspect.isawaitable(result) else result)
-            except ToolError as error:
-                results.add(call, f"Error: {error}")
-        return results.step
+        return await run_calls_async(self, action, self.isolation in ("none", "container"))
 
     def call_backend(self, function: str, /, *arguments: Any, **named: Any) -> Any:
         """Call one of the backend's `functions` on this episode's world, from `reset` or `step`.
@@ -413,82 +345,6 @@ class Environment:
         return False
 
 
-class _ToolResults:
-    """Collects the results of an action's tool calls into one `Step`."""
-
-    def __init__(self, environment: Environment, action: Action) -> None:
-        self._environment = environment
-        self._messages: list[Message] = []
-        self._for_next_player: list[Message] = []
-        self._action = action
-        self._resume: Callable[[], Any] | None = None
-        if action.results is not None:
-            self._messages, then = self._waiting_calls().pop(action.agent)
-            self._resume = functools.partial(then, action.results)
-        self.step = Step(self._messages)
-        if not action.tool_calls:
-            self.step = Step(f"Call a tool: {', '.join(tools_of(environment))}.")
-
-    def calls(self) -> Iterator[ToolCall]:
-        """Yield the calls that have no result yet, up to one that asks for sub-agents."""
-        for call in self._action.tool_calls[len(self._messages) :]:
-            if not self.step.delegation:
-                yield call
-
-    def prepare(self, call: ToolCall) -> Callable[[], Any]:
-        if resume := self._resume:
-            self._resume = None
-            return resume
-        if self.step.done or self.step.truncated:
-            raise ToolError("The episode has ended, so this call was not run.")
-        if self.step.player:
-            raise ToolError("Your turn has ended, so this call was not run.")
-        return prepare_call(self._environment, call.name, call.arguments)
-
-    def add(self, call: ToolCall, result: Any) -> None:
-        if isinstance(result, Step) and result.delegation:
-            raise GymError("A tool asks for sub-agents by returning the Delegation itself.")
-        if isinstance(result, Delegation):
-            self._wait(result)
-            return
-        if isinstance(result, Step):
-            info = {**self.step.info, **result.info}
-            reward = self.step.reward
-            if result.reward is not None:
-                reward = result.reward if reward is None else reward + result.reward
-            tools = self.step.tools if result.tools is None else result.tools
-            self.step = replace(
-                result, observation=self._messages, info=info, reward=reward, tools=tools
-            )
-            if not result.player:
-                content = observation_content(result.observation)
-            elif isinstance(seen := result.observation, str):
-                content, self._for_next_player = TURN_PASSED, [{"role": "user", "content": seen}]
-            else:
-                content, self._for_next_player = TURN_PASSED, list(seen)
-        else:
-            content = result_content(result)
-        self._messages.append({"role": "tool", "content": content, "tool_call_id": call.id})
-        if self._for_next_player:
-            self.step = replace(self.step, observation=self._messages + self._for_next_player)
-
-    def _wait(self, delegation: Delegation) -> None:
-        """Note where the calls go on. A fork copies the note, but would share a closure."""
-        then = delegation.then or describe
-        method = then.func if isinstance(then, functools.partial) else then
-        if then is not describe and getattr(method, "__self__", None) is not self._environment:
-            raise GymError(
-                "Delegation.then must be a method of the environment, or a functools.partial of "
-                f"one, so that the episode can be forked. It is {then!r:.80}."
-            )
-        self._waiting_calls()[self._action.agent] = self._messages, then
-        self.step = replace(self.step, observation=[], delegation=replace(delegation, then=None))
-
-    def _waiting_calls(self) -> dict[str, tuple[list[Message], Callable[..., Any]]]:
-        waiting: dict[str, Any] = vars(self._environment).setdefault("_waiting_tool_calls", {})
-        return waiting
-
-
 def assistant_message(text: str, calls: Sequence[ToolCall]) -> Message:
     """Return an assistant's message in OpenAI's format."""
     message: Message = {"role": "assistant", "content": text}
@@ -511,15 +367,6 @@ def _model_reply(reply: dict[str, Any]) -> ModelReply:
         raise ModelError(*reply["error"])
     calls = tuple(ToolCall(*call) for call in reply["tool_calls"])
     return ModelReply(reply["text"], calls, reply["cut_off"])
-
-
-def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Run an async tool from a blocking `step`, which is impossible inside an event loop."""
-    with contextlib.suppress(RuntimeError):
-        asyncio.get_running_loop()
-        coroutine.close()
-        raise GymError("An async step() runs async tools with `await self.call_tools_async(...)`.")
-    return asyncio.run(coroutine)
 
 
 def overrides(environment: type[Environment], method: str) -> bool:

@@ -9,12 +9,13 @@ from typing import Any
 import orjson
 
 from forkgym.delegation import STOPPED_WAITING, WORLDS, Delegation, Subagent
-from forkgym.environment import TURN_PASSED, Action, Message, Rewards, Step
+from forkgym.environment import Action, Message, Rewards, Step
 from forkgym.errors import GymError
 from forkgym.images.decoding import model_image
 from forkgym.images.parts import BadImage, image_urls, with_frames
 from forkgym.runtimes.env_adapter.plain_results import checked_tools
 from forkgym.runtimes.protocol import EnvironmentFailure
+from forkgym.tools.call_runner import TURN_PASSED
 
 TEXT_KEYS = ("role", "tool_call_id", "name")
 MAX_CONFINED_IMAGES = 64
