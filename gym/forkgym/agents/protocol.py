@@ -6,12 +6,11 @@ it an entry in `catalog.py`. A search can use the agent if it also satisfies `Fo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
 from forkgym.agents.rollout_settings import RolloutSettings
-from forkgym.agents.subagent_records import World
 from forkgym.agents.thread_tags import ThreadSettings
 from forkgym.endings import StopReason
 from forkgym.engines.protocol import Engine
@@ -40,8 +39,10 @@ class AgentSetup:
     pauses: Sequence[str] = ()
     """The texts at which a search wants a reply paused, so that it can branch there."""
     threads: ThreadSettings | None = None
-    subagent_world: Callable[[Episode, TimeLimits], World] | None = None
-    """If the environment may ask for sub-agents, this lets them act in an episode."""
+    step_with_subagents: (
+        Callable[[ModelSession, Episode, Action, TimeLimits], Awaitable[State]] | None
+    ) = None
+    """If the environment may ask for sub-agents, this plays an action with its sub-agents."""
 
 
 class Agent(Protocol):

@@ -82,12 +82,8 @@ class LimitedEpisode:
         self._turns_left -= 1
         began = time.monotonic()
         try:
-            if self._agent and (world_of := self._agent.model.setup.subagent_world):
-                # Only a run gets here. A trainer's Python lacks the packages that this imports.
-                from forkgym.agents.subagents import play_with_subagents
-
-                world = world_of(self._episode, self._limits)
-                state = await play_with_subagents(self._agent.model, world, action)
+            if self._agent and (play := self._agent.model.setup.step_with_subagents):
+                state = await play(self._agent.model, self._episode, action, self._limits)
             elif isinstance(self._episode, TimedEpisode):
                 state = await self._episode.step(action, limits=self._limits)
             else:

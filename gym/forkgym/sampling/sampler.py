@@ -11,16 +11,17 @@ from typing import Protocol
 import orjson
 
 from forkgym.agents.catalog import RunFacts, agent_for
-from forkgym.agents.model_session import TokenSession
+from forkgym.agents.model_session import ModelSession, TokenSession
 from forkgym.agents.parallel_threads_agent import ThreadedSession
 from forkgym.agents.protocol import Agent, AgentSetup, ForkableAgent
 from forkgym.agents.rollout import build_rollout, failure_from, run_rollout
+from forkgym.agents.subagents import play_with_subagents
 from forkgym.endings import StopReason
 from forkgym.engines.hosted_api import HostedModel
 from forkgym.engines.protocol import Engine
 from forkgym.engines.rate_limiter import RateLimiter
 from forkgym.environment import Action, Task
-from forkgym.episode import Failure
+from forkgym.episode import Episode, Failure, State, TimeLimits
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
@@ -159,9 +160,14 @@ class Sampler:
             solution=assignment.solution or (),
             pauses=pauses,
             threads=settings.search,
-            subagent_world=partial(LiveWorld, self._registry) if delegates else None,
+            step_with_subagents=self._step_with_subagents if delegates else None,
         )
         return agent_for(RunFacts(assignment.env.name, self._engine, settings.group.sampler), setup)
+
+    async def _step_with_subagents(
+        self, model: ModelSession, episode: Episode, action: Action, limits: TimeLimits
+    ) -> State:
+        return await play_with_subagents(model, LiveWorld(self._registry, episode, limits), action)
 
 
 def failed_sample(env: ServedEnvironment, settings: SamplerSettings, failure: Failure) -> Sample:
