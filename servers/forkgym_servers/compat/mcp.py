@@ -106,14 +106,7 @@ async def respond(
         return JsonReply(_error(rpc.id, UNSUPPORTED_VERSION, message, versions), 400)
     if rpc.id is None:
         return Response(status_code=202)
-    tools = episode.tools
-    if reply_tool and all(tool["function"]["name"] != REPLY_TOOL["name"] for tool in tools):
-        if rpc.method == "tools/list":
-            listed = [*(tools_of(tools) if tools else ()), REPLY_TOOL]
-            return JsonReply({"jsonrpc": "2.0", "id": rpc.id, "result": {"tools": listed}})
-        if (rpc.params or {}).get("name") == REPLY_TOOL["name"]:
-            tools = ()  # The call is then played as text.
-    return JsonReply(await answer(rpc, episode.env.name, tools, take_step))
+    return JsonReply(await answer(rpc, episode.env.name, episode.tools, take_step, reply_tool))
 
 
 async def read_rpc(request: Request) -> Rpc:
@@ -138,7 +131,9 @@ def error_response(error: GymError) -> Response:
     return JsonReply(_rpc_error_from(None, code, error), error.status)
 
 
-async def answer(rpc: Rpc, env_name: str, tools: Tools, take_step: TakeStep) -> Json:
+async def answer(
+    rpc: Rpc, env_name: str, tools: Tools, take_step: TakeStep, reply_tool: bool = False
+) -> Json:
     """Return the JSON-RPC response to a request. A tool call is run through `take_step`."""
     params = rpc.params or {}
     result: Json
@@ -154,9 +149,9 @@ async def answer(rpc: Rpc, env_name: str, tools: Tools, take_step: TakeStep) -> 
             case "ping":
                 result = {}
             case "tools/list":
-                result = {"tools": tools_of(tools)}
+                result = {"tools": tools_of(tools, reply_tool)}
             case "tools/call":
-                result = await _call_tool(tools, validated(Call, params), take_step)
+                result = await _call_tool(tools, validated(Call, params), take_step, reply_tool)
             case _:
                 message = f"There is no method {rpc.method!r:.60}. Use tools/list and tools/call."
                 return _error(rpc.id, UNKNOWN_METHOD, message)
@@ -167,7 +162,7 @@ async def answer(rpc: Rpc, env_name: str, tools: Tools, take_step: TakeStep) -> 
     return {"jsonrpc": "2.0", "id": rpc.id, "result": result}
 
 
-def tools_of(tools: Tools) -> list[Json]:
+def tools_of(tools: Tools, reply_tool: bool = False) -> list[Json]:
     """List the tools in MCP's format. A text-only environment gets the one tool `reply`."""
     functions = [tool["function"] for tool in tools]
     return [
@@ -177,17 +172,22 @@ def tools_of(tools: Tools) -> list[Json]:
             "inputSchema": {"type": "object", **(function.get("parameters") or {})},
         }
         for function in functions
-    ] or [REPLY_TOOL]
+    ] + ([REPLY_TOOL] if _offers_reply(tools, reply_tool) else [])
 
 
-def action_of(tools: Tools, call: Call) -> Action:
-    # A wrong name or argument is still the model's action, so the environment answers it.
-    if tools:
-        arguments = json.dumps(call.arguments or {})
-        return Action(tool_calls=(ToolCall(call.name, arguments, "call_0"),))
-    if call.name != REPLY_TOOL["name"]:
+def _offers_reply(tools: Tools, reply_tool: bool) -> bool:
+    """Return whether `reply` is our tool for plain text. An environment may have its own."""
+    names = {tool["function"]["name"] for tool in tools}
+    return not names or (reply_tool and REPLY_TOOL["name"] not in names)
+
+
+def action_of(tools: Tools, call: Call, reply_tool: bool = False) -> Action:
+    if call.name == REPLY_TOOL["name"] and _offers_reply(tools, reply_tool):
+        return Action(validated(RpcReply, call.arguments or {}).text)
+    if not tools:
         raise BadRequest(f"There is no tool {call.name!r:.60}. Call reply.")
-    return Action(validated(RpcReply, call.arguments or {}).text)
+    # A wrong name or argument is still the model's action, so the environment answers it.
+    return Action(tool_calls=(ToolCall(call.name, json.dumps(call.arguments or {}), "call_0"),))
 
 
 def raise_if_failed(state: State) -> State:
@@ -209,10 +209,11 @@ async def step_or_raise(episode: LiveEpisode, action: Action) -> State:
         raise
 
 
-async def _call_tool(tools: Tools, call: Call, take_step: TakeStep) -> Json:
+async def _call_tool(tools: Tools, call: Call, take_step: TakeStep, reply_tool: bool) -> Json:
     """Run a tool call. The model's mistakes become results with `isError`, not RPC errors."""
     try:
-        state = await take_step(action_of(tools, call))
+        action = action_of(tools, call, reply_tool)
+        state = await take_step(action)
     except GymError as error:
         ended = error.code == "episode_ended"
         if not ended and not isinstance(error, BadRequest):
@@ -222,7 +223,7 @@ async def _call_tool(tools: Tools, call: Call, take_step: TakeStep) -> Json:
     else:
         content = content_of(state.observation)
         # This prefix is how `call_tools` reports an error.
-        is_error = bool(tools) and state.text.startswith("Error: ")
+        is_error = bool(action.tool_calls) and state.text.startswith("Error: ")
         ended = state.done
     return {"content": content, "isError": is_error, "_meta": {"forkgym/done": ended}}
 
