@@ -68,6 +68,13 @@ class State:
         return "\n\n".join(_text_of(message["content"]) for message in self.observation)
 
 
+def current_tools(
+    state: State, earlier: Sequence[Mapping[str, Any]]
+) -> Sequence[Mapping[str, Any]]:
+    """Return the tools that `state` offers, which are the `earlier` ones unless it has its own."""
+    return earlier if state.tools is None else state.tools
+
+
 def _text_of(content: str | list[dict[str, Any]]) -> str:
     if isinstance(content, str):
         return content

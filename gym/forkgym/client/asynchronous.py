@@ -12,7 +12,7 @@ from forkgym.client.padded_batches import Batch, NumpyDecoder, checked_batch_siz
 from forkgym.client.retry_policy import RetryPolicy
 from forkgym.client.stream_reader import StreamReader
 from forkgym.environment import Action
-from forkgym.episode import State, TimedEpisode, TimeLimits
+from forkgym.episode import State, TimedEpisode, TimeLimits, current_tools
 from forkgym.records import Group, Rollout, RunStatus
 
 
@@ -95,7 +95,7 @@ class AsyncEpisode(TimedEpisode):
     """Controls a live episode. `state` is its latest state. Leaving `async with` closes it."""
 
     def __init__(self, client: AsyncClient, state: State, tools: Sequence[Mapping[str, Any]]):
-        self.state, self.tools = state, tools if state.tools is None else state.tools
+        self.state, self.tools = state, current_tools(state, tools)
         self._client = client
         self._closed = False
         self._rollout: Rollout | None = None
@@ -150,8 +150,7 @@ class AsyncEpisode(TimedEpisode):
 
     async def _update(self, call: rest_calls.RestCall) -> State:
         self.state = rest_calls.state_from(await self._client._transport.send(call))
-        if self.state.tools is not None:
-            self.tools = self.state.tools
+        self.tools = current_tools(self.state, self.tools)
         return self.state
 
 

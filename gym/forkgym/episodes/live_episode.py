@@ -16,7 +16,7 @@ from forkgym import metrics
 from forkgym.delegation import Delegation
 from forkgym.endings import FailureKind, StopReason
 from forkgym.environment import MAIN_AGENT, Action, Message, Step, Task
-from forkgym.episode import PlayedTurn, State, TimedEpisode, TimeLimits
+from forkgym.episode import PlayedTurn, State, TimedEpisode, TimeLimits, current_tools
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, Conflict, Full, GymError
 from forkgym.runtimes import return_value_checks
@@ -66,7 +66,7 @@ class LiveEpisode(TimedEpisode):
 
     @property
     def tools(self) -> Sequence[Mapping[str, Any]]:
-        return self.env.tools if self.state.tools is None else self.state.tools
+        return current_tools(self.state, self.env.tools)
 
     @property
     def busy(self) -> bool:

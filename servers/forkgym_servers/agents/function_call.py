@@ -20,7 +20,7 @@ import httpx
 
 from forkgym.client import AsyncClient, AsyncEpisode, Client, Episode, State, rest_calls
 from forkgym.environment import Action
-from forkgym.episode import TimeLimits, action_from, message_from
+from forkgym.episode import TimeLimits, action_from, current_tools, message_from
 from forkgym.errors import BadRequest
 from forkgym.runtimes.env_adapter.env_spec import import_file
 
@@ -39,7 +39,7 @@ class _RunEpisode(Episode):
     def step(self, action: AnyAction) -> State:
         with self._stepping:
             state = super().step(_plain(action))
-            self.tools = self.tools if state.tools is None else state.tools
+            self.tools = current_tools(state, self.tools)
             return state
 
     def fork(self, count: int = 1) -> list[Episode]:

@@ -9,7 +9,7 @@ from itertools import islice
 
 from forkgym.endings import StopReason
 from forkgym.environment import Action, Task
-from forkgym.episode import State, check_one_reward
+from forkgym.episode import State, check_one_reward, current_tools
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
@@ -25,7 +25,7 @@ class Session:
         self._pool, self.env = pool, env
         self._episode_id: str | None = None
         self._max_turns: int | None = None
-        self._tools = env.tools
+        self._tools: mcp.Tools = env.tools
 
     async def reset(self, data: Json) -> Json:
         asked = validated(messages.Reset, data)
@@ -34,7 +34,7 @@ class Session:
         await self.release()
         state = await self._pool.reset(self.env, split, task, seed)
         self._episode_id, self._max_turns = state.episode_id, asked.max_turns
-        self._tools = self.env.tools if state.tools is None else state.tools
+        self._tools = current_tools(state, self.env.tools)
         about = {"episode_id": state.episode_id, "task_id": task.id, "split": split, "seed": seed}
         reply = messages.observation(mcp.raise_if_failed(state), None, about)
         if self._tools:
@@ -87,7 +87,7 @@ class Session:
     async def _take_step(self, action: Action) -> State:
         episode = self._episode()
         state = await mcp.step_or_raise(episode, action)
-        self._tools = self._tools if state.tools is None else state.tools
+        self._tools = current_tools(state, self._tools)
         if self._max_turns and state.turn >= self._max_turns and not state.done:
             last = mcp.raise_if_failed(await episode.close())
             return replace(last, stop_reason=StopReason.MAX_TURNS.value)
