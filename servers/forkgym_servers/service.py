@@ -61,19 +61,7 @@ class Service:
             cluster.move_to_workers(self.envs)
         self.model, self.hosted = None, setup_from_settings.hosted_model(settings.inference)
         if not (self.hosted or settings.inference.no_model):
-            # Unless told otherwise, share the user's Hugging Face cache.
-            cache_dir = (
-                settings.runtime.cache_dir
-                if "cache_dir" in settings.runtime.model_fields_set
-                else None
-            )
-            self.model = Model(
-                settings.inference,
-                settings.runtime.state_dir / "logs",
-                cache_dir=cache_dir,
-                routed_experts=settings.sampling.rollout.routed_experts,
-                cluster=cluster,
-            )
+            self.model = setup_from_settings.model(settings, cluster)
         self.process_reward = setup_from_settings.process_reward(settings.scorer)
         self.pool = EpisodeRegistry(settings.runtime)
         self.recordings: WeakKeyDictionary[LiveEpisode, Recording] = WeakKeyDictionary()

@@ -19,7 +19,9 @@ from forkgym.sampling.sampler import OutsideAgent
 from forkgym.sampling.search.process_reward import ProcessReward
 from forkgym.second_models.pool import LocalModelPool
 from forkgym_servers.agents.settings import function_name
+from forkgym_servers.model.served_model import Admission, EnginePlacer, Model
 from forkgym_servers.model.settings import ModelSettings, check_settings
+from forkgym_servers.model.weights import replica_admission
 from forkgym_servers.settings import ProcessRewardSettings, Settings
 
 log = logging.getLogger("forkgym")
@@ -55,6 +57,23 @@ def with_own_agents(settings: Settings, envs: Mapping[str, ServedEnvironment]) -
                 raise BadRequest(f"{env.name}: played_by must have the form module:function.")
             settings = settings.replace(agents=settings.outside.with_default(function))
     return settings
+
+
+def model(
+    settings: Settings, cluster: EnginePlacer | None, admit: Admission = replica_admission.admit
+) -> Model:
+    """Return the model that gives tokens, not yet started."""
+    runtime = settings.runtime
+    # Unless told otherwise, share the user's Hugging Face cache.
+    cache_dir = runtime.cache_dir if "cache_dir" in runtime.model_fields_set else None
+    return Model(
+        settings.inference,
+        runtime.state_dir / "logs",
+        cache_dir=cache_dir,
+        routed_experts=settings.sampling.rollout.routed_experts,
+        cluster=cluster,
+        admit=admit,
+    )
 
 
 def hosted_model(settings: ModelSettings) -> HostedModel | None:

@@ -9,6 +9,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 from forkgym_servers.cli import (
     bench,
     check,
+    doctor,
     export,
     list_and_prepare,
     new_environment,
@@ -66,6 +67,7 @@ app.command(cls=_Command)(tasks_to_parquet.tasks)
 app.command(cls=_Command)(bench.bench)
 app.command(cls=_Command)(new_environment.new)
 app.command(cls=_Command)(check.check)
+app.command(cls=_Command)(doctor.doctor)
 app.command("list", cls=_Command)(list_and_prepare.list_environments)
 app.command(cls=_Command)(list_and_prepare.prepare)
 

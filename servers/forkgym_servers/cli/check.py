@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
-import sys
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +12,7 @@ import typer
 from forkgym.data.settings import DataSettings
 from forkgym.errors import BadRequest, suggest
 from forkgym.runtimes.settings import RuntimeSettings
+from forkgym_servers.cli.leftovers import cleaning_up_leaks, stdout_to_stderr
 from forkgym_servers.cli.output_and_signals import run_to_end
 from forkgym_servers.cli.progress_bar import ProgressBar
 from forkgym_servers.cli.settings_flags import Env, with_settings
@@ -84,7 +81,7 @@ def check(
     from forkgym_servers.cli.check_report import CheckReport
 
     report = CheckReport(quiet=as_json)
-    with _cleaning_up_leaks(), _stdout_to_stderr() if as_json else contextlib.nullcontext():
+    with cleaning_up_leaks(), stdout_to_stderr() if as_json else contextlib.nullcontext():
         run_to_end(_check(_CheckFlags(env, tasks, skip or [], rows, calls_model), settings, report))
     report.finish()
     if as_json:
@@ -132,34 +129,3 @@ async def _audit(subject: EnvironmentUnderTest, rows: int | None) -> Audit:
 
     with ProgressBar("rows", len(tasks)) as bar:
         return await audit(subject, tasks, count)
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keep what the environment and its programs print out of the JSON."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-@contextlib.contextmanager
-def _cleaning_up_leaks() -> Iterator[None]:
-    """Give the environment its own temporary folder, and then remove what it leaves behind.
-
-    That includes any child processes that are still running.
-    """
-    import psutil
-
-    with tempfile.TemporaryDirectory(prefix="gym-check-", ignore_cleanup_errors=True) as folder:
-        tempfile.tempdir = os.environ["TMPDIR"] = folder
-        try:
-            yield
-        finally:
-            for child in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.kill()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import textwrap
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from rich.text import Text
@@ -24,6 +25,12 @@ NO_SOLUTION = (
     "Nothing shows that these rows can be won. Give each a reference answer or program, and have "
     "the environment's solution(task) return it."
 )
+
+
+def tally(verdicts: Iterable[str]) -> str:
+    """Return a sentence that says how many checks had each verdict."""
+    counts = Counter(verdicts)
+    return ", ".join(f"{counts[v]} {VERDICT_WORDS[v]}" for v in VERDICT_WORDS if v in counts) + "."
 
 
 class CheckReport:
@@ -75,10 +82,7 @@ class CheckReport:
 
     def finish(self) -> None:
         """Print how many checks had each verdict."""
-        counts = Counter[str](result.verdict for result in self._results)
-        self._print(
-            ", ".join(f"{counts[v]} {VERDICT_WORDS[v]}" for v in VERDICT_WORDS if v in counts) + "."
-        )
+        self._print(tally(result.verdict for result in self._results))
 
     def as_json(self) -> dict[str, Any]:
         checks = [

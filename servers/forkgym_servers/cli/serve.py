@@ -12,13 +12,14 @@ from forkgym_servers.settings import Settings
 
 log = logging.getLogger("forkgym")
 
+SETTINGS = (*SERVICE_SETTINGS, "agent", "routed_experts")
 FIRST_FLAGS = (
     *("model", "model_url", "no_model", "data", "option", "host", "port", "api_key"),
     *("state_dir", "max_episodes", "ray", "config"),
 )
 
 
-@with_settings(*SERVICE_SETTINGS, "agent", "routed_experts", first=FIRST_FLAGS)
+@with_settings(*SETTINGS, first=FIRST_FLAGS)
 def serve(
     envs: Envs,
     *,

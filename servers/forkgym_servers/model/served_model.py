@@ -8,7 +8,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -46,6 +46,8 @@ CLIENTS: dict[str, type[ServerClient]] = {
 READY_TIMEOUT = 3600.0
 REMOTE_TIMEOUT = 10.0
 
+Admission = Callable[[WeightsState, Replica, ServerClient, str], Awaitable[None]]
+
 
 class EnginePlacer(Protocol):
     """A cluster implements this protocol to run the engines on other machines."""
@@ -60,6 +62,7 @@ class Model:
 
     `log_dir` is in the state folder. `cache_dir`, if the user chose one, overrides GYM_CACHE_DIR.
     With `routed_experts`, an embedded engine records the experts that each token is routed to.
+    `admit` takes a server that has answered into service.
     """
 
     _weights: WeightsState
@@ -73,10 +76,11 @@ class Model:
         cache_dir: Path | None = None,
         routed_experts: bool = False,
         cluster: EnginePlacer | None = None,
+        admit: Admission = replica_admission.admit,
     ) -> None:
         check_settings(settings)
         self._settings, self._routed_experts = settings, routed_experts
-        self._urls = settings.model_urls()
+        self._urls, self._admission = settings.model_urls(), admit
         self._cluster, self._cache_dir = cluster, cache_dir
         self._kind: str = settings.engine
         self._gpu = bool(cluster and cluster.has_gpu and not self._urls)
@@ -109,6 +113,11 @@ class Model:
         return (
             "ready" if any(replica.serving for replica in self.replica_pool.replicas) else "paused"
         )
+
+    @property
+    def on_gpu(self) -> bool:
+        """Return whether the engines are embedded and run on GPUs."""
+        return self._gpu
 
     @property
     def version(self) -> int:
@@ -273,7 +282,7 @@ class Model:
             max_model_len=self.replica_pool.max_model_len,
             exact_logprobs=not self._urls,
         )
-        await replica_admission.admit(self._weights, replica, backend, served.root)
+        await self._admission(self._weights, replica, backend, served.root)
         if not self._load_finished.is_set():
             state = "is ready" if replica.serving else "answers, but does not serve yet"
             logger.info("%s %s, after %.0f s.", self.name, state, time.monotonic() - self._began)
