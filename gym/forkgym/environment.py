@@ -41,11 +41,12 @@ class ModelReply:
     tool_calls: tuple[ToolCall, ...] = ()
     cut_off: bool = False
     """This is true if the model ran out of tokens."""
+    _provider_fields: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def message(self) -> Message:
         """Return the reply as an assistant message, for the next request to the same model."""
-        return assistant_message(self.text, self.tool_calls)
+        return assistant_message(self.text, self.tool_calls, self._provider_fields)
 
 
 class Environment:
@@ -345,15 +346,22 @@ class Environment:
         return False
 
 
-def assistant_message(text: str, calls: Sequence[ToolCall]) -> Message:
-    """Return an assistant's message in OpenAI's format."""
+def assistant_message(
+    text: str, calls: Sequence[ToolCall], provider_fields: Mapping[str, Any] | None = None
+) -> Message:
+    """Return an assistant's message in OpenAI's format, with any fields of its provider's own."""
     message: Message = {"role": "assistant", "content": text}
     if calls:
         message["tool_calls"] = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in calls
         ]
-    return message
+    if not provider_fields:
+        return message
+    fields = dict(provider_fields)
+    for call, own in zip(message.get("tool_calls", ()), fields.pop("tool_calls", ()), strict=False):
+        call |= own | {"function": call["function"] | own["function"]}
+    return message | fields
 
 
 def _model_request(
@@ -366,7 +374,7 @@ def _model_reply(reply: dict[str, Any]) -> ModelReply:
     if "error" in reply:
         raise ModelError(*reply["error"])
     calls = tuple(ToolCall(*call) for call in reply["tool_calls"])
-    return ModelReply(reply["text"], calls, reply["cut_off"])
+    return ModelReply(reply["text"], calls, reply["cut_off"], reply.get("provider_fields", {}))
 
 
 def overrides(environment: type[Environment], method: str) -> bool:

@@ -93,9 +93,10 @@ async def provider():
 
 
 @contextlib.asynccontextmanager
-async def hosting(url, folder):
+async def hosting(url, folder, **settings):
     model = {"engine": "openai", "model_url": url, "model": "big", "model_api_key": KEY}
-    settings = Settings(port=0, state_dir=folder / "hosted", cache_dir=folder / "cache", **model)
+    folders = {"state_dir": folder / "hosted", "cache_dir": folder / "cache"}
+    settings = Settings(port=0, **folders, **model, **settings)
     async with (
         serving(Service([str(COUNTER), str(PICTURES)], settings)) as url,
         AsyncClient(url) as client,
@@ -121,15 +122,68 @@ async def test_a_rollout_shows_images_and_tools_and_is_marked_as_having_no_token
     rollout = await one_rollout(gym, "pictures", max_tokens=9, temperature=0.5)
     assert (rollout["reward"], rollout["has_tokens"], rollout["sequences"]) == (1, False, [])
     assert rollout["messages"][1]["reasoning_content"] == "Blurry."
-    first, second = provider.bodies
-    assert first.pop("seed") != second.pop("seed")
+    _, second = provider.bodies
     assert second.pop("tools")[0]["function"]["name"] == "answer"
     assert second.pop("messages") == [
         {"role": "user", "content": QUESTION},
         {"role": "assistant", "content": "Closer."},
         {"role": "user", "content": [IMAGE]},
     ]
-    assert second == {"model": "big", "max_tokens": 9, "temperature": 0.5, "top_p": 1}
+    assert second == {"model": "big", "max_tokens": 9, "temperature": 0.5}
+
+
+def sampling_values(body):
+    return {name: body[name] for name in body.keys() - {"model", "messages", "max_tokens", "seed"}}
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"temperature": 1}, {"top_p": 1, "seed": 0}, {"top_k": 5, "seed": 3}], ids=str
+)
+async def test_only_what_the_user_set_is_sent_and_a_resumed_run_sends_the_same(
+    provider, tmp_path, given
+):
+    provider.replies = [says("4"), provider.hang]
+    async with hosting(provider.url, tmp_path, drain_timeout=0) as gym:
+        run = await gym.start_run("counter", limit=1, group_size=1, **given)
+        await provider.hanging.wait()
+    provider.replies = [says("5")]
+    async with hosting(provider.url, tmp_path) as gym:
+        (group,) = [group async for group in gym.run(run.id).groups()]
+    assert group["rollouts"][0]["reward"] == 1
+    expected = {name: value for name, value in given.items() if name != "seed"}
+    assert [*map(sampling_values, provider.bodies)] == [expected] * 4
+    seeds = [body["seed"] for body in provider.bodies if "seed" in body]
+    assert len(seeds) == (4 if "seed" in given else 0)
+    assert len({*seeds[:2]}) == len(seeds[:2])
+
+
+async def test_a_value_of_the_service_is_sent_by_its_runs_and_its_page(provider, tmp_path):
+    provider.replies = [says("10")]
+    async with hosting(provider.url, tmp_path, top_p=1.0) as gym, httpx.AsyncClient() as http:
+        await one_rollout(gym, "counter")
+        about = (await http.get(f"{gym._url}/page/service")).json()
+    assert [*map(sampling_values, provider.bodies)] == [{"top_p": 1}]
+    assert about["sampling"] == {"top_p": 1, "max_tokens": 4096}
+
+
+async def test_messages_and_tool_calls_go_back_as_they_came(gym, provider):
+    signed = {"extra_content": {"google": {"thought_signature": "c2ln"}}}
+    call = {"id": "c1", "type": "function", "index": 0, **signed}
+    call["function"] = {"name": "look", "arguments": '{"at":  1}', "mark": "x"}
+    details = {"reasoning_details": [{"type": "reasoning.encrypted", "data": "ZW5j"}]}
+    provider.replies = [
+        says("One.", reasoning_content="A", refusal=None, annotations=[], tool_calls=[], **signed),
+        says(None, reasoning_content="", tool_calls=[call], **details),
+        says("Three.", reasoning_content="C"),
+    ]
+    rollout = await one_rollout(gym, "counter", max_turns=4)
+    assert [m for m in provider.bodies[-1]["messages"] if m["role"] == "assistant"] == [
+        {"role": "assistant", "content": "One.", **signed},
+        {"role": "assistant", "content": None, "reasoning_content": "", "tool_calls": [call]}
+        | details,
+        {"role": "assistant", "content": "Three.", "reasoning_content": "C"},
+    ]
+    assert "c2ln" not in json.dumps(rollout)
 
 
 async def test_the_limit_is_renamed_for_a_model_that_asks_for_that(gym, provider):
@@ -260,6 +314,7 @@ async def test_the_command_takes_the_key_from_a_variable_and_never_writes_it(pro
     (group,) = read_groups(tmp_path / "out.jsonl")
     failed, won = sorted(group["rollouts"], key=lambda rollout: rollout["reward"])
     assert won["reward"] == 1
+    assert provider.bodies[0].keys() == {"model", "messages", "max_tokens"}
     assert "The key *** has expired. Set GYM_MODEL_API_KEY" in failed["failure"]["message"]
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert KEY.encode() not in written + (done.stdout + done.stderr).encode()

@@ -285,6 +285,18 @@ async def test_the_config_has_the_last_word_on_a_request(serve, model):
     }
 
 
+@pytest.mark.parametrize("name", ["Asks", "Sandboxed"])
+async def test_a_reply_goes_back_as_it_came_and_a_sandbox_gets_no_thoughts(serve, model, name):
+    episode = await reset(await serve(name))
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    answer = {"content": "So.", "tool_calls": [call | {"extra_content": {"signature": "c2ln"}}]}
+    thoughts = {"reasoning_content": "Hm.", "reasoning_details": [{"text": "Hm."}]}
+    model.script = lambda _: answer | thoughts | {"annotations": []}
+    await run(episode, "self.ask_model('user', [self.ask_model('user', said('Hi.')).message])")
+    sent = {"role": "assistant"} | answer | (thoughts if name == "Asks" else {})
+    assert model.requests[-1] == {"messages": [sent]}
+
+
 @pytest.mark.parametrize(
     ("user", "message"),
     [

@@ -12,7 +12,8 @@ from forkgym.agents.protocol import AgentSetup, LimitReached
 from forkgym.endings import StopReason
 from forkgym.engines.hosted_api import HostedModel, HostedOverflow
 from forkgym.engines.protocol import EngineError
-from forkgym.environment import Message
+from forkgym.engines.provider_fields import provider_fields
+from forkgym.environment import Action, Message, assistant_message
 from forkgym.episode import action_from, message_from
 from forkgym.errors import BadRequest
 from forkgym.seeds import derive_seed
@@ -73,14 +74,19 @@ class HostedSession(ModelSession):
             if not self.reply_indexes:  # A first prompt that does not fit is not a zero.
                 raise
             raise LimitReached(StopReason.CONTEXT_LENGTH) from None
-        message, thinking = self._parse(reply["choices"][0])
-        self._history += (_with_valid_arguments(message),)
+        action, answer = self._parse(reply["choices"][0]), reply["choices"][0]["message"]
+        own = provider_fields(answer, self._history)
+        if action.tool_calls and not action.text:  # Some providers refuse an empty text.
+            own["content"] = answer.get("content")
+        as_it_came = assistant_message(action.text, action.tool_calls, own)
+        self._history += (_with_valid_arguments(as_it_came),)
         cut_off = reply["choices"][0].get("finish_reason") == "length"
         self.count_incident("cut_off", cut_off)
         self.last_reply_was_cut = cut_off
         if self.tokens_allowed is not None:
             self.tokens_allowed -= _tokens_in(reply)
-        return message | ({"reasoning_content": thinking} if thinking else {})
+        thinking = answer.get("reasoning_content") or answer.get("reasoning")
+        return message_from(action) | ({"reasoning_content": thinking} if thinking else {})
 
     async def _ask_within_limit(self) -> dict[str, Any]:
         """Ask with `max_tokens`, and switch to `max_completion_tokens` if the model demands it.
@@ -99,12 +105,11 @@ class HostedSession(ModelSession):
 
     async def _ask(self, limit: dict[str, int]) -> dict[str, Any]:
         settings = self._settings
-        body = {
-            "messages": list(self._history),
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "seed": derive_seed(self.seed, len(self._history)),
-        }
+        # Defaults stay out: Claude refuses temperature with top_p, and Gemini has refused a seed.
+        body = settings.model_dump(include={"temperature", "top_p"}, exclude_unset=True)
+        body["messages"] = list(self._history)
+        if self.setup.seed_was_given:
+            body["seed"] = derive_seed(self.seed, len(self._history))
         optional = {  # Providers refuse unknown fields and empty lists.
             "tools": [dict(tool) for tool in self.setup.tools],
             "top_k": max(settings.top_k, 0),
@@ -113,8 +118,8 @@ class HostedSession(ModelSession):
         }
         return await self._model.chat(body | limit | {k: v for k, v in optional.items() if v})
 
-    def _parse(self, choice: dict[str, Any]) -> tuple[Message, str | None]:
-        """Return the message in the provider's `choice`, and its reasoning if it has any."""
+    def _parse(self, choice: dict[str, Any]) -> Action:
+        """Return the action in the provider's `choice`."""
         try:
             if choice.get("finish_reason") in ("error", "abort"):
                 raise ValueError("it was cut off")
@@ -128,7 +133,7 @@ class HostedSession(ModelSession):
             raise EngineError(
                 f"{self._model.name}'s reply cannot be played ({error!r}): {choice!r:.200}"
             ) from error
-        return message_from(action), answer.get("reasoning_content") or answer.get("reasoning")
+        return action
 
 
 class HostedAgent(DefaultAgent):

@@ -43,6 +43,8 @@ class AgentSetup:
         Callable[[ModelSession, Episode, Action, TimeLimits], Awaitable[State]] | None
     ) = None
     """If the environment may ask for sub-agents, this plays an action with its sub-agents."""
+    seed_was_given: bool = False
+    """Whether the user chose the seed that `settings.seed` is derived from."""
 
 
 class Agent(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from forkgym.records import RunStatus
 from forkgym.run_data import damage_messages
@@ -23,6 +23,16 @@ class RunMetadata(BaseModel):
     groups_total: int | None
     fingerprint: str
     idempotency_key: str | None
+    left_out: list[str] = []
+    """These rollout settings are defaults that nobody chose, so a hosted model is not sent them."""
+
+    @model_validator(mode="after")
+    def _keep_left_out(self) -> RunMetadata:
+        """A stored request has every setting, so all of them would seem chosen once it is read."""
+        settings = self.request.sampling.rollout
+        settings.model_fields_set.difference_update(self.left_out)
+        self.left_out = sorted(type(settings).model_fields.keys() - settings.model_fields_set)
+        return self
 
     @classmethod
     def load(cls, dumped: bytes) -> RunMetadata:

@@ -158,6 +158,7 @@ class Sampler:
             engine=self._engine,
             rate_limiter=self.rate_limiter,
             solution=assignment.solution or (),
+            seed_was_given="seed" in self._settings.rollout.model_fields_set,
             pauses=pauses,
             threads=settings.search,
             step_with_subagents=self._step_with_subagents if delegates else None,

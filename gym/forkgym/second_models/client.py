@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from forkgym.engines.http_connection import CONNECT_TIMEOUT, KEEPALIVE, retry_after_seconds
+from forkgym.engines.provider_fields import provider_fields
 from forkgym.engines.rate_limiter import RateLimiter
 from forkgym.errors import ModelError, ModelFault
 from forkgym.second_models.settings import SecondModelSettings
@@ -93,7 +94,7 @@ class SecondModelClient:
         if reply.status != 200:
             wait = retry_after_seconds(reply.headers.get("Retry-After", "0"))
             raise self._problem_of(reply.status, self._without_key(text), wait)
-        return self._completion(text)
+        return self._completion(text, body["messages"])
 
     def _without_key(self, text: str) -> str:
         for spelling in filter(None, [self._key, self._key.replace("/", r"\/")]):
@@ -113,7 +114,7 @@ class SecondModelClient:
             return _Problem("server_error", answered, wait)
         return _Problem("unreachable", answered)
 
-    def _completion(self, text: str) -> Completion:
+    def _completion(self, text: str, earlier: list[dict[str, Any]]) -> Completion:
         try:
             reply = json.loads(text)
             choice, usage = reply["choices"][0], reply.get("usage") or {}
@@ -122,6 +123,8 @@ class SecondModelClient:
                 [self._without_key(part) for part in _call_parts(call, number)]
                 for number, call in enumerate(choice["message"].get("tool_calls") or ())
             ]
+            own = json.dumps(provider_fields(choice["message"], earlier), ensure_ascii=False)
+            fields = json.loads(self._without_key(own))
             tokens = [max(0, int(usage.get(f"{k}_tokens") or 0)) for k in ("prompt", "completion")]
         except (ValueError, LookupError, TypeError, AttributeError):
             found = f"{self._without_key(text)!r:.200}"
@@ -132,6 +135,7 @@ class SecondModelClient:
             "text": self._without_key(_after_thinking(content or "")),
             "tool_calls": calls,
             "cut_off": choice.get("finish_reason") == "length",
+            "provider_fields": fields,
             "tokens": tokens,
         }
 

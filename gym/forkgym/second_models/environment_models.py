@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from forkgym import metrics
+from forkgym.engines.provider_fields import without_thoughts
 from forkgym.environment import Environment
 from forkgym.errors import GymError, ModelError, suggest
 from forkgym.runtimes.protocol import EnvironmentFailure
@@ -51,7 +52,7 @@ class EnvironmentModels:
         name, body, may_fail = self._checked(call)
         try:
             opening = (group, call.identity) if call.command == "reset" else None
-            return await self._complete(name, body, opening)
+            reply = await self._complete(name, body, opening)
         except ModelError as error:
             if error.fault == "unreachable":
                 raise
@@ -61,6 +62,10 @@ class EnvironmentModels:
                 # The policy's code could avoid a zero by sending what the server must reject.
                 await self._complete(name, CONTROL, None)
             return {"error": [str(error), error.fault, error.timeout]}
+        if call.trusted:
+            return reply
+        # The policy's code can read whatever reaches its sandbox.
+        return reply | {"provider_fields": without_thoughts(reply["provider_fields"])}
 
     async def _complete(self, name: str, body: dict[str, Any], opening: Hashable) -> dict[str, Any]:
         settings = self.settings()[name]

@@ -18,13 +18,15 @@ class Discard(Body):
 @router.get("/service")
 async def about(request: Request) -> Response:
     """Describe the service's environments, its model and its default sampling settings."""
-    service = service_of(request)
+    service, sent = service_of(request), SAMPLING
+    if service.hosted:  # As in a run, it gets no default but the limit on a reply.
+        sent = SAMPLING & service.settings.sampling.rollout.model_fields_set | {"max_tokens"}
     return JsonReply(
         {
             "envs": [env.describe() for env in service.envs.values()],
             "has_model": bool(service.model or service.hosted),
             "is_hosted": bool(service.hosted),
-            "sampling": service.settings.sampling.rollout.model_dump(include=SAMPLING),
+            "sampling": service.settings.sampling.rollout.model_dump(include=sent),
         }
     )
 

@@ -35,6 +35,11 @@ def test_second_models_on_a_cluster():
 
 
 @pytest.mark.integration
+def test_a_hosted_model_on_a_cluster():
+    run_isolated("with_hosted_model.py")
+
+
+@pytest.mark.integration
 def test_credit_on_a_cluster():
     run_isolated("with_credit.py")
 

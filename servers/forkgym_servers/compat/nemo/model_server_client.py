@@ -74,11 +74,14 @@ class ModelServer(HostedModel):
         messages = [dict(message) for message in body["messages"]]
         replies = [message for message in messages if message["role"] == "assistant"]
         for message, text in zip(reversed(replies), reversed(self._texts), strict=False):
+            for name in token_fields.FIELDS:
+                message.pop(name, None)
+            if (message["content"] or "") != text:  # The text holds the thinking itself.
+                message.pop("reasoning_content", None)
             message["content"] = text
         if self.turns:
             replies[-1] |= {k: v for k, v in self.turns[-1].items() if k != token_fields.EXPERTS}
         request = body | {"messages": messages}
-        del request["seed"]  # The trainer owns its engine's randomness.
         top_k = {"top_k": request.pop("top_k")} if "top_k" in request else {}
         extras = {
             "extra_body": top_k | self._extra_body,
