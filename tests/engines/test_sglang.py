@@ -5,6 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
+from forkgym.engines.http_connection import TransientError
 from forkgym.engines.protocol import ContextOverflow, EngineError, Sampling
 from forkgym.engines.scripted import byte_tokenizer
 from forkgym.engines.sglang import SglangEngine
@@ -100,6 +101,14 @@ async def test_an_aborted_or_truncated_call_is_no_turn(sglang):
     sglang.reply = output(SAMPLED, 3, STOP, prompt_tokens=1)
     with pytest.raises(EngineError, match="changed the prompt"):
         await sglang.generate()
+
+
+async def test_an_abort_while_a_grammar_compiles_is_worth_another_try(sglang):
+    error = {"message": "Aborted by AbortReq."}
+    event = output([], 0, error | {"type": "abort", "status_code": 400}, prompt_tokens=1)
+    for sglang.status, sglang.reply in [(400, {"error": error}), (200, [event])]:
+        with pytest.raises(TransientError, match="aborted a reply"):
+            await sglang.generate(grammar="{}")
 
 
 @pytest.mark.parametrize("original", [False, True])

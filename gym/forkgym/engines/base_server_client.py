@@ -132,6 +132,15 @@ class ServerClient(abc.ABC):
     async def set_weight_label(self, label: str) -> None:
         await self._control("/update_weight_version", {"new_version": label})
 
+    async def loaded_checkpoint(self) -> str | None:
+        """Return the name or folder that the server last loaded weights from, if it tells."""
+        return None
+
+    async def resume_if_paused(self) -> None:
+        reply = await self.server.send("GET", "/is_paused", timeout=LISTING_TIMEOUT)
+        if isinstance(reply.body, dict) and reply.body.get("is_paused") is True:
+            await self.resume()
+
     async def close(self) -> None:
         await self.server.close()
 

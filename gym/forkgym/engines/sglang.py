@@ -5,9 +5,39 @@ from __future__ import annotations
 from typing import Any
 
 from forkgym.engines.base_server_client import CONTROL_TIMEOUT, ServerClient
-from forkgym.engines.http_connection import HttpReply
+from forkgym.engines.http_connection import (
+    LISTING_TIMEOUT,
+    Connection,
+    HttpReply,
+    ServedModel,
+    TransientError,
+)
 from forkgym.engines.protocol import Generation, Sampling
-from forkgym.errors import BadRequest
+from forkgym.errors import BadRequest, GymError
+
+# SGLang's longest prompt is this many tokens shorter than its longest request.
+PROMPT_MARGIN = 6
+# A pause returns just before the aborted requests leave the scheduler, which a flush must wait for.
+FLUSH_SECONDS = 60
+# A call that is aborted while its grammar compiles gets a 400 with this message.
+ABORTED = "Aborted by AbortReq"
+
+
+class SglangConnection(Connection):
+    """This connection lists the model that the server was started with.
+
+    SGLang's `/v1/models` gives only a name, and replaces that with the path of each checkpoint
+    that it loads. Its context length also ignores a KV cache that holds less.
+    """
+
+    async def models(self) -> list[ServedModel]:
+        listed, *adapters = await super().models()
+        info = await _get(self, "/server_info")
+        name = info.get("served_model_name") or listed.name
+        length = listed.max_model_len
+        if longest_prompt := info.get("max_req_input_len"):
+            length = longest_prompt + PROMPT_MARGIN
+        return [ServedModel(name, info.get("model_path") or listed.root, length), *adapters]
 
 
 class SglangEngine(ServerClient):
@@ -24,11 +54,19 @@ class SglangEngine(ServerClient):
     async def resume(self) -> None:
         await self._control("/continue_generation", {})
 
+    async def resume_if_paused(self) -> None:
+        """Resume in any case, since SGLang does not tell. A server may refuse us its controls."""
+        await self.server.send("POST", "/continue_generation", {}, timeout=CONTROL_TIMEOUT)
+
     async def clear_cache(self) -> None:
-        await self._control("/flush_cache")
+        await self._control(f"/flush_cache?timeout={FLUSH_SECONDS}")
+
+    async def loaded_checkpoint(self) -> str | None:
+        return (await _get(self.server, "/model_info")).get("model_path")
 
     async def load_weights(self, path: str) -> None:
-        await self._control("/update_weights_from_disk", {"model_path": path})
+        # The route's own flush does not wait, and fails the load. `clear_cache` follows instead.
+        await self._control("/update_weights_from_disk", {"model_path": path, "flush_cache": False})
 
     async def _load_adapter(self, name: str, path: str) -> None:
         await self._control("/load_lora_adapter", {"lora_name": name, "lora_path": path})
@@ -77,12 +115,17 @@ class SglangEngine(ServerClient):
             "stream": stream,
         }
 
+    def _refusal(self, reply: HttpReply, prompt_length: int, sampling: Sampling) -> GymError:
+        if ABORTED in reply.message:
+            return self.aborted_error()
+        return super()._refusal(reply, prompt_length, sampling)
+
     def _read(self, body: Any, prompt: list[int], sampling: Sampling, seen: int) -> Generation:
         meta = body["meta_info"]
         reason = meta["finish_reason"] or {"type": None}
         if reason["type"] == "abort":
             if status := reason.get("status_code"):
-                raise self.server.error(HttpReply(status, reason), len(prompt))
+                raise self._refusal(HttpReply(status, reason), len(prompt), sampling)
             if "output_token_logprobs" not in meta or sampling.prompt_logprobs:
                 return Generation(token_ids=[], logprobs=[], finish_reason=None)
         if meta.get("prompt_tokens", len(prompt)) != len(prompt):
@@ -110,6 +153,14 @@ class SglangEngine(ServerClient):
             else None,
             prompt_logprobs=given,
         )
+
+
+async def _get(server: Connection, path: str) -> dict[str, Any]:
+    """Return a route's object, which is empty if the server lacks the route."""
+    reply = await server.send("GET", path, timeout=LISTING_TIMEOUT)
+    if reply.is_transient or reply.status >= 500:
+        raise TransientError(f"{server.label} failed {path} ({reply.status}: {reply.message}).")
+    return reply.body if reply.status == 200 and isinstance(reply.body, dict) else {}
 
 
 def _by_id(entries: list[list[Any]]) -> dict[int, float]:

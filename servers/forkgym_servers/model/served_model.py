@@ -17,7 +17,7 @@ from forkgym.engines.http_connection import Connection, ServedModel, without_pas
 from forkgym.engines.protocol import StreamingEngine, TrainerWanted
 from forkgym.engines.replica import Replica
 from forkgym.engines.replica_pool import ReplicaPool
-from forkgym.engines.sglang import SglangEngine
+from forkgym.engines.sglang import SglangConnection, SglangEngine
 from forkgym.engines.transformers_server import TransformersEngine
 from forkgym.engines.vllm import VllmEngine
 from forkgym.errors import GymError, Unavailable
@@ -228,7 +228,8 @@ class Model:
         """Find out what the external servers serve, and watch them until cancelled."""
         secret = self._settings.model_api_key
         key = secret.get_secret_value() if secret else None
-        servers = [Connection(url, api_key=key) for url in self._urls]
+        connect = SglangConnection if self._kind == "sglang" else Connection
+        servers = [connect(url, api_key=key) for url in self._urls]
         for server in servers:
             cleanup.push_async_callback(server.close)
         models = await _first_listing(servers)

@@ -112,7 +112,7 @@ async def _admit_remote(weights: WeightsState, evidence: RemoteEvidence, replica
     continuity = await evidence.continuity(replica)
     if continuity in (Continuity.BROKEN, Continuity.UNKNOWABLE):
         weights.push.on_transfer_lost(replica)
-    if await _ask_yes_no(replica, "is_sleeping"):
+    if await _is_sleeping(replica):
         loader.asleep.setdefault(replica, {"weights", "kv_cache"})
         replica.set_trouble(IdleReason.ASLEEP)
         return
@@ -126,10 +126,18 @@ async def _admit_remote(weights: WeightsState, evidence: RemoteEvidence, replica
         replica.set_trouble(
             weights.missing_weights_reason("Another program has changed its weight_version.")
         )
+    elif not (current.path or current.pushed or replica in loader.unsettled) and (
+        other := await evidence.other_checkpoint(replica)
+    ):
+        why = (
+            f"It has loaded {other} in place of {loader.origin}. Restart it, or use the state "
+            "folder of the service that updated it, or else update it."
+        )
+        replica.set_trouble(weights.missing_weights_reason(why))
+        logger.warning("%s", replica.trouble)
     elif current.is_original and replica not in loader.unsettled:
         # An external server stays paused if the service that paused it was killed.
-        if replica.halts or await _ask_yes_no(replica, "is_paused"):
-            await replica.backend.resume()
+        await (replica.backend.resume() if replica.halts else replica.backend.resume_if_paused())
         await _serve_original(weights, replica)
     elif (intact := evidence.is_holder(replica)) or not current.pushed:
         await restore(weights, replica, intact=intact)
@@ -174,7 +182,7 @@ def _idle_on_error(weights: WeightsState, replica: Replica) -> Iterator[None]:
         logger.warning("%s", replica.trouble)
 
 
-async def _ask_yes_no(replica: Replica, question: str) -> bool:
-    """Ask one of vLLM's yes-or-no routes. A server without the route counts as no."""
-    reply = await replica.backend.server.send("GET", f"/{question}", timeout=LISTING_TIMEOUT)
-    return isinstance(reply.body, dict) and reply.body.get(question) is True
+async def _is_sleeping(replica: Replica) -> bool:
+    """Ask vLLM's route. A server without it counts as awake."""
+    reply = await replica.backend.server.send("GET", "/is_sleeping", timeout=LISTING_TIMEOUT)
+    return isinstance(reply.body, dict) and reply.body.get("is_sleeping") is True

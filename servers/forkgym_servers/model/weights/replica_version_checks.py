@@ -134,6 +134,11 @@ class RemoteEvidence(Evidence):
         is_labelled = self._watches[replica].label is not None
         return replica in self._holders and (is_labelled or not replica.needs_verification)
 
+    async def other_checkpoint(self, replica: Replica) -> str | None:
+        """Return what a server says it has loaded in place of the weights that it started with."""
+        loaded = await replica.backend.loaded_checkpoint()
+        return None if loaded in self.roots.values() else loaded
+
     def is_marked(self, replica: Replica) -> bool:
         return self._watches[replica].is_marked
 
@@ -229,7 +234,7 @@ class RemoteEvidence(Evidence):
             same = any(
                 (model.name, model.root) == (replica.backend.model, self.roots[replica])
                 for model in await replica.backend.server.models()
-            )
+            ) and not await self.other_checkpoint(replica)
         else:
             same = await self._is_unchanged(replica)
         # Once the replica is halted for an update, its mark and its weights change on purpose.
