@@ -248,7 +248,9 @@ async def test_play_calls_tools_and_replays_a_rollout(page, tmp_path):
 
 
 async def test_play_sends_a_hosted_model_what_a_run_would(page, provider, tmp_path):  # noqa: F811
-    provider.replies = [says("7", reasoning="Hm.", tool_calls=[], annotations=[])]
+    provider.replies = [
+        says("7", reasoning="Hm.", tool_calls=[], annotations=[], extra_content={"a": 1})
+    ]
     model = {"engine": "openai", "model_url": provider.url, "model": "big", "model_api_key": KEY}
     async with site(tmp_path, [TALLY], **model) as web:
         await web.finished("tally", limit=1)
@@ -257,7 +259,7 @@ async def test_play_sends_a_hosted_model_what_a_run_would(page, provider, tmp_pa
             await button(page, name).click()
         await expect(page.locator(".thought")).to_have_text(["Hm."] * 2)
         _, in_a_run, _, in_play = provider.bodies
-        assert in_play["messages"] == in_a_run["messages"]
+        assert in_play == in_a_run
 
 
 async def test_appworld_is_played_in_the_browser(page, appworld_service):
