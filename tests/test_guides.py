@@ -281,7 +281,7 @@ RUN_ELSEWHERE = {
         "trainers/test_verl.py",
         ("appworld_grpo_40k.sh", "--split train --repeats 10 --out data/appworld/train.parquet"),
     ),
-    "slime": ("trainers/test_slime.py", ("forkgym.trainers.slime", "post_process_rewards")),
+    "slime": ("trainers/test_slime_script.py", ("configs/slime/grpo.sh",)),
     "areal": (
         "trainers/side/with_areal.py",
         ('"forkgym.trainers.areal.Workflow"', '"gconfig"', '"tokenizer"', '"url"', '"max_turns"'),
