@@ -1,6 +1,7 @@
 """Stalled readers and finished runs cost a service little. These count bytes and calls."""
 
 import asyncio
+import contextlib
 import json
 import resource
 import socket
@@ -25,7 +26,7 @@ from forkgym.runs.run_state import RunState
 from forkgym.storage.errors import StoreError
 from forkgym.storage.offline_reading import stored_runs
 from forkgym.storage.slow_reader_spool import Spool
-from forkgym.storage.sqlite_store import Store
+from forkgym.storage.sqlite_store import Changes, Store
 
 pytestmark = pytest.mark.timeout(180)
 
@@ -92,6 +93,20 @@ def test_a_large_group_arrives_whole_also_from_a_full_disk(tmp_path):
                 assert list(client.run("a").groups()) == [wanted]
         eventually(lambda: len(process.open_files()) == files)
         assert metric(service, "runs", status="done") == 1
+
+
+async def test_reading_a_group_takes_no_longer_in_a_large_store(tmp_path):
+    async def steps_to_read_the_last(groups):
+        numbers, steps = range(groups), []
+        changes = Changes([(n, b"packed") for n in numbers], [(n + 1, n, 0) for n in numbers])
+        with contextlib.closing(Store(tmp_path / str(groups))) as store:
+            await store.save(1, b"{}", changes)
+            await store.read(lambda r: r.rows.db.set_progress_handler(lambda: steps.append(1), 1))
+            (entry,) = await store.page(1, groups - 1, groups)
+            assert entry.packed.read(0, 6) == b"packed"
+            return len(steps)
+
+    assert await steps_to_read_the_last(2000) == await steps_to_read_the_last(2)
 
 
 async def test_finished_runs_cost_an_update_nothing_and_still_judge_staleness(

@@ -16,11 +16,14 @@ from forkgym.storage.slow_reader_spool import Spool
 PAGE_BYTES = 1 << 20
 PAGE_GROUPS = 256
 MAX_ROWID_GAP = 100_000
+# The columns of group_crcs have no type. Without each `+`, SQLite would convert them to compare
+# them, and so scan that whole table for every group.
 SMALL_GROUPS = f"""
-SELECT seq, number, oldest, stream.checksum, group_crcs.checksum,
+SELECT seq, stream.number, oldest, stream.checksum, crcs.checksum,
     CASE WHEN length(packed) < {PAGE_BYTES} THEN packed END
-FROM stream LEFT JOIN group_crcs USING (run, number) LEFT JOIN groups USING (run, number)
-WHERE run = ? AND seq > ? AND seq <= ? ORDER BY seq
+FROM stream LEFT JOIN groups USING (run, number)
+LEFT JOIN group_crcs AS crcs ON crcs.run = +stream.run AND crcs.number = +stream.number
+WHERE stream.run = ? AND seq > ? AND seq <= ? ORDER BY seq
 """
 
 
