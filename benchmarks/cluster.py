@@ -1,6 +1,9 @@
 """CPU for a turn in each part of a two-node cluster, beside one process.
 
 See docs/reference/benchmarks.md.
+
+The service's figure is all the CPU of its process, including Ray's threads in it and what it uses
+while it waits. The exit status is 1 if that misses a target.
 """
 
 import argparse
@@ -19,10 +22,11 @@ from tests.support import eventually, metric
 from benchmarks.peers import loopback
 from benchmarks.processes import cpu_now
 from benchmarks.rollouts import servers, turns
-from benchmarks.rollouts.figures import ratio, row
+from benchmarks.rollouts.figures import Targets, ratio, row
 from forkgym.tokens.model_files import TOKENIZER_FILES, model_folder
 
 TURNS = {1: 1280, 40: 2560}
+SERVICE_MS_A_TURN = {1: 0.5, 40: 0.05}
 KEY = "benchmark"
 
 
@@ -53,12 +57,14 @@ def on_cluster(
     return turns.Side(reader, [], lambda: 0, {}), parts
 
 
-def measure(tokenizer: Path, rounds: int) -> None:
+def measure(tokenizer: Path, rounds: int, group_size: int, targets: Targets) -> None:
     costs = defaultdict(list)
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(servers.engine(tokenizer, list(TURNS)))
         alone = turns.forkgym_side(engine, stack)
         sides = [on_cluster(engine, stack), (alone, {"service alone": alone.pids[:1]})]
+        for side, _ in sides:
+            side.request = {"group_size": group_size}
         for _ in range(rounds + 1):
             for length, count in TURNS.items():
                 for side, parts in sides:
@@ -71,19 +77,25 @@ def measure(tokenizer: Path, rounds: int) -> None:
                         costs[length, name].append(1000 * seconds / count)
     for (length, name), (_, *each) in costs.items():  # The first round warms up.
         times = ratio(each, costs[length, "service alone"][1:])
-        row(f"length {length}, {name}", f"{median(each):5.2f} ms a turn", f"{times} times alone")
+        row(f"length {length}, {name}", f"{median(each):6.3f} ms a turn", f"{times} times alone")
+    for length, most in SERVICE_MS_A_TURN.items():
+        cost = median(costs[length, "service"][1:])
+        claim = f"length {length}: the service uses at most {most} ms a turn"
+        targets.check(claim, cost <= most, f"{cost:.3f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.cluster", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--group-size", type=int, default=1, choices=[1, 2, 4, 8, 16, 32, 64])
     parser.add_argument("--tokenizer", default=SMOL, help="a name or a folder")
     options = parser.parse_args()
     tokenizer = model_folder(options.tokenizer, TOKENIZER_FILES)
     if not loopback.is_isolated():
         again = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--tokenizer", tokenizer]
         os.execvp("unshare", loopback.isolated(again))
-    measure(tokenizer, options.rounds)
+    measure(tokenizer, options.rounds, options.group_size, targets := Targets())
+    sys.exit(f"Missed: {'; '.join(targets.missed)}" if targets.missed else 0)
 
 
 if __name__ == "__main__":

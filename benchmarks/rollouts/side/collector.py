@@ -9,10 +9,13 @@ BATCH = 32
 
 with Client(sys.argv[1]) as client:
     for asked in map(json.loads, sys.stdin):
+        group_size = asked.get("group_size", 1)
+        groups = asked["rollouts"] // group_size
         run = client.start_run(
             "passages",
             split=str(asked["length"]),
-            limit=asked["rollouts"],
+            limit=groups,
+            group_size=group_size,
             concurrency=asked["concurrency"],
             max_turns=asked["length"],
             agent=asked.get("agent"),
@@ -23,6 +26,6 @@ with Client(sys.argv[1]) as client:
                 reward += rollout["reward"]
                 turns += sum(message["role"] == "assistant" for message in rollout["messages"])
                 sampled += sum(sum(sequence["loss_mask"]) for sequence in rollout["sequences"])
-            if count % BATCH == 0 or count == asked["rollouts"]:
+            if count % BATCH == 0 or count == groups:
                 run.ack("trainer", group["seq"])
         print(f"got reward {reward:.0f}, {turns} turns, {sampled} sampled tokens", flush=True)
