@@ -5,21 +5,20 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
-from forkgym import group_packing, metrics
+from forkgym import metrics
 from forkgym.episode import Failure
 from forkgym.records import Attempt
 from forkgym.run_data import damage_messages
 from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.seq_ranges import SeqRanges, has_seq, with_seq
 from forkgym.runs import staleness
+from forkgym.runs.finished_group import Drop, FinishedGroup
 from forkgym.runs.withheld_groups import WithheldGroups
 from forkgym.storage.background_writer import BackgroundWriter
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
 from forkgym.storage.errors import StoreDamaged
-from forkgym.storage.rollout_summaries import summaries
 from forkgym.storage.schema import NO_GROUP
 from forkgym.storage.sqlite_store import Store
 
@@ -202,39 +201,21 @@ class RunState:
         self._close_attempt(attempt, "retried")
         self._writer.save()
 
-    def store_group(
-        self,
-        index: int,
-        attempts: Sequence[Attempt],
-        group: Mapping[str, Any],
-        failures: Sequence[Failure],
-    ) -> None:
-        """Store a finished group, and release it as soon as the staleness bound allows."""
-        progress = self._progress
-        packed, rows = group_packing.pack(group), summaries(index, group, time.time())
-        versions = (row.version for row in rows if not row.failure and row.version is not None)
-        del progress.running[index]
-        progress.held[index] = min(versions, default=progress.version)
-        progress.rollouts_done += len(rows)
-        progress.rollouts_failed += len(failures)
-        for attempt in attempts:
-            outcome = "failed" if attempt["failure"] else "scored"
-            if failures and len(attempts) < len(rows):  # Some branches of a search have failed.
-                attempt["failure"] = failures[-1]
-            self._close_attempt(attempt, outcome)
-        self._writer.changes.groups.append((index, packed))
-        self._writer.changes.summaries += rows
-        self._release_groups()
+    def end_group(self, index: int, attempts: Sequence[Attempt], group: FinishedGroup) -> None:
+        """Store a finished group, and release it as soon as the staleness bound allows.
 
-    def drop_group(
-        self, index: int, attempts: Sequence[Attempt], group: Mapping[str, Any], reason: str
-    ) -> None:
-        """Discard a finished group. Only the summaries of its rollouts are stored."""
-        self._writer.changes.summaries += summaries(index, group, time.time(), kept=False)
+        Of a dropped group, only the summaries of its rollouts are stored.
+        """
+        now = time.time()
+        self._writer.changes.summaries += [row._replace(ended=now) for row in group.summaries]
         del self._progress.running[index]
-        self._count_drop(reason)
-        for attempt in attempts:
-            self._close_attempt(attempt, "dropped")
+        if isinstance(group.packed, Drop):
+            self._count_drop(group.packed.reason)
+            for attempt in attempts:
+                self._close_attempt(attempt, "dropped")
+        else:
+            self._writer.changes.groups.append((index, group.packed))
+            self._hold_group(index, attempts, group)
         self._release_groups()
 
     async def resample_lost_groups(self) -> None:
@@ -336,6 +317,18 @@ class RunState:
         """Wait for the write. On a full disk, return early: the write follows once it has room."""
         saved = self._writer.save()
         await self.until(lambda: saved.is_set() or bool(self._writer.error) or self.closed)
+
+    def _hold_group(self, index: int, attempts: Sequence[Attempt], group: FinishedGroup) -> None:
+        progress, rows, failures = self._progress, group.summaries, group.failures
+        versions = (row.version for row in rows if not row.failure and row.version is not None)
+        progress.held[index] = min(versions, default=progress.version)
+        progress.rollouts_done += len(rows)
+        progress.rollouts_failed += len(failures)
+        for attempt in attempts:
+            outcome = "failed" if attempt["failure"] else "scored"
+            if failures and len(attempts) < len(rows):  # Some branches of a search have failed.
+                attempt["failure"] = failures[-1]
+            self._close_attempt(attempt, outcome)
 
     def _release_groups(self) -> None:
         """Give a seq to each held group that the staleness bound lets into the stream."""

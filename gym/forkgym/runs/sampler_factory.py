@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from forkgym.engines.hosted_api import HostedModel
 from forkgym.engines.protocol import Engine
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.run_data.settings import RunRequest
+from forkgym.runs.group_source import GroupSource, LocalSource
 from forkgym.runs.resume_errors import NotServed
-from forkgym.sampling.sampler import OutsideAgent, Sampler, Source
+from forkgym.sampling.sampler import OutsideAgent, Sampler
 from forkgym.sampling.search.process_reward import ProcessReward
 
 
 class SamplingCluster(Protocol):
     """Provides samplers whose rollouts run on other machines."""
 
-    def sampler(self, run_id: str, request: RunRequest) -> Source: ...
+    def sampler(self, run_id: str, request: RunRequest) -> GroupSource[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,10 @@ class SamplerFactory:
 
     def create(
         self, run_id: str, request: RunRequest, engine: Engine | HostedModel | None
-    ) -> Source:
+    ) -> GroupSource[Any]:
         self.check_served(run_id, request)
         if self.cluster:
             return self.cluster.sampler(run_id, request)
         agent = self.agents.get(request.plan.agent or "")
-        return Sampler(request.sampling, self.episodes, engine, self.process_reward, agent)
+        sampler = Sampler(request.sampling, self.episodes, engine, self.process_reward, agent)
+        return LocalSource(sampler, request)

@@ -4,36 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from typing import Any
 
 from forkgym import log_context, metrics
-from forkgym.records import Attempt, Rollout
+from forkgym.records import Attempt
 from forkgym.runs import staleness
 from forkgym.runs.failure_limits import FailureLimits
+from forkgym.runs.finished_group import Drop, FinishedGroup, GroupHeading, finish_group
+from forkgym.runs.group_source import Ending, GroupSource, Member
 from forkgym.runs.run_state import RunState
 from forkgym.runs.task_plan import TaskPlan
-from forkgym.sampling.advantages.agents_and_turns import can_teach, has_turn_rewards
-from forkgym.sampling.group_assembly import assemble_group
 from forkgym.sampling.group_scoring import score_group
-from forkgym.sampling.retries import TOO_LONG, with_retries
-from forkgym.sampling.sampler import Assignment, Sample, Source
+from forkgym.sampling.retries import with_retries
+from forkgym.sampling.sampler import Assignment
 from forkgym.sampling.sampler_settings import USE_TURN_REWARDS
 from forkgym.seeds import derive_seed
 from forkgym.storage.background_writer import RETRY_SECONDS
 
 log = logging.getLogger("forkgym")
 
-NO_VARIANCE = (
-    "The last group had equal rewards. Turn drop_zero_variance off, or choose other tasks."
-)
-
-MemberResult = tuple[Sample, Attempt]
+MemberResult = tuple[Member[Any], Attempt]
 
 
 class Scheduler:
     """Starts groups in the order of the task plan, within the run's limits on concurrency."""
 
-    def __init__(self, run_state: RunState, plan: TaskPlan, sampler: Source) -> None:
-        self._run_state, self._plan, self._sampler = run_state, plan, sampler
+    def __init__(self, run_state: RunState, plan: TaskPlan, source: GroupSource[Any]) -> None:
+        self._run_state, self._plan, self._source = run_state, plan, source
         self._request = request = run_state.request
         self._slots = asyncio.Semaphore(max(request.plan.concurrency // request.sampling.lines, 1))
         self._failure_limits = FailureLimits(request.plan, plan.epoch_size)
@@ -66,12 +63,28 @@ class Scheduler:
                 return
             await self._run_state.until(lambda: not self._run_state.draining)
             self._run_state.start_group(index)
-            members = []
+            heading, members = self._heading(assignment, index), []
             for member in range(self._request.sampling.group.members):
                 if member:
                     await self._slots.acquire()
-                members.append(tasks.create_task(self._sample_member(assignment, index, member)))
-            tasks.create_task(self._finish_group(assignment, index, members))
+                members.append(tasks.create_task(self._sample_member(heading, assignment, member)))
+            tasks.create_task(self._finish_group(heading, assignment, members))
+
+    def _heading(self, assignment: Assignment, index: int) -> GroupHeading:
+        env, task = assignment.env, assignment.task
+        skipped_rows = env.skipped_rows.get(assignment.split)
+        fields = {
+            "run_id": self._run_state.id,
+            "group_id": f"{self._run_state.id}-{index}",
+            "env": env.name,
+            "split": assignment.split,
+            "task_id": task.id,
+            "seed": self._request.group_seed(index),
+            **({"tools": tools} if (tools := env.first_tools(task)) else {}),
+            **({"skipped_rows": skipped_rows} if skipped_rows else {}),
+            **env.labels_field(task),
+        }
+        return GroupHeading(index, fields)
 
     async def _wait_for_room(self) -> bool:
         """Wait until another group may start. Return False if the run has all its groups."""
@@ -99,28 +112,31 @@ class Scheduler:
             run_state.set_waiting_for(reason)
             await run_state.next_change()
 
-    async def _sample_member(self, assignment: Assignment, index: int, member: int) -> MemberResult:
+    async def _sample_member(
+        self, heading: GroupHeading, assignment: Assignment, member: int
+    ) -> MemberResult:
         """Sample one member of a group, with retries, and then free its concurrency slot."""
-        names, number = (assignment.env.name, assignment.task.id), self._request.plan.number(index)
+        index, names = heading.number, (assignment.env.name, assignment.task.id)
+        number = self._request.plan.number(index)
         seeds = (
-            self._request.group_seed(index),
+            heading.fields["seed"],
             derive_seed(self._request.sampling.rollout.seed, number, member),
         )
         attempts: list[Attempt] = []
-        log_context.add(group_id=f"{self._run_state.id}-{index}", env=names[0], task_id=names[1])
+        log_context.add(group_id=heading.fields["group_id"], env=names[0], task_id=names[1])
 
-        async def attempt() -> Sample:
+        async def attempt() -> Member[Any]:
             if attempts:
                 self._run_state.retry_attempt(attempts.pop())
             attempts.append(await self._run_state.start_attempt(index, *names, member))
-            sample = await self._sampler.sample(assignment, *seeds)
-            self._run_state.end_attempt(attempts[0], sample.failure)
-            for rollout in sample.rollouts:
-                _report_rollout(rollout, names[0])
-            return sample
+            sampled = await self._source.sample(heading, assignment, *seeds)
+            self._run_state.end_attempt(attempts[0], sampled.failure)
+            for ending in sampled.endings:
+                _report_rollout(ending, names[0])
+            return sampled
 
         try:
-            return await with_retries(attempt, lambda sample: sample.failure), attempts[0]
+            return await with_retries(attempt, lambda sampled: sampled.failure), attempts[0]
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -130,56 +146,41 @@ class Scheduler:
             self._slots.release()
 
     async def _finish_group(
-        self, assignment: Assignment, index: int, members: list[asyncio.Task[MemberResult]]
+        self,
+        heading: GroupHeading,
+        assignment: Assignment,
+        members: list[asyncio.Task[MemberResult]],
     ) -> None:
         """Wait for a group's members, and then store the group or drop it."""
         results = [await member for member in members]
-        attempts = [attempt for _, attempt in results]
         if assignment.env.scores_groups:
-            await self._score_group(assignment, results)
-        rollouts, tree = assemble_group([sample for sample, _ in results], self._request.sampling)
-        for rollout in rollouts:
-            metrics.ROLLOUTS.labels(assignment.env.name, rollout["stop_reason"]).inc()
-        failures = [rollout["failure"] for rollout in rollouts if rollout["failure"]]
-        if self._may_ignore_turn_rewards and any(map(has_turn_rewards, rollouts)):
-            self._warn_of_turn_rewards(assignment.env.name)
-        skipped_rows = assignment.env.skipped_rows.get(assignment.split)
-        group = {
-            "run_id": self._run_state.id,
-            "group_id": attempts[0]["group_id"],
-            "env": assignment.env.name,
-            "split": assignment.split,
-            "task_id": assignment.task.id,
-            "seed": self._request.group_seed(index),
-            **({"tools": tools} if (tools := assignment.env.first_tools(assignment.task)) else {}),
-            **({"skipped_rows": skipped_rows} if skipped_rows else {}),
-            **assignment.env.labels_field(assignment.task),
-            "rollouts": rollouts,
-            **({"tree": tree} if tree else {}),
-        }
-        cause = None
-        if too_long := [failure for failure in failures if failure["kind"] in TOO_LONG]:
-            self._run_state.drop_group(index, attempts, group, "prompt_too_long")
-            failures, cause = [], too_long[0]["message"]
-        elif self._request.plan.drop_zero_variance and not can_teach(rollouts):
-            unscored = len(rollouts) - len(failures) < 2
-            self._run_state.drop_group(
-                index, attempts, group, "failed" if unscored else "zero_variance"
-            )
-            cause = failures[-1]["message"] if unscored else NO_VARIANCE
+            group = await self._score_and_finish(heading, assignment, results)
         else:
-            self._run_state.store_group(index, attempts, group, failures)
-        self._failure_limits.check_group(index, len(rollouts), failures, cause)
+            contents = [member.content for member, _ in results]
+            group = await self._source.finish(heading, assignment, contents)
+        for row in group.summaries:
+            metrics.ROLLOUTS.labels(assignment.env.name, row.stop_reason).inc()
+        if self._may_ignore_turn_rewards and group.has_turn_rewards:
+            self._warn_of_turn_rewards(assignment.env.name)
+        self._run_state.end_group(heading.number, [attempt for _, attempt in results], group)
+        cause = group.packed.message if isinstance(group.packed, Drop) else None
+        self._failure_limits.check_group(
+            heading.number, len(group.summaries), group.failures, cause
+        )
 
-    async def _score_group(self, assignment: Assignment, results: list[MemberResult]) -> None:
+    async def _score_and_finish(
+        self, heading: GroupHeading, assignment: Assignment, results: list[MemberResult]
+    ) -> FinishedGroup:
         """Let the environment score the group. A slot keeps sampling from outrunning a judge."""
-        rollouts = [rollout for sample, _ in results for rollout in sample.rollouts]
+        samples = [self._source.opened(member.content) for member, _ in results]
+        rollouts = [rollout for sample in samples for rollout in sample.rollouts]
         async with self._slots:
             failure = await score_group(assignment.env, assignment.task, rollouts)
         for _, attempt in results:
             if failure and not attempt["failure"]:
                 metrics.FAILURES.labels(assignment.env.name, failure["kind"]).inc()
                 self._run_state.end_attempt(attempt, failure)
+        return finish_group(heading, samples, self._request)
 
     def _warn_of_turn_rewards(self, env: str) -> None:
         self._may_ignore_turn_rewards = False
@@ -192,9 +193,8 @@ class Scheduler:
         )
 
 
-def _report_rollout(rollout: Rollout, env: str) -> None:
+def _report_rollout(ending: Ending, env: str) -> None:
     """Report a finished rollout in the metrics and the log."""
-    if failure := rollout["failure"]:
-        metrics.FAILURES.labels(env, failure["kind"]).inc()
-    outcome = {"stop_reason": rollout["stop_reason"], "reward": rollout["reward"]}
-    log_context.event("rollout ended", episode_id=rollout["id"], failure=failure, **outcome)
+    if ending.failure:
+        metrics.FAILURES.labels(env, ending.failure["kind"]).inc()
+    log_context.event("rollout ended", **ending._asdict())

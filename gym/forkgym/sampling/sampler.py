@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Protocol
 
 import orjson
 
@@ -62,12 +61,6 @@ class Sample:
         """The first rollout's failure if every rollout failed, and otherwise None."""
         failures = [rollout["failure"] for rollout in self.rollouts]
         return failures[0] if all(failures) else None
-
-
-class Source(Protocol):
-    """Supplies a run's samples, from a `Sampler` in this process or from a cluster's workers."""
-
-    async def sample(self, assignment: Assignment, seed: int, sampling_seed: int) -> Sample: ...
 
 
 OutsideAgent = Callable[[LiveEpisode, AgentSetup], Awaitable[Rollout]]

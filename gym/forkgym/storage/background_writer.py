@@ -53,6 +53,8 @@ class BackgroundWriter:
 
     async def _keep_writing(self) -> None:
         while self.has_unsaved_changes:
+            # A stored group frees a slot. This lets the next attempt join the same transaction.
+            await asyncio.sleep(0)
             requested, changes, saved = self._requested, self.changes, self._next_write_done
             self._revision += 1
             snapshot = self._progress.snapshot(self._revision)

@@ -110,7 +110,7 @@ class Actor:
             if alarm:
                 alarm.cancel()
         if error:
-            raise _rebuild_error(*error)
+            raise rebuild_error(*error)
         return result
 
     def tell(self, method: str, *arguments: Any) -> None:
@@ -144,7 +144,7 @@ def _kill(handle: Any) -> None:
             ray.kill(handle)
 
 
-def _rebuild_error(kind: type[GymError], message: str, fields: dict[str, Any]) -> GymError:
+def rebuild_error(kind: type[GymError], message: str, fields: dict[str, Any]) -> GymError:
     """Rebuild an error from its parts, without calling its constructor."""
     error = kind.__new__(kind)
     error.args = (message,)

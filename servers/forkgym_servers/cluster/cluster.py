@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import pickle
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -107,7 +108,8 @@ class Cluster:
 
     def families(self) -> Iterator[tuple[str, list[Any]]]:
         """Yield each worker's label with the Prometheus metric families that it last reported."""
-        return ((member.label, member.report.families) for member in self._worker_pool.members)
+        for member in self._worker_pool.members:
+            yield member.label, pickle.loads(member.report.families)
 
     async def _prepare(self, member: WorkerHandle) -> None:
         """Start a worker, and check that its environments match the service's."""

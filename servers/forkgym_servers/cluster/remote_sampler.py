@@ -1,32 +1,49 @@
-"""Samples a run's rollouts on the cluster's workers."""
+"""Samples and finishes a run's groups on the cluster's workers.
+
+The service keeps each finished sample as bytes that it does not read, so a lost worker costs only
+the rollouts that it was still playing. Once a group is complete, its samples go back to a worker,
+which packs them. A group of one sample, such as a search, is packed by the worker that played it.
+"""
 
 from __future__ import annotations
 
+import pickle
+from collections.abc import Sequence
+
 from forkgym import log_context
 from forkgym.agents.rollout import failure_from
+from forkgym.errors import Unavailable
 from forkgym.run_data.settings import RunRequest
+from forkgym.runs.finished_group import FinishedGroup, GroupHeading, finish_group
+from forkgym.runs.group_source import Member, member_of
 from forkgym.runtimes.forkserver.pickled_tasks import portable
 from forkgym.sampling.retries import TOO_LONG
 from forkgym.sampling.sampler import Assignment, Sample, failed_sample
 from forkgym_servers.cluster.actor_calls import NodeLost
-from forkgym_servers.cluster.worker import Job
+from forkgym_servers.cluster.worker import Content, Job
 from forkgym_servers.cluster.worker_pool import WorkerPool
 
 WORKER_WAIT_SECONDS = 3600.0
 
 
 class ClusterSampler:
-    def __init__(self, worker_pool: WorkerPool, run_id: str, request: RunRequest) -> None:
-        self._worker_pool, self._run_id = worker_pool, run_id
-        self._request = request.replace(task_ids=[], mix=[])  # Workers do not need these lists.
+    """Implements `GroupSource` for one run."""
 
-    async def sample(self, assignment: Assignment, seed: int, sampling_seed: int) -> Sample:
+    def __init__(self, worker_pool: WorkerPool, run_id: str, request: RunRequest) -> None:
+        self._worker_pool, self._run_id, self._request = worker_pool, run_id, request
+        # Workers do not need these lists.
+        self._pickled_request = pickle.dumps(request.replace(task_ids=[], mix=[]))
+
+    async def sample(
+        self, heading: GroupHeading, assignment: Assignment, seed: int, sampling_seed: int
+    ) -> Member[Content]:
         """Sample on one worker. Losing the worker counts as a failure, which the run retries."""
         env, task, solution = assignment.env, assignment.task, assignment.solution
-        member = await self._worker_pool.choose((env.name, task.id), WORKER_WAIT_SECONDS)
+        sampling = self._request.sampling
+        worker = await self._worker_pool.choose((env.name, task.id), WORKER_WAIT_SECONDS)
         job = Job(
             run_id=self._run_id,
-            request=self._request,
+            pickled_request=self._pickled_request,
             workers=len(self._worker_pool.members),
             env=env.name,
             split=assignment.split,
@@ -35,14 +52,36 @@ class ClusterSampler:
             seed=seed,
             sampling_seed=sampling_seed,
             log_fields=log_context.current(),
+            heading=heading if sampling.group.members == 1 and not env.scores_groups else None,
         )
-        member.load += self._request.sampling.lines
+        worker.load += sampling.lines
         try:
-            sample: Sample = await member.call("sample", job)
+            member: Member[Content] = await worker.batched.call("sample", job)
         except NodeLost as error:
-            return failed_sample(env, self._request.sampling, failure_from(error))
+            sample = failed_sample(env, sampling, failure_from(error))
+            return member_of(sample, pickle.dumps(sample))
         finally:
-            member.load -= self._request.sampling.lines
-        if sample.failure and sample.failure["kind"] not in TOO_LONG:
-            self._worker_pool.suspect([member])
+            worker.load -= sampling.lines
+        if member.failure and member.failure["kind"] not in TOO_LONG:
+            self._worker_pool.suspect([worker])
+        return member
+
+    async def finish(
+        self, heading: GroupHeading, assignment: Assignment, contents: Sequence[Content]
+    ) -> FinishedGroup:
+        """Finish a group on a worker, or here if that worker is lost or there is none."""
+        if isinstance(contents[0], FinishedGroup):
+            return contents[0]
+        try:
+            worker = await self._worker_pool.choose((assignment.env.name, assignment.task.id), 0)
+            group: FinishedGroup = await worker.batched.call(
+                "finish", heading, contents, self._pickled_request
+            )
+        except (NodeLost, Unavailable):
+            return finish_group(heading, [*map(self.opened, contents)], self._request)
+        return group
+
+    def opened(self, content: Content) -> Sample:
+        assert isinstance(content, bytes)
+        sample: Sample = pickle.loads(content)
         return sample

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
+import pickle
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from forkgym import log_context, metrics
 from forkgym.environment import Action, Message, Step, Task
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.errors import GymError
 from forkgym.run_data.settings import RunRequest
+from forkgym.runs.finished_group import FinishedGroup, GroupHeading, finish_group
+from forkgym.runs.group_source import Member, member_of
 from forkgym.runtimes.protocol import EnvInstance
 from forkgym.runtimes.service_calls.instance import last_calls
 from forkgym.runtimes.service_calls.recording import RecordedCalls, replayed_calls
 from forkgym.runtimes.time_limits.fair_timeout import StepBudget, step_budget
-from forkgym.sampling.sampler import Assignment, Sample, Sampler
+from forkgym.sampling.sampler import Assignment, Sampler
 from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.cluster import routed_experts_store
-from forkgym_servers.cluster.actor_calls import Callee
+from forkgym_servers.cluster.batched_calls import BatchCallee
 from forkgym_servers.cluster.replica_pool_mirror import ReplicaPoolMirror, Snapshot, VerifyRequest
 from forkgym_servers.cluster.second_model_actor import RemoteModelPool
 from forkgym_servers.cluster.tokenizer_files import TokenizerFiles
@@ -40,14 +44,17 @@ from forkgym_servers.setup_from_settings import (
 
 MAX_LOG_LINES = 10_000
 MAX_RUNS = 64
+REPORT_SECONDS = 5
+
+Content = bytes | FinishedGroup
+"""A worker returns a pickled `Sample`, or the finished group if the job has a heading."""
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """A job holds everything that a worker needs for one call of `Sampler.sample`."""
 
     run_id: str
-    request: RunRequest
+    pickled_request: bytes
     workers: int
     env: str
     split: str
@@ -56,21 +63,24 @@ class Job:
     seed: int
     sampling_seed: int
     log_fields: dict[str, str]
+    heading: GroupHeading | None
+    """This is given if the sample makes up its whole group, and needs no further scoring."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """A worker sends this report of its load, metrics and log lines about once a second."""
+    """A worker reports its load, its metrics and its log lines."""
 
     episodes: int
     finished_turns: list[int]
     """This counts each replica's finished turns since the last report."""
-    families: list[Any]
+    families: bytes
+    """These Prometheus metric families stay pickled until someone asks for the metrics."""
     log: list[dict[str, Any]]
 
 
-class Worker(Callee):
-    """The service calls this actor's methods by name, through `Actor.call`."""
+class Worker(BatchCallee):
+    """The service calls this actor's methods by name, through an `Actor` or a `BatchCaller`."""
 
     async def start(
         self,
@@ -113,7 +123,12 @@ class Worker(Callee):
         return list(self._log)
 
     async def report(self) -> Report:
-        await tidy(self._envs.values())
+        """Report after `REPORT_SECONDS`, or within a second if there is something to log."""
+        for _ in range(REPORT_SECONDS):
+            await asyncio.sleep(1)
+            await tidy(self._envs.values())
+            if self._log:
+                break
         finished = []
         for replica in self._replica_pool.replicas if self._replica_pool else ():
             finished.append(replica.finished_turns)
@@ -121,7 +136,8 @@ class Worker(Callee):
         log = [self._log.popleft() for _ in range(len(self._log))]
         metrics.QUEUED.labels("episode").set(self._episodes.waiting)
         metrics.QUEUED.labels("model").set(self._replica_pool.waiting if self._replica_pool else 0)
-        return Report(len(self._episodes), finished, list(metrics.REGISTRY.collect()), log)
+        families = pickle.dumps(list(metrics.REGISTRY.collect()))
+        return Report(len(self._episodes), finished, families, log)
 
     async def follow(self, snapshot: Snapshot, tokenizer: TokenizerFiles | None) -> None:
         """Apply a snapshot of the replica pool. Only the first comes with the tokenizer's files."""
@@ -140,16 +156,25 @@ class Worker(Callee):
             self._replica_pool.answer(*answered)
         return await self._replica_pool.next_verify_request()
 
-    async def sample(self, job: Job) -> Sample:
+    async def sample(self, job: Job) -> Member[Content]:
         log_context.add(**job.log_fields)
-        sampler = await self._sampler(job)
+        request = _request(job.pickled_request)
+        sampler = await self._sampler(job, request)
         assignment = Assignment(self._envs[job.env], job.split, job.task, job.solution)
         sample = await sampler.sample(assignment, job.seed, job.sampling_seed)
-        if job.request.delivery.routes_by_ref:
+        if request.delivery.routes_by_ref:
             await routed_experts_store.move_to_store(
                 self._experts_store, job.run_id, job.seed, sample.rollouts
             )
-        return sample
+        if job.heading:
+            return member_of(sample, finish_group(job.heading, [sample], request))
+        return member_of(sample, pickle.dumps(sample))
+
+    async def finish(
+        self, heading: GroupHeading, samples: list[bytes], pickled_request: bytes
+    ) -> FinishedGroup:
+        """Finish a group from its pickled samples, which any workers may have played."""
+        return finish_group(heading, [*map(pickle.loads, samples)], _request(pickled_request))
 
     # The methods below serve episodes that the service drives one step at a time. The service
     # chooses the name of each environment instance.
@@ -193,20 +218,27 @@ class Worker(Callee):
             with contextlib.suppress(GymError):
                 await self.close(name)
 
-    async def _sampler(self, job: Job) -> Sampler:
+    async def _sampler(self, job: Job, request: RunRequest) -> Sampler:
         """Return the run's sampler, and give it this worker's share of the request rate."""
-        uses_model = job.request.plan.policy == "model"
+        uses_model = request.plan.policy == "model"
         if uses_model and not self._hosted:
             await self._has_replica_pool.wait()
         if job.run_id not in self._samplers:
             engine = (self._hosted or self._replica_pool) if uses_model else None
-            settings, agent = job.request.sampling, self._agents.get(job.request.plan.agent or "")
+            settings, agent = request.sampling, self._agents.get(request.plan.agent or "")
             sampler = Sampler(settings, self._episodes, engine, self._process_reward, agent)
             self._samplers = dict([*self._samplers.items(), (job.run_id, sampler)][-MAX_RUNS:])
-        rate = job.request.sampling.group.request_rate
+        rate = request.sampling.group.request_rate
         if (rate_limiter := self._samplers[job.run_id].rate_limiter) and rate:
             rate_limiter.per_second = rate / job.workers
         return self._samplers[job.run_id]
+
+
+@functools.lru_cache(MAX_RUNS)
+def _request(pickled: bytes) -> RunRequest:
+    """Unpickle a run's request once, since every job of the run carries it."""
+    request: RunRequest = pickle.loads(pickled)
+    return request
 
 
 class _LogBuffer(logging.Handler):

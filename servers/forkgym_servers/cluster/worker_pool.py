@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import pickle
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
@@ -14,11 +15,13 @@ import ray
 
 from forkgym.errors import GymError, Unavailable
 from forkgym_servers.cluster.actor_calls import Actor, NodeLost, on_node
+from forkgym_servers.cluster.batched_calls import BatchCaller
 from forkgym_servers.cluster.worker import Report, Worker
 
 log = logging.getLogger("forkgym")
 
 CHECK_SECONDS = 1.0
+LIST_NODES_SECONDS = 5.0
 SILENT_SECONDS = 30.0
 START_AGAIN_SECONDS = 30.0
 SUSPECT_SECONDS = 5.0
@@ -35,9 +38,15 @@ class WorkerHandle(Actor):
     def __init__(self, node: dict[str, Any], number: int) -> None:
         self.node: str = node["NodeID"]
         self.label = f"{node['NodeManagerAddress']}/{self.node[:8]}/{number}"
-        super().__init__(Worker, f"The worker {self.label}", scheduling_strategy=on_node(self.node))
+        super().__init__(
+            Worker,
+            f"The worker {self.label}",
+            scheduling_strategy=on_node(self.node),
+            enable_task_events=False,  # Ray would report each call to its head.
+        )
+        self.batched = BatchCaller(self)
         self.load = 0
-        self.report = Report(0, [], [], [])
+        self.report = Report(0, [], pickle.dumps([]), [])
 
     def relay_log(self, lines: list[dict[str, Any]]) -> None:
         """Write a worker's log lines to the service's log."""
@@ -81,7 +90,7 @@ class WorkerPool:
                     log.warning("Ray's head did not list the nodes: %s", error)
                 else:
                     self._sync_with_nodes([node for node in nodes if node["Alive"]])
-                await asyncio.sleep(CHECK_SECONDS)
+                await asyncio.sleep(LIST_NODES_SECONDS if self.members else CHECK_SECONDS)
         finally:
             stopping = [member.stop() for member in self.members]
             for supervisor in self._supervisors.values():
@@ -176,15 +185,16 @@ class WorkerPool:
         # Otherwise the new worker would get only tasks that no worker has run.
         self._worker_of_task.clear()
         attending = asyncio.ensure_future(self._attend(member))
+        exchanging = asyncio.create_task(member.batched.run())
         try:
             with contextlib.suppress(GymError):
                 while not attending.done():
                     member.report = await member.call("report", timeout=SILENT_SECONDS)
                     self.on_report(member.report)
                     member.relay_log(member.report.log)
-                    await asyncio.sleep(CHECK_SECONDS)
         finally:
             attending.cancel()
+            exchanging.cancel()
             self.members.remove(member)
             self.suspect([member])
             if member.lost:

@@ -199,8 +199,7 @@ async def test_no_group_is_lost_or_mislabelled_while_nodes_die_and_weights_chang
                 await gym.update_weights(version, version_folder(tmp_path, version))
         status = await run.status()
         searched = await listed(await gym.start_run("tally", limit=2, sampler="mcts"))
-        await asyncio.sleep(1.5)
-        assert await asyncio.to_thread(metric, service, "tokens_total", kind="sampled") > 0
+        await asyncio.to_thread(eventually, lambda: metric(service, "tokens_total", kind="sampled"))
         log = service.output().splitlines()
     await engine.stop()
     assert sorted(int(g["group_id"].split("-")[1]) for g in groups) == list(range(240))

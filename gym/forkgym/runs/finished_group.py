@@ -1,0 +1,74 @@
+"""Turns a group's samples into all that the store takes of it.
+
+This is nearly all the work on a group that grows with its tokens. It needs nothing of a service, so
+a cluster's workers can do it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from forkgym import group_packing
+from forkgym.episode import Failure
+from forkgym.run_data.settings import RunRequest
+from forkgym.sampling.advantages.agents_and_turns import can_teach, has_turn_rewards
+from forkgym.sampling.group_assembly import assemble_group
+from forkgym.sampling.retries import TOO_LONG
+from forkgym.sampling.sampler import Sample
+from forkgym.storage.rollout_summaries import Summary, summaries
+
+
+class GroupHeading(NamedTuple):
+    """Holds what is known of a group before it is sampled."""
+
+    number: int
+    """This is the group's index in the run's task plan."""
+    fields: Mapping[str, Any]
+    """These are the fields of the delivered group, except its rollouts and its tree."""
+
+
+class Drop(NamedTuple):
+    """Says why a group is not delivered."""
+
+    reason: str
+    """The run's status counts the group under this name."""
+    message: str
+
+
+NO_VARIANCE = Drop(
+    "zero_variance",
+    "The last group had equal rewards. Turn drop_zero_variance off, or choose other tasks.",
+)
+
+
+class FinishedGroup(NamedTuple):
+    """Holds a group that is ready to be stored, or to be counted as dropped."""
+
+    packed: bytes | Drop
+    summaries: list[Summary]
+    """These have no `ended` time yet, because that must come from the service's clock."""
+    failures: list[Failure]
+    """These count towards `max_failure_rate`."""
+    has_turn_rewards: bool
+
+
+def finish_group(
+    heading: GroupHeading, samples: Sequence[Sample], request: RunRequest
+) -> FinishedGroup:
+    """Set the group's advantages, decide whether it is dropped, and pack it if it is not."""
+    rollouts, tree = assemble_group(samples, request.sampling)
+    group = {**heading.fields, "rollouts": rollouts, **({"tree": tree} if tree else {})}
+    failures = [rollout["failure"] for rollout in rollouts if rollout["failure"]]
+    drop = None
+    if too_long := [failure for failure in failures if failure["kind"] in TOO_LONG]:
+        failures, drop = [], Drop("prompt_too_long", too_long[0]["message"])
+    elif request.plan.drop_zero_variance and not can_teach(rollouts):
+        unscored = len(rollouts) - len(failures) < 2
+        drop = Drop("failed", failures[-1]["message"]) if unscored else NO_VARIANCE
+    return FinishedGroup(
+        drop or group_packing.pack(group),
+        summaries(heading.number, group, None, kept=not drop),
+        failures,
+        any(map(has_turn_rewards, rollouts)),
+    )
