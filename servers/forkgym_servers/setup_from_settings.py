@@ -7,6 +7,7 @@ import logging
 import resource
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from pydantic import SecretStr
 
@@ -63,17 +64,20 @@ def model(
     settings: Settings, cluster: EnginePlacer | None, admit: Admission = replica_admission.admit
 ) -> Model:
     """Return the model that gives tokens, not yet started."""
-    runtime = settings.runtime
-    # Unless told otherwise, share the user's Hugging Face cache.
-    cache_dir = runtime.cache_dir if "cache_dir" in runtime.model_fields_set else None
     return Model(
         settings.inference,
-        runtime.state_dir / "logs",
-        cache_dir=cache_dir,
+        settings.runtime.state_dir / "logs",
+        cache_dir=model_cache(settings),
         routed_experts=settings.sampling.rollout.routed_experts,
         cluster=cluster,
         admit=admit,
     )
+
+
+def model_cache(settings: Settings) -> Path | None:
+    """Return the cache that the user chose, or None to share their Hugging Face cache."""
+    runtime = settings.runtime
+    return runtime.cache_dir if "cache_dir" in runtime.model_fields_set else None
 
 
 def hosted_model(settings: ModelSettings) -> HostedModel | None:

@@ -12,10 +12,12 @@ from forkgym.checking.environment_under_test import Broken, NotApplicable
 from forkgym.engines.base_server_client import ServerClient
 from forkgym.engines.replica import Replica
 from forkgym.errors import BadRequest, GymError
-from forkgym.tokens.tokenizer import format_of, require_readable
+from forkgym.tokens.model_files import TOKENIZER_FILES
+from forkgym.tokens.tokenizer import Tokenizer, format_of, require_readable
 from forkgym_servers import setup_from_settings
 from forkgym_servers.doctor.protocol import Check
 from forkgym_servers.doctor.setup_under_test import POLL_SECONDS, SetupUnderTest
+from forkgym_servers.model.download import download
 from forkgym_servers.model.weights import replica_admission
 from forkgym_servers.model.weights.current_weights import WeightsState
 from forkgym_servers.model.weights.replica_version_checks import probe
@@ -23,6 +25,7 @@ from forkgym_servers.model.weights.replica_version_checks import probe
 NAMES = ("model", "replica", "format")
 
 START_SECONDS = 3600
+BEFORE_A_START = ("gpus", "ray", "ray-gpus")
 HELD_BY_A_TRAINER = "Its server is paused or asleep, so a trainer may be using it."
 READ_THE_LOG = "Correct what the error names. To read the engine's whole log, pass --keep-logs DIR."
 FIXES_BY_ERROR = {
@@ -39,10 +42,10 @@ FIXES_BY_ERROR = {
 
 def checks(setup: SetupUnderTest) -> Iterator[Check]:
     fix = "Correct the model's settings as the error says."
-    yield Check("model", _model, fix, START_SECONDS, needs=("gpus", "ray", "ray-gpus"))
+    yield Check("model", _model, fix, START_SECONDS, needs=BEFORE_A_START)
     for number in range(len(setup.model.replica_pool.replicas) if setup.model else 0):
         yield Check("replica", partial(_replica, number), READ_THE_LOG, START_SECONDS, str(number))
-    yield Check("format", _format, "Correct the chat template or chat_template_kwargs.")
+    yield Check("format", _format, "Correct the model's files or settings as the error says.", 600)
 
 
 async def _model(setup: SetupUnderTest) -> str:
@@ -104,8 +107,23 @@ async def _replica(number: int, setup: SetupUnderTest) -> str:
     return f"It samples, with a context of {replica.backend.max_model_len:,} tokens."
 
 
+async def _tokenizer(setup: SetupUnderTest) -> Tokenizer:
+    """Return the model's tokenizer, which is loaded alone if the engines had nowhere to start."""
+    settings = setup.settings.inference
+    if not (setup.starts_engines and settings.model and setup.failed.intersection(BEFORE_A_START)):
+        return setup.loaded_model().replica_pool.tokenizer
+    folder = await download(
+        settings.model,
+        TOKENIZER_FILES,
+        scratch=setup.scratch,
+        log=setup.scratch / "download.log",
+        cache_dir=setup_from_settings.model_cache(setup.settings),
+    )
+    return await asyncio.to_thread(Tokenizer.load, folder, model_format=settings.model_format)
+
+
 async def _format(setup: SetupUnderTest) -> str:
-    tokenizer = setup.loaded_model().replica_pool.tokenizer
+    tokenizer = await _tokenizer(setup)
     has_tools = any(env.tools or env.tools_vary for env, *_ in setup.started.values())
     try:
         require_readable(tokenizer, tools=has_tools)

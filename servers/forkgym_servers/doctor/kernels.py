@@ -36,8 +36,6 @@ async def _kernels(setup: SetupUnderTest) -> str:
     gpus.require_gpus(setup)
     if not gpus.torch_cuda():
         raise NotApplicable("It needs a torch with CUDA.")
-    if "gpus" in setup.failed:
-        raise NotApplicable("It needs gpus to pass, since another program may need their memory.")
     settings = setup.settings.inference
     is_vllm = settings.engine != "transformers" and hardware.installed("vllm")
     parts = [*FIXES] if is_vllm else ["torch"]

@@ -13,6 +13,7 @@ from forkgym.episodes.free_memory import free_megabytes
 from forkgym.errors import GymError
 from forkgym_servers.doctor.altered_checkpoint import weight_bytes
 from forkgym_servers.doctor.engines import READ_THE_LOG
+from forkgym_servers.doctor.gpus import gpus_needed
 from forkgym_servers.doctor.greedy_replies import GreedyReplies, replicas_named
 from forkgym_servers.doctor.protocol import Check
 from forkgym_servers.doctor.setup_under_test import SetupUnderTest
@@ -63,24 +64,20 @@ async def _sleep_and_wake(setup: SetupUnderTest) -> str:
             f"{replicas_named(astray)} does not reply as it did before it slept.",
             "Do not put this engine to sleep. Turn off any quantization, or try another vLLM.",
         )
-    freed = {gpu: used - asleep.get(gpu, used) for gpu, used in awake.items()}
-    return _check_freed(freed, awake, setup)
-
-
-def _check_freed(freed: dict[str, int], awake: dict[str, int], setup: SetupUnderTest) -> str:
-    """Require half of what the engines took on each GPU, or else one GPU's worth per replica."""
     before = setup.gpu_memory_before_start
     taken = {gpu: used - before.get(gpu, 0) for gpu, used in awake.items()}
     taken = {gpu: amount for gpu, amount in taken.items() if amount >= ENGINE_MIB}
     if not taken:
         raise NotApplicable("It slept and woke unchanged, but has no GPU whose memory is known.")
-    total, held = sum(freed[gpu] for gpu in taken), sum(taken.values())
-    summary = f"Sleeping freed {total / 1024:.1f} of {held / 1024:.1f} GiB of GPU memory"
-    if setup.uses_running_servers or setup.cluster:  # Other jobs may have some of these GPUs.
-        replicas = sum(each.serving for each in setup.loaded_model().replica_pool.replicas)
-        is_enough = sum(amount >= ENGINE_MIB for amount in freed.values()) >= replicas
-    else:
-        is_enough = all(freed[gpu] >= amount / 2 for gpu, amount in taken.items())
+    freed = {gpu: awake[gpu] - asleep.get(gpu, awake[gpu]) for gpu in taken}
+    if setup.uses_running_servers:  # It is unknown how much of the memory in use is theirs.
+        is_enough = sum(freed.values()) >= max(ENGINE_MIB * len(replicas), (size >> 20) / 2)
+    else:  # Other jobs may have taken memory on further GPUs meanwhile.
+        inference = setup.settings.inference
+        used_gpus = gpus_needed(inference) // inference.replicas * len(replicas)
+        is_enough = sum(freed[gpu] >= taken[gpu] / 2 for gpu in taken) >= used_gpus
+    total, held = (sum(amounts.values()) / 1024 for amounts in (freed, taken))
+    summary = f"Sleeping freed {total:.1f} of {held:.1f} GiB of GPU memory"
     if not is_enough:
         raise Broken(f"{summary}.", SLEEP_MODE)
     return f"{summary}, and the replies were the same after waking."

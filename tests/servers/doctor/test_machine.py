@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections import namedtuple
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -49,9 +50,12 @@ async def test_a_sound_driver_and_free_gpus_pass(doctor, smi):
         ({"first": "echo Driver/library version mismatch; exit 18"}, "mismatch", "reboot"),
     ],
 )
-async def test_a_bad_driver_hides_only_the_checks_that_need_it(doctor, smi, values, detail, fix):
+async def test_a_bad_driver_hides_only_the_checks_that_need_it(
+    doctor, smi, model, values, detail, fix
+):
     smi.set(**values)
-    report = await doctor("driver gpus kernels model data")
+    report = await doctor("driver gpus kernels model format data", model=str(model))
+    report.assert_says("format", "ok")
     report.assert_says("driver", "FAIL", detail, fix)
     for label in ("gpus", "kernels", "model"):
         report.assert_says(label, "skip", "It needs")
@@ -167,10 +171,10 @@ async def test_a_state_folder_that_cannot_be_made(doctor, tmp_path, monkeypatch)
 
 
 async def test_limits_that_are_too_low_for_the_concurrency(doctor, tmp_path, monkeypatch):
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    report = await doctor("limits", concurrency=min(files, 10**5), max_episodes=10**6)
-    if files < 4 * 10**5:
-        report.assert_says("limits", "FAIL", f"may open {files} files", "LimitNOFILE")
+    limits = SimpleNamespace(**vars(resource) | {"getrlimit": lambda kind: (-1, 1024)})
+    monkeypatch.setattr(host, "resource", limits)
+    report = await doctor("limits", concurrency=256)
+    report.assert_says("limits", "FAIL", "may open 1024 files", "LimitNOFILE")
     report = await doctor("limits", concurrency=1, min_free_memory=10**9)
     report.assert_says("limits", "FAIL", "no episode's process", "--min-free-memory")
     for folder in (tmp_path, tmp_path / "pids"):

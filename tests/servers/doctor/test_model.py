@@ -8,7 +8,7 @@ from tests.servers.doctor.stand_ins import CONTEXT
 from tests.support import COUNTER, free_port
 
 from forkgym.tokens.template_traits import TOOL
-from forkgym_servers.doctor import load, logprobs
+from forkgym_servers.doctor import load, logprobs, sleep
 from forkgym_servers.model import engine_commands, hardware
 
 START = "model replica "
@@ -149,9 +149,23 @@ async def test_one_replica_that_misses_an_update_is_named(doctor, engines, tmp_p
     assert [*options["shared_dir"].iterdir()] == []
 
 
-async def test_sleep_does_not_pass_where_no_memory_can_be_measured(doctor, engine, tmp_path):
+@pytest.mark.parametrize(
+    ("count", "faults", "verdict"), [(1, (), "ok"), (1, {"keeps memory"}, "FAIL"), (0, (), "skip")]
+)
+async def test_the_sleep_of_a_running_server(doctor, engine, smi, tmp_path, count, faults, verdict):
+    smi.set(count=count, used=100_000)
+    engine.gpu, engine.faults = smi, faults
     report = await doctor(START + "sleep", options=disturbing(tmp_path), model_url=engine.url)
-    assert report["sleep"].verdict != "ok" and "/wake_up" in engine.controls
+    assert report["sleep"].verdict == verdict and "/wake_up" in engine.controls
+
+
+async def test_an_engine_is_not_put_to_sleep_in_too_little_memory(
+    doctor, embedded, engine, monkeypatch
+):
+    monkeypatch.setattr(sleep, "weight_bytes", lambda folder: 10**15)
+    report = await doctor(START + "sleep", **embedded)
+    report.assert_says("sleep", "FAIL", "and less is free", "level=2")
+    assert engine.controls == []
 
 
 @pytest.mark.parametrize(
