@@ -28,11 +28,14 @@ def cleaning_up_leaks() -> Iterator[None]:
     """
     import psutil
 
+    from forkgym.runtimes.container.launcher_process import stop_launchers
+
     with tempfile.TemporaryDirectory(prefix="gym-check-", ignore_cleanup_errors=True) as folder:
         tempfile.tempdir = os.environ["TMPDIR"] = folder
         try:
             yield
         finally:
+            stop_launchers()  # A launcher that is killed leaves its folder behind.
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     child.kill()

@@ -16,6 +16,7 @@ from forkgym.environment import Task
 from forkgym.episodes.environment_discovery import served_name
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import GymError
+from forkgym.runtimes.container.launcher_process import stop_launchers
 from forkgym.runtimes.protocol import References
 from forkgym_servers.cluster.actor_calls import Actor, Callee, on_node
 from forkgym_servers.cluster.worker_config import WorkerConfig, signatures
@@ -63,6 +64,7 @@ class NodeActor(Callee):
             for task in others:
                 task.cancel()
             await asyncio.wait(others)
+        await asyncio.to_thread(stop_launchers)
         if self._new_folders:
             shutil.rmtree(self._scratch, ignore_errors=True)
         for folder in self._new_folders:

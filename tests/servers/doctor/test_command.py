@@ -63,14 +63,16 @@ def test_a_real_engine_passes_and_nothing_is_left(engine, request, tiny_model, t
 
 
 @pytest.mark.slow
-def test_ctrl_c_leaves_no_process_and_no_file(tiny_model, tmp_path):  # noqa: F811
+def test_ctrl_c_leaves_no_process_and_no_file(tiny_model, tmp_path, tmp_path_factory):  # noqa: F811
     def engine_has_started():
         assert process.poll() is None
         family = psutil.Process(process.pid).children(recursive=True)
         return [*tmp_path.glob("*/*/state/logs/*")] and len(family) >= 2 and family
 
+    flags = ["--engine", "transformers", "--model", tiny_model, "--port", "0", "--tasks", "1"]
+    containers = tmp_path_factory.mktemp("containers")
     with subprocess.Popen(
-        [GYM, "doctor", COUNTER, "--engine", "transformers", "--model", tiny_model, "--port", "0"],
+        [GYM, "doctor", ROOT / "examples/shell.py", *flags, "--container-dir", containers],
         env=clean_environment({"TMPDIR": tmp_path, "CUDA_VISIBLE_DEVICES": ""}),
         cwd=tmp_path,
         stdout=subprocess.DEVNULL,
@@ -83,6 +85,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tiny_model, tmp_path):  # noqa: F8
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]
     assert (process.returncode, running(family), [*tmp_path.iterdir()]) == (130, [], [])
+    assert [*containers.glob("*")] and [*containers.glob("*/*")] == []
 
 
 @pytest.mark.integration

@@ -52,6 +52,13 @@ async def shared_launcher() -> Launcher:
     return launcher if launcher and launcher.is_alive() else await asyncio.to_thread(start)
 
 
+def stop_launchers() -> None:
+    """End this process's containers before it exits, and wait until their files are gone."""
+    with _lock:
+        while _launchers:
+            _launchers.popitem()[1].stop()
+
+
 class Launcher:
     """A launcher knows each container by the name of the folder that holds its changes."""
 
