@@ -19,6 +19,7 @@ from forkgym.episode import Failure, PlayedTurn, State
 from forkgym.errors import BadRequest, Conflict, GymError
 from forkgym.images.parts import image_urls
 from forkgym.records import Rollout
+from forkgym.seeds import seed_to_send
 from forkgym.tokens.call_tree import Context, ModelCall
 from forkgym.tokens.conversation_matching import Exchange, Exchanges
 from forkgym.tokens.prompt import Prompt
@@ -209,7 +210,7 @@ class RecordedCall:
     def sampling(self, asked: Sampling) -> Sampling:
         """Override the agent's sampling values with the trainer's.
 
-        The agent's seed is dropped, because it would make all rollouts of a group identical.
+        The agent's seed is replaced, because it would make all rollouts of a group identical.
         """
         settings = self._settings
         return replace(
@@ -217,7 +218,7 @@ class RecordedCall:
             temperature=settings.temperature,
             top_p=settings.top_p,
             top_k=settings.top_k,
-            seed=None,
+            seed=seed_to_send(None),
             logprobs=True,
             routes_from=self._context.routes_from if settings.routed_experts else None,
         )

@@ -16,6 +16,7 @@ from forkgym.engines.join_partial_generations import join_pieces
 from forkgym.engines.protocol import EngineError, Generation, Sampling, check_generation, reply_room
 from forkgym.engines.strip_prompt_echo import without_echo
 from forkgym.errors import BadRequest, GymError
+from forkgym.seeds import seed_to_send
 from forkgym.tokens.vision.image_tokens import ImagesUnsupported
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class ServerClient(abc.ABC):
 
     applies_grammars = True
     accepts_images = False
+    draws_seeds = True
+    """Whether a call without a seed gets a random one."""
     generate_path: str
     health_path: str
     label_path: str
@@ -71,8 +74,9 @@ class ServerClient(abc.ABC):
         prompt = prompt_ids if isinstance(prompt_ids, list) else list(prompt_ids)
         label = self.server.label
         room = reply_room(prompt, sampling, self.max_model_len)
-        if room != sampling.max_tokens:
-            sampling = dataclasses.replace(sampling, max_tokens=room)
+        seed = seed_to_send(sampling.seed) if self.draws_seeds else sampling.seed
+        if seed != sampling.seed or room != sampling.max_tokens:
+            sampling = dataclasses.replace(sampling, max_tokens=room, seed=seed)
         if sampling.logprobs and _changes_distribution(sampling):
             await self._require_exact_logprobs(sampling)
         # Servers leave prompt logprobs and routed experts out of a stream.

@@ -15,6 +15,7 @@ from forkgym.engines.protocol import EngineError, Generation, Sampling
 from forkgym.errors import BadRequest
 from forkgym.images.decoding import open_image
 from forkgym.records import Rollout, TokenSequence
+from forkgym.seeds import derive_seed
 from forkgym.tokens.tokenizer import Tokenizer, vision_of
 from forkgym.tokens.vision.qwen_vl import QwenVl
 from forkgym.trainers import shared_rollout_runner
@@ -61,6 +62,7 @@ class AgentLoop:
             raise BadRequest(f"Move {name} under `settings:` in the agent loop's config.")
         rollout_config = config.actor_rollout_ref.rollout
         self._url = url
+        self._fixed_seed = rollout_config.seed if rollout_config.get("full_determinism") else None
         given = dict(_as_dict(settings))
         model_format, processor = given.pop("model_format", None), others.get("processor")
         if obstacle := _obstacle_to_images(config, processor):
@@ -81,6 +83,9 @@ class AgentLoop:
             row.get("extra_info"), "The dataset's extra_info"
         )
         settings = self._settings | {name: sampling_params[name] for name in SAMPLING}
+        if self._fixed_seed is not None:
+            step, member = int(row["global_steps"]), int(row["session_id"])
+            settings["seed"] = derive_seed(self._fixed_seed, task.model_dump_json(), step, member)
         episode = asyncio.create_task(
             shared_rollout_runner.play_task(self._url, task, self._engine, **settings)
         )
@@ -126,6 +131,8 @@ class _Engine:
         params["stop_token_ids"] = sorted(self.tokenizer.end_of_turn_ids)
         if sampling.stop and self._vllm:  # verl starts other engines without a tokenizer.
             params["stop"] = list(sampling.stop)
+        if self._vllm:  # With full_determinism, verl would give a replica's calls all one seed.
+            params["seed"] = sampling.seed
         shown = {}
         if sampling.images:  # verl collapses each image's tokens again before it calls vLLM.
             shown["image_data"] = [open_image(image.url) for image in sampling.images]

@@ -70,7 +70,7 @@ class Options(BaseModel):
             temperature=1.0 if self.temperature is None else self.temperature,
             top_p=self.top_p or 1.0,
             top_k=self.top_k or -1,
-            seed=_choice_seed(self.seed, choice),
+            seed=None if self.seed == -1 else _choice_seed(self.seed, choice),  # As in vLLM.
             stop=self.stop_strings,
             **reports,
         )
