@@ -36,6 +36,8 @@ class Replica:
         """Why the replica does not serve: it is down, or lacks the current weights."""
         self.unanswered_since: float | None = None
         """When the replica went down, if the service will not restart it."""
+        self.starting = False
+        """Whether a server is on its way up, so that it will soon be marked up or down."""
         self.calls = 0
         self.finished_turns = self.start_count = self.halts = 0
         self.on_halt: Callable[[], Awaitable[None]] | None = None
@@ -65,13 +67,14 @@ class Replica:
     def mark_up(self, backend: ServerClient) -> None:
         """Record that the server has started. It serves once it holds the current weights."""
         self.backend, self.up, self.unanswered_since = backend, True, None
+        self.starting = False
         self.start_count += 1
         self._verification, self._verified_connections = CoalescedCheck(self._verify), -1
         self.set_trouble("The engine is loading the current weights.")
 
     def mark_down(self, why: str, *, for_good: bool = False) -> None:
         """Record that the server is gone, and end its calls. `for_good` means no restart is due."""
-        self.up, self.trouble = False, why
+        self.up, self.starting, self.trouble = False, False, why
         self.unanswered_since = (self.unanswered_since or time.monotonic()) if for_good else None
         self._hang_up()
         _expire(self._while_up_timeouts)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import secrets
 from collections.abc import AsyncIterator
@@ -18,7 +17,7 @@ from forkgym.errors import GymError
 from forkgym_servers.cluster.actor_calls import Actor, Callee, NodeLost
 from forkgym_servers.cluster.engine_auth_proxy import open_proxy
 from forkgym_servers.cluster.worker_config import WorkerConfig
-from forkgym_servers.model import hardware
+from forkgym_servers.model import hardware, parallelism
 from forkgym_servers.model.download import MODEL_FILES, download
 from forkgym_servers.model.engine_process import EngineSpec, Launched, LocalEngine, private_folder
 from forkgym_servers.model.weights import checkpoint_checks
@@ -27,7 +26,6 @@ log = logging.getLogger("forkgym")
 
 WAIT_SECONDS = 30.0
 READ_SECONDS = 300.0
-PARALLELISMS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 
 
 class EngineActor(Callee):
@@ -91,8 +89,7 @@ class ClusterEngine:
         self, worker_config: WorkerConfig, gpu: bool, spec: EngineSpec, index: int
     ) -> None:
         self._worker_config, self._spec, self._index = worker_config, spec, index
-        sizes = {name.lstrip("-").replace("_", "-"): n for name, n in spec.vllm_args.items()}
-        self._gpus = gpu * math.prod(int(sizes.get(name, 1)) for name in PARALLELISMS)
+        self._gpus = gpu * parallelism.gpus_used(spec.vllm_args)
         self._crash_log, self.node_lost = "", False
 
     @contextlib.asynccontextmanager

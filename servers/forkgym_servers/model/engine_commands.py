@@ -1,8 +1,11 @@
 """Builds the command line and environment variables of an engine's process."""
 
+import itertools
 import json
 import os
+import re
 import sys
+import sysconfig
 from collections.abc import Mapping, Sequence
 from importlib import util
 from pathlib import Path
@@ -26,6 +29,8 @@ VLLM_CPU_ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TORCHDYNAMO_DISABLE": "1",
 }
+# Without this, /sleep succeeds and frees no memory. A CPU build refuses it.
+VLLM_GPU_ARGUMENTS = {"enable-sleep-mode": True}
 VLLM_CPU_ARGUMENTS = {
     "dtype": "float32",
     "enforce-eager": True,
@@ -50,7 +55,7 @@ RESERVED = {
 def check_vllm_args(vllm_args: Mapping[str, Any]) -> None:
     """Refuse vLLM arguments that forkgym must set itself."""
     for name in vllm_args:
-        if reason := RESERVED.get(_flag(name)):
+        if reason := RESERVED.get(flag_name(name)):
             raise GymError(f"Remove {name} from vllm_args. {reason}")
 
 
@@ -75,12 +80,13 @@ def engine_command(
     if engine == "transformers":
         return [*PYTHON, "forkgym_servers.model.transformers_engine.server", *_to_argv(arguments)]
     arguments |= {"logprobs-mode": "processed_logprobs", "generation-config": "vllm"}
-    arguments |= {"disable-uvicorn-access-log": True} | ({} if gpu else VLLM_CPU_ARGUMENTS)
+    arguments |= {"disable-uvicorn-access-log": True}
+    arguments |= VLLM_GPU_ARGUMENTS if gpu else VLLM_CPU_ARGUMENTS
     if (folder / "preprocessor_config.json").exists() or (
         folder / "processor_config.json"
     ).exists():
         arguments["enable-scale-out"] = _has_scale_out_flag() or None  # Its route takes images.
-    arguments |= {_flag(key): value for key, value in vllm_args.items()}
+    arguments |= {flag_name(key): value for key, value in vllm_args.items()}
     return [*PYTHON, _vllm_entry(), *_to_argv(arguments)]
 
 
@@ -97,7 +103,21 @@ def engine_environment(engine: str, command: Sequence[str], *, gpu: bool) -> dic
     updates = {"VLLM_SERVER_DEV_MODE": "1"}
     if "--enable-lora" in command:
         updates["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if _receives_by_ipc(command):
+        # The handles come as a pickle, which weights/ipc_handles.py checks on its way in.
+        defaults["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    # FlashInfer compiles kernels with the `ninja` on PATH, and vLLM's is in our own environment.
+    path = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    inherited["PATH"] = os.pathsep.join(dict.fromkeys(path))
     return defaults | inherited | updates | NO_TELEMETRY | {"HF_HUB_OFFLINE": "1"}
+
+
+def _receives_by_ipc(command: Sequence[str]) -> bool:
+    """Return whether the transfer backend is `ipc`, given as JSON or as `...config.backend`."""
+    return any(
+        flag.startswith("--weight-transfer-config") and re.search(r'^ipc$|"ipc"', value)
+        for flag, value in itertools.pairwise(command)
+    )
 
 
 def _vllm_entry() -> str:
@@ -124,7 +144,8 @@ def _vllm_launchers() -> Path | None:
     return folder if folder and folder.is_dir() else None
 
 
-def _flag(name: str) -> str:
+def flag_name(name: str) -> str:
+    """Return the one spelling of an argument's name, as in `max-num-seqs`."""
     return name.lstrip("-").replace("_", "-")
 
 

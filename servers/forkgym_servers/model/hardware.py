@@ -1,6 +1,7 @@
 """Finds out what this machine can run, without importing torch or vLLM."""
 
 import os
+import re
 from importlib import metadata, util
 from pathlib import Path
 from typing import Literal
@@ -38,13 +39,18 @@ def share_gpus(replicas: int) -> list[str]:
     """Return each replica's CUDA_VISIBLE_DEVICES, or an empty list for a single replica."""
     if replicas == 1:
         return []
-    everything = ",".join(map(str, range(len([*Path("/dev").glob("nvidia[0-9]*")]) or 1)))
-    gpus = (os.environ.get("CUDA_VISIBLE_DEVICES") or everything).split(",")
+    gpus = visible_gpus()
     if not (per_replica := len(gpus) // replicas):
         raise GymError(f"{replicas} replicas need a GPU each, and there are {len(gpus)}.")
     return [
         ",".join(gpus[index * per_replica : (index + 1) * per_replica]) for index in range(replicas)
     ]
+
+
+def visible_gpus() -> list[str]:
+    """Return the GPUs of a machine that has some, as CUDA_VISIBLE_DEVICES names them."""
+    everything = ",".join(map(str, range(len([*Path("/dev").glob("nvidia[0-9]*")]) or 1)))
+    return re.findall(r"[^,\s]+", os.environ.get("CUDA_VISIBLE_DEVICES") or everything)
 
 
 def has_gpu() -> bool:

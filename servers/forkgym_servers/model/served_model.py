@@ -23,7 +23,7 @@ from forkgym.engines.vllm import VllmEngine
 from forkgym.errors import GymError, Unavailable
 from forkgym.tokens.model_files import TOKENIZER_FILES
 from forkgym.tokens.tokenizer import Tokenizer
-from forkgym_servers.model import hardware, supervisor
+from forkgym_servers.model import hardware, parallelism, supervisor
 from forkgym_servers.model.download import MODEL_FILES, download
 from forkgym_servers.model.engine_process import EngineSpec, Launcher, LocalEngine, private_folder
 from forkgym_servers.model.settings import ModelSettings, check_settings
@@ -90,6 +90,7 @@ class Model:
             self._kind = hardware.choose_engine(self._kind)
             self._gpu = not cluster and hardware.runs_on_gpu(self._kind)
         self._devices = hardware.share_gpus(settings.replicas if self._gpu and not cluster else 1)
+        self._check_gpu_shares()
         where = without_password(settings.model_url or "")
         self.name = settings.model or where or (GPU_MODEL if self._gpu else CPU_MODEL)
         self.origin = self.name
@@ -199,7 +200,7 @@ class Model:
             folder=folder,
             cache_dir=self._cache_dir,
             max_model_len=self._settings.max_model_len,
-            vllm_args=self._settings.vllm_args,
+            vllm_args=self._vllm_args_for(folder),
             routed_experts=self._routed_experts,
         )
 
@@ -211,7 +212,10 @@ class Model:
             return LocalEngine(spec, scratch / f"engine-{index}.sock", log, devices)
 
         async def supervise(index: int, replica: Replica) -> GymError:
-            engine = supervisor.EmbeddedSupervisor(self._kind, self.name, launcher(index))
+            timeout, may_start = self._settings.engine_start_timeout, self._weights.may_start
+            engine = supervisor.EmbeddedSupervisor(
+                self._kind, self.name, launcher(index), timeout, may_start
+            )
             cause = await engine.supervise(replica, self._admit)
             if len(self.replica_pool.replicas) > 1:
                 logger.error("Giving up on replica %d. %s", index, cause)
@@ -223,6 +227,29 @@ class Model:
                 for pair in enumerate(self.replica_pool.replicas)
             ]
         raise supervisors[0].result()
+
+    def _check_gpu_shares(self) -> None:
+        needed = parallelism.gpus_used(self._settings.vllm_args)
+        if self._devices and self._kind == "vllm" and needed > self._gpus_per_replica:
+            raise GymError(
+                f"vllm_args give each replica {needed} GPUs, but {len(self._devices)} replicas get "
+                f"{self._gpus_per_replica} each. Lower --replicas or the parallel sizes."
+            )
+
+    @property
+    def _gpus_per_replica(self) -> int:
+        return len(self._devices[0].split(",")) if self._devices else 1
+
+    def _vllm_args_for(self, folder: Path) -> dict[str, Any]:
+        """Return the arguments that use a replica's share of the GPUs, and report idle GPUs."""
+        settings = self._settings
+        vllm_args = parallelism.spread_over(self._gpus_per_replica, settings.vllm_args, folder)
+        if self._gpu and not self._cluster:
+            each = parallelism.gpus_used(vllm_args) if self._kind == "vllm" else 1
+            if (used := settings.replicas * each) < (visible := len(hardware.visible_gpus())):
+                advice = "To use the others, change --replicas or tensor_parallel_size."
+                logger.warning("The model uses %d of the %d GPUs. %s", used, visible, advice)
+        return vllm_args
 
     async def _use_remote(self, scratch: Path, cleanup: contextlib.AsyncExitStack) -> None:
         """Find out what the external servers serve, and watch them until cancelled."""
@@ -283,6 +310,7 @@ class Model:
             max_model_len=self.replica_pool.max_model_len,
             exact_logprobs=not self._urls,
         )
+        backend.draws_seeds = len(self._urls) != 1  # A lone server has no twin to repeat.
         await self._admission(self._weights, replica, backend, served.root)
         if not self._load_finished.is_set():
             state = "is ready" if replica.serving else "answers, but does not serve yet"

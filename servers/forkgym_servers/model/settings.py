@@ -8,6 +8,7 @@ from forkgym.composed_settings import SettingsPart
 from forkgym.errors import GymError
 from forkgym.formats.registry import find_format
 from forkgym_servers.model.engine_commands import check_vllm_args
+from forkgym_servers.model.parallelism import gpus_used
 from forkgym_servers.secret_setting_types import ApiKey, Urls
 
 
@@ -39,7 +40,14 @@ class ModelSettings(SettingsPart):
         default=1,
         ge=1,
         le=1024,
-        description="Start this many engines. Each gets an equal share of the GPUs.",
+        description="Start this many engines. Two or more share this machine's GPUs equally, "
+        "and vLLM splits each over its share.",
+    )
+    engine_start_timeout: float = Field(
+        default=1800,
+        gt=0,
+        description="Give an embedded engine this many seconds to load the model and compile its "
+        "kernels.",
     )
     engine_timeout: float = Field(
         default=60,
@@ -71,6 +79,7 @@ class ModelSettings(SettingsPart):
 def check_settings(settings: ModelSettings) -> None:
     """Refuse settings that cannot work together."""
     check_vllm_args(settings.vllm_args)
+    gpus_used(settings.vllm_args)
     if settings.model_format:
         find_format(settings.model_format)
     if settings.engine == "openai" and not (len(settings.model_urls()) == 1 and settings.model):

@@ -17,7 +17,6 @@ from forkgym_servers.model.engine_process import Launcher
 
 logger = logging.getLogger("forkgym")
 
-START_TIMEOUT = 1800.0
 CHECK_SECONDS = 1.0
 FAILED_CHECKS = 3
 FRUITLESS_RESTARTS = 3
@@ -42,7 +41,7 @@ async def supervise_remote(
     replica: Replica, server: Connection, admit: Admit, check: Check
 ) -> None:
     """Watch an external server, and admit it again each time that it comes back."""
-    pause = CHECK_SECONDS
+    pause, replica.starting = CHECK_SECONDS, True
     while True:
         try:
             await admit(replica, server, await server.models())
@@ -62,6 +61,9 @@ class EmbeddedSupervisor:
     kind: str
     name: str
     launcher: Launcher
+    start_timeout: float
+    may_start: asyncio.Event
+    """This is clear while the engines sleep, since a trainer may be using their GPUs' memory."""
 
     async def supervise(self, replica: Replica, admit: Admit) -> GymError:
         """Restart the engine whenever it dies, and return the cause once that is futile.
@@ -82,6 +84,7 @@ class EmbeddedSupervisor:
                 return GymError(why)
             replica.mark_down(why)
             logger.warning("%s\nStarting it again.", why)
+            await self.may_start.wait()
 
     async def _run_once(self, replica: Replica, admit: Admit) -> str:
         """Run the engine's process once, and return how it ended."""
@@ -90,7 +93,7 @@ class EmbeddedSupervisor:
                 engine = await cleanup.enter_async_context(self.launcher.launched())
             except GymError as error:
                 return f"could not start ({error})"
-            replica.before_load = engine.before_load
+            replica.before_load, replica.starting = engine.before_load, True
             ended = asyncio.ensure_future(engine.ended())
             serving = asyncio.create_task(self._serve(replica, engine.server, admit))
             cleanup.callback(ended.cancel)
@@ -105,9 +108,9 @@ class EmbeddedSupervisor:
 
     async def _serve(self, replica: Replica, server: Connection, admit: Admit) -> str:
         try:
-            models = await wait_for_models(server, START_TIMEOUT)
+            models = await wait_for_models(server, self.start_timeout)
         except EngineError:
-            return f"not ready after {START_TIMEOUT:.0f} s"
+            return f"not ready after {self.start_timeout:g} s, which is --engine-start-timeout"
         await admit(replica, server, models)
         return await _watch(replica, replica.backend.check_health)
 

@@ -22,6 +22,8 @@ class FakeVllm:
     until they are aborted. `errors` are given first, one for each request. With `labels` it keeps a
     `weight_version`, as vLLM 0.32 does and 0.25 does not. A request for a path in `before` waits
     for that coroutine function first, once.
+
+    Sleep follows vLLM 0.25 on a GPU. What would crash that, or let it crash, is listed in `misuse`.
     """
 
     def __init__(self, root, labels=False):
@@ -32,6 +34,7 @@ class FakeVllm:
         self.raw_logprobs, self.aborts = False, True
         self.errors, self.refused = [], {}
         self.requests, self.controls = [], []
+        self.workers, self.bodies, self.answers, self.misuse = 1, {}, {}, []
         self.stalled = asyncio.Event()
 
     async def start(self):
@@ -54,7 +57,7 @@ class FakeVllm:
     def forget(self):
         """A restart as it looks from behind a proxy, which keeps its connections open."""
         self.token, self.adapters, self.cache = 100, {}, {}
-        self.label, self.sleeping = "default", False
+        self.label, self.asleep = "default", set()
         self._paused, self._resumed = asyncio.Event(), asyncio.Event()
         self._resumed.set()
 
@@ -74,7 +77,12 @@ class FakeVllm:
         if path == "/weight_info" and self.labels:
             return web.json_response({"weight_version": self.label})
         if path == "/is_sleeping":
-            return web.json_response({"is_sleeping": self.sleeping})
+            is_paused = not self._resumed.is_set()
+            return web.json_response({"is_sleeping": bool(self.asleep) or is_paused})
+        if path == "/is_paused":
+            return web.json_response({"is_paused": not self._resumed.is_set()})
+        if path == "/get_world_size":
+            return web.json_response({"world_size": self.workers})
         entry = {"id": "policy", "root": self.root, "max_model_len": 4096}
         return web.json_response({"data": [entry]})
 
@@ -93,14 +101,18 @@ class FakeVllm:
         self.controls.append(request.path)
         if status := self.refused.pop(request.path, None):
             return web.json_response({"error": {"message": "No."}}, status=status)
+        self.bodies[request.path] = body
+        needs = {"/resume": {"weights", "kv_cache"}}
+        needs |= dict.fromkeys(("/collective_rpc", "/update_weights"), frozenset({"weights"}))
+        if self.asleep & needs.get(request.path, set()):
+            self.misuse.append(request.path)
         match request.path:
             case "/pause":
                 self._resumed.clear()
                 self._paused.set()
                 self.stall_at = None
             case "/resume":
-                self._paused = asyncio.Event()
-                self._resumed.set()
+                self._resume()
             case "/reset_prefix_cache":
                 self.cache.clear()
             case "/collective_rpc":
@@ -109,17 +121,34 @@ class FakeVllm:
             case "/update_weight_version":
                 self.label = body["new_version"]
             case "/sleep":
-                self.sleeping = True
-                self.token = 0 if request.query.get("level") == "2" else self.token
+                self._sleep(int(request.query.get("level", 1)))
             case "/wake_up":
-                self.sleeping = False
+                self._wake(request.query.getall("tags", None))
             case "/update_weights":
                 self.token = body["update_info"]
             case "/v1/load_lora_adapter":
                 self.adapters[body["lora_name"]] = int(Path(body["lora_path"]).name)
             case "/v1/unload_lora_adapter":
                 self.adapters.pop(body["lora_name"], None)
-        return web.json_response({"query": request.query_string})
+        return web.json_response(self.answers.get(request.path, {"query": request.query_string}))
+
+    def _resume(self):
+        self._paused = asyncio.Event()
+        self._resumed.set()
+
+    def _sleep(self, level):
+        self._resumed.clear()
+        if level and not self.asleep:
+            self.asleep = {"weights", "kv_cache"}
+            self.token = self.token if level == 1 else 0
+
+    def _wake(self, tags):
+        if tags is None and len(self.asleep) == 1:
+            self.misuse.append("/wake_up")  # It maps the part that is awake a second time.
+        if (parts := {*(tags or self.asleep)} - {"scheduling"}) <= self.asleep:
+            self.asleep -= parts
+        if not self.asleep:
+            self._resume()
 
     async def _complete(self, request, body):
         self.requests.append(body)

@@ -18,6 +18,7 @@ from forkgym_servers.model.weights.push_state import PushState
 from forkgym_servers.model.weights.replica_version_checks import Evidence, RemoteEvidence
 from forkgym_servers.model.weights.sampling_pause_reasons import IdleReason
 from forkgym_servers.model.weights.state_file import Current, Entry, WeightsStateFile
+from forkgym_servers.model.weights.transfer_group import TransferGroup
 
 logger = logging.getLogger("forkgym")
 
@@ -43,6 +44,10 @@ class WeightsState:
         self.remote = evidence if isinstance(evidence, RemoteEvidence) else None
         self.loader = Loader(origin, evidence)
         self.lock = asyncio.Lock()
+        self.group = TransferGroup(replica_pool)
+        self.may_start = asyncio.Event()
+        """This is clear while a dead embedded engine must wait for the others to wake."""
+        self.may_start.set()
         self.on_version: Callable[[], None] = lambda: None
         self._state_file, self._name = state_file, name
         self._no_trainer_since: float | None = time.monotonic()
@@ -57,19 +62,28 @@ class WeightsState:
             )
 
     @contextlib.asynccontextmanager
-    async def replicas(self) -> AsyncIterator[list[Replica]]:
-        """Wait for a replica to be up, then take the lock and yield the replicas that are up."""
+    async def replicas(self, *, every: bool = False) -> AsyncIterator[list[Replica]]:
+        """Wait for a replica to be up, then take the lock and yield the replicas that are up.
+
+        With `every`, also wait for each replica that is starting.
+        """
+
+        def are_up() -> bool:
+            replicas = self.replica_pool.replicas
+            if not any(r.up for r in replicas):
+                self.may_start.set()  # The trainer is waiting for an engine.
+                return False
+            return not (every and any(r.starting for r in replicas))
+
         self._no_trainer_since = None
         while True:
             try:
-                await self.replica_pool.wait_until(
-                    lambda: any(r.up for r in self.replica_pool.replicas)
-                )
+                await self.replica_pool.wait_until(are_up)
             except Unavailable as error:
                 raise error if self.replica_pool.failure else engine_gone(error) from None
             async with self.lock:
-                if up := [replica for replica in self.replica_pool.replicas if replica.up]:
-                    yield up
+                if are_up():
+                    yield [replica for replica in self.replica_pool.replicas if replica.up]
                     return
 
     async def store(self, current: Current, *, announced: bool | None = None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from forkgym.engines.http_connection import TransientError
 from forkgym.engines.replica import Replica
-from forkgym.errors import BadRequest, GymError
+from forkgym.errors import BadRequest, Conflict, GymError
 from forkgym_servers.model.weights import checkpoint_checks
 from forkgym_servers.model.weights.replica_version_checks import Evidence, probe
 from forkgym_servers.model.weights.state_file import Current, Probe
@@ -48,10 +48,20 @@ class Loader:
             await replica.before_load(weights.adapter)
             await backend.use_adapter(f"forkgym-{weights.version}", weights.adapter)
         await backend.clear_cache()
-        await backend.resume()
+        await self.resume(replica)
         found = None if self.asleep.get(replica) else await probe(backend)
         await self._evidence.after_load(replica)
         return found
+
+    def require_weights_awake(self, replicas: Sequence[Replica]) -> None:
+        """Refuse to write weights into memory that an engine has given up, which would kill it."""
+        if any("weights" in self.asleep.get(replica, ()) for replica in replicas):
+            raise Conflict("The engine is asleep. Call /wake_up first.", code="engine_asleep")
+
+    async def resume(self, replica: Replica) -> None:
+        """Resume a replica unless it sleeps, when vLLM would run on memory that it has given up."""
+        if not self.asleep.get(replica):
+            await replica.backend.resume()
 
     async def reload(self, replica: Replica, current: Current, *, intact: bool) -> Probe | None:
         """Give a replica the current weights. If it is `intact`, it lacks at most the adapter."""

@@ -8,9 +8,10 @@ import logging
 from collections.abc import Iterator
 
 from forkgym.engines.base_server_client import ServerClient
-from forkgym.engines.http_connection import LISTING_TIMEOUT, TransientError
+from forkgym.engines.http_connection import TransientError
 from forkgym.engines.replica import Replica
 from forkgym.errors import BadRequest, GymError
+from forkgym_servers.model.weights import sleep
 from forkgym_servers.model.weights.current_weights import WeightsState
 from forkgym_servers.model.weights.loading import NO_FOLDER, on_replicas
 from forkgym_servers.model.weights.replica_version_checks import RemoteEvidence, is_among, probe
@@ -98,6 +99,7 @@ async def restore(weights: WeightsState, replica: Replica, *, intact: bool) -> N
 async def _admit_new_process(weights: WeightsState, replica: Replica) -> None:
     """Admit an embedded engine, which has just started with the original weights."""
     weights.push.on_transfer_lost(replica)
+    weights.group.on_restarted(replica)
     weights.loader.asleep.pop(replica, None)
     weights.loader.unsettled.discard(replica)
     if weights.current.is_original:
@@ -112,8 +114,8 @@ async def _admit_remote(weights: WeightsState, evidence: RemoteEvidence, replica
     continuity = await evidence.continuity(replica)
     if continuity in (Continuity.BROKEN, Continuity.UNKNOWABLE):
         weights.push.on_transfer_lost(replica)
-    if await _is_sleeping(replica):
-        loader.asleep.setdefault(replica, {"weights", "kv_cache"})
+    if await sleep.is_asleep(replica):
+        loader.asleep[replica] = loader.asleep.get(replica) or {*sleep.MEMORY}
         replica.set_trouble(IdleReason.ASLEEP)
         return
     loader.asleep.pop(replica, None)
@@ -180,9 +182,3 @@ def _idle_on_error(weights: WeightsState, replica: Replica) -> Iterator[None]:
     except (GymError, OSError) as error:
         replica.set_trouble(weights.missing_weights_reason(str(error)))
         logger.warning("%s", replica.trouble)
-
-
-async def _is_sleeping(replica: Replica) -> bool:
-    """Ask vLLM's route. A server without it counts as awake."""
-    reply = await replica.backend.server.send("GET", "/is_sleeping", timeout=LISTING_TIMEOUT)
-    return isinstance(reply.body, dict) and reply.body.get("is_sleeping") is True

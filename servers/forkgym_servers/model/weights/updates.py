@@ -43,16 +43,14 @@ async def update(weights: WeightsState, version: int, path: str | None) -> None:
                 f"The weights are at version {old.version}. Give a higher one than that.",
                 code="stale_version",
             )
-        if any("weights" in weights.loader.asleep.get(replica, ()) for replica in replicas):
-            raise Conflict("The engine is asleep. Call /wake_up first.", code="engine_asleep")
+        weights.loader.require_weights_awake(replicas)
         weights.replica_pool.hold(IdleReason.UPDATING)
         try:
             if path is None:
                 replicas = await _halt_pushed_replicas(weights, replicas, new)
             else:
-                replicas = await _halt(
-                    await _serving_replicas(weights, replicas) if adapter else replicas
-                )
+                replicas = await _serving_replicas(weights, replicas) if adapter else replicas
+                await _halt(weights, replicas)
             await _switch(weights, replicas, new, whole=bool(path) and not adapter, path=path)
             await replica_admission.readmit_idle(weights)
             # A trainer that restarted along with the service would never call /resume.
@@ -92,10 +90,10 @@ async def _serving_replicas(weights: WeightsState, replicas: list[Replica]) -> l
     raise engine_gone(replicas[0].trouble)
 
 
-async def _halt(replicas: list[Replica]) -> list[Replica]:
+async def _halt(weights: WeightsState, replicas: list[Replica]) -> list[Replica]:
     """Halt the replicas, or resume them all and raise if that fails."""
     if cause := fatal_error(await on_replicas(replicas, Replica.halt)):
-        await on_replicas(replicas, lambda replica: replica.backend.resume())
+        await on_replicas(replicas, weights.loader.resume)
         raise cause
     return replicas
 
@@ -110,10 +108,10 @@ async def _halt_pushed_replicas(
     elif not weights.remote:
         replicas = await _serving_replicas(weights, replicas)
     if not (evidence := weights.remote):
-        return await _halt(replicas)
+        return await _halt(weights, replicas)
     if weights.push.announced:  # Whatever happens next, the old version must not serve again.
         await weights.disown(replicas)
-    await _halt(replicas)
+    await _halt(weights, replicas)
     if not weights.push.announced and new.version > weights.current.version:
         await weights.disown(replicas)
     found: dict[Replica, Probe] = {}

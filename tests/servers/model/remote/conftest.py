@@ -35,6 +35,7 @@ async def servers(tmp_path, labels):
     yield servers
     for server in servers:
         await server.stop()
+    assert not any(server.misuse for server in servers)
 
 
 class Gym:
