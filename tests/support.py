@@ -95,6 +95,12 @@ def eventually(condition, seconds=30):
     return result
 
 
+async def until(condition, seconds=60):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
 async def status_when(run, condition, seconds=30):
     """The status of an async client's run, as soon as `condition` holds of it."""
     deadline = time.monotonic() + seconds

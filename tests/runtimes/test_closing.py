@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from tests.support import ENVS, eventually, served
+from tests.support import ENVS, eventually, served, until
 
 from forkgym import Action
 from forkgym.client import Client
@@ -52,12 +52,6 @@ class CallLog:
         assert len(self.events()) == count
         for events in self.events():
             assert set(events[1::2]) == {"end"} and events.count("close") == 1, events
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def cancel_when(condition, work):

@@ -88,7 +88,7 @@ class ServerClient(abc.ABC):
             replies = self.server.events(*self._image_request(body, prompt, sampling))
         else:
             trim = functools.partial(without_echo, prompt=prompt_json)
-            replies = self.server.events(self.generate_path, body, trim=trim)
+            replies = self.server.events(self.generate_path, body, trim=trim, early=stream)
         async with contextlib.aclosing(replies):
             async for reply in replies:
                 if reply.status != 200:

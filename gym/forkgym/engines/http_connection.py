@@ -20,10 +20,13 @@ from forkgym.errors import BadRequest, GymError
 if TYPE_CHECKING:
     import aiohttp
 
+    from forkgym.engines.direct_posts import DirectPosts
+
 CONNECT_TIMEOUT = 10.0
 LISTING_TIMEOUT = 30.0
 # uvicorn drops an idle connection after 5 s, and a request that races it would be lost.
 KEEPALIVE = 2.0
+EVENT_STREAM = "text/event-stream"
 
 # vLLM and SGLang say in these words that a prompt does not fit. The last pattern is for a prompt
 # of exactly the limit.
@@ -111,6 +114,8 @@ class Connection:
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._session: aiohttp.ClientSession | None = None
+        self._direct: DirectPosts | None = None
+        self._redirects = False
         self.label = f"The engine at {socket or without_password(self._base)}"
 
     async def models(self) -> list[ServedModel]:
@@ -140,22 +145,31 @@ class Connection:
             return self._without_key(await _read_reply(response))
 
     async def events(
-        self, path: str, body: object, *, trim: Callable[[bytes], bytes] = bytes
+        self,
+        path: str,
+        body: object,
+        *,
+        trim: Callable[[bytes], bytes] = bytes,
+        early: bool = True,
     ) -> AsyncGenerator[HttpReply, None]:
         """POST `body`, and yield each server-sent event, or the whole reply if it is not a stream.
 
-        The bytes of each go through `trim` before they are parsed.
+        The bytes of each go through `trim` before they are parsed. Without `early`, nothing need
+        be yielded until the reply has ended, which takes less CPU.
         """
+        if not early and (replies := await self._post_directly(path, body, trim)) is not None:
+            for reply in replies:
+                yield reply
+            return
         async with self._open("POST", path, body, None) as response:
-            if response.status != 200 or response.content_type != "text/event-stream":
+            if response.status != 200 or response.content_type != EVENT_STREAM:
                 yield self._without_key(await _read_reply(response, trim))
                 return
             unfinished = b""
             async for data in response.content.iter_any():  # A line can outgrow aiohttp's limit.
                 *lines, unfinished = (unfinished + data).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:") and (text := line[5:].strip()) != b"[DONE]":
-                        yield self._without_key(_event_reply(_parse(trim(text))))
+                for reply in self._events_in(lines, trim):
+                    yield reply
 
     def error(self, reply: HttpReply, prompt_tokens: int) -> GymError:
         """Translate a failed generation into our error. Only a bad request becomes a 400."""
@@ -181,12 +195,53 @@ class Connection:
         return EngineError(description)
 
     async def close(self) -> None:
+        if self._direct:
+            self._direct.close()
         if self._session is not None:
             await self._session.close()
             self._session = None
 
-    def _new_socket(self, address: aiohttp.AddrInfoType) -> sockets.socket:
+    async def _post_directly(
+        self, path: str, body: object, trim: Callable[[bytes], bytes]
+    ) -> list[HttpReply] | None:
+        """Return what `events` yields, or None if the server needs aiohttp's features."""
+        if not self._direct:
+            from forkgym.engines.direct_posts import DirectPosts, Target
+
+            target = Target(
+                self._base, self._socket, self._headers, CONNECT_TIMEOUT, self._keepalive
+            )
+            if not target.is_plain:
+                return None
+            self._direct = DirectPosts(target, self._count_connection)
+        if self._redirects:
+            return None
+        try:
+            status, headers, content = await self._direct.post(path, orjson.dumps(body))
+        except OSError as error:
+            raise self._no_answer(error) from error
+        if 300 <= status < 400:
+            self._redirects = True
+            return None
+        if status == 200 and headers.get("content-type", "").startswith(EVENT_STREAM):
+            return self._events_in(content.split(b"\n")[:-1], trim)
+        wait = retry_after_seconds(headers["retry-after"]) if "retry-after" in headers else 0.0
+        return [self._without_key(HttpReply(status, _parse(trim(content)), wait))]
+
+    def _events_in(self, lines: list[bytes], trim: Callable[[bytes], bytes]) -> list[HttpReply]:
+        texts = (line[5:].strip() for line in lines if line.startswith(b"data:"))
+        events = (_event_reply(_parse(trim(text))) for text in texts if text != b"[DONE]")
+        return [*map(self._without_key, events)]
+
+    def _count_connection(self) -> None:
         self.opened += 1
+
+    def _no_answer(self, error: Exception, *, was_cut: bool = False) -> TransientError:
+        cause = "the connection was cut" if was_cut else str(error) or type(error).__name__
+        return TransientError(f"{self.label} did not answer ({cause}). Check that it is running.")
+
+    def _new_socket(self, address: aiohttp.AddrInfoType) -> sockets.socket:
+        self._count_connection()
         return sockets.socket(*address[:3])
 
     def _without_key(self, reply: HttpReply) -> HttpReply:
@@ -224,10 +279,7 @@ class Connection:
             was_cut = isinstance(
                 error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError
             )
-            cause = "the connection was cut" if was_cut else str(error) or type(error).__name__
-            raise TransientError(
-                f"{self.label} did not answer ({cause}). Check that it is running."
-            ) from error
+            raise self._no_answer(error, was_cut=was_cut) from error
 
 
 def without_password(urls: str) -> str:

@@ -127,7 +127,8 @@ class ReplicaPool:
         retries = Retries()
         failed, began = None, time.monotonic()
         while True:
-            await self.wait_until(lambda: self.open)
+            if self.failure or not self.open:
+                await self.wait_until(lambda: self.open)
             replica, version, holds_made = (
                 self._choose_replica(session, failed),
                 self.version,

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from tests.servers.model.reference import forced_logits, forced_logprobs, save_tiny_model
+from tests.support import until
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from forkgym.engines.http_connection import Connection
@@ -69,11 +70,6 @@ async def served(tiny_model, tmp_path_factory):
 def sample(batcher, prompt, max_tokens=12, seed=0, **options):
     sampling = Sampling(max_tokens=max_tokens, seed=seed, **options)
     return asyncio.create_task(batcher.submit(Request(prompt, sampling)).result())
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.002)
 
 
 def assert_exact(folder, prompt, generation, temperature=1.0):

@@ -1,0 +1,177 @@
+"""Posts a request over a kept-alive plain HTTP connection, and reads the whole reply.
+
+This carries only the calls that sample a turn, for which aiohttp's requests, cookies and timers
+took about a tenth of the CPU of a one-turn rollout (`benchmarks.rollouts turns`). httptools parses
+the reply. aiohttp still serves TLS, streams, redirects and every other call.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import httptools
+import yarl
+
+
+class ConnectionCut(ConnectionError):
+    """The connection was closed before the reply was complete."""
+
+    def __init__(self) -> None:
+        super().__init__("the connection was cut")
+
+
+class RawReply(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    """The names are in lower case."""
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Target:
+    """Says where a server is, and how to talk to it."""
+
+    url: str
+    socket: Path | None
+    """If set, this Unix socket is used in place of the URL's host and port."""
+    headers: Mapping[str, str]
+    connect_timeout: float
+    keepalive: float
+    """A connection is reused for this many seconds after its last reply."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the server needs neither TLS nor a password, and the headers are well formed."""
+        try:
+            url = yarl.URL(self.url)
+            is_http = url.scheme == "http" and url.host_port_subcomponent and not url.query_string
+        except ValueError:
+            return False
+        has_password = "@" in url.raw_authority
+        return bool(is_http) and not has_password and "".join(self.headers.values()).isprintable()
+
+
+class DirectPosts:
+    """Holds the connections to one plain server. `on_connect` is called for each new TCP one."""
+
+    def __init__(self, target: Target, on_connect: Callable[[], None]) -> None:
+        self._target, self._on_connect = target, on_connect
+        self._url = url = yarl.URL(target.url)
+        self._root = url.raw_path.rstrip("/")
+        headers = {"Host": url.host_port_subcomponent, "Accept-Encoding": "identity"}
+        self._headers = "".join(f"{k}: {v}\r\n" for k, v in {**headers, **target.headers}.items())
+        self._idle: list[tuple[float, _Exchange]] = []
+        self._busy: set[_Exchange] = set()
+
+    async def post(self, path: str, body: bytes) -> RawReply:
+        """Raise `OSError` if no whole reply comes. Cancelling this closes the connection."""
+        exchange = self._take_idle() or await self._connect()
+        head = f"POST {self._root}{path} HTTP/1.1\r\n{self._headers}Content-Length: {len(body)}"
+        self._busy.add(exchange)
+        try:
+            reply = await exchange.send(b"\r\n\r\n".join((head.encode(), body)))
+        except BaseException:
+            exchange.close()
+            raise
+        finally:
+            self._busy.remove(exchange)
+        if exchange.is_open:
+            self._idle.append((time.monotonic() + self._target.keepalive, exchange))
+        return reply
+
+    def close(self) -> None:
+        for exchange in [*self._busy, *(exchange for _, exchange in self._idle)]:
+            exchange.close()
+        self._idle.clear()
+
+    async def _connect(self) -> _Exchange:
+        loop, url = asyncio.get_running_loop(), self._url
+        async with asyncio.timeout(self._target.connect_timeout):
+            if socket := self._target.socket:
+                return (await loop.create_unix_connection(_Exchange, str(socket)))[1]
+            _, exchange = await loop.create_connection(_Exchange, str(url.raw_host), url.port or 80)
+        self._on_connect()
+        return exchange
+
+    def _take_idle(self) -> _Exchange | None:
+        while self._idle:
+            expires, exchange = self._idle.pop()
+            if exchange.is_open and time.monotonic() < expires:
+                return exchange
+            exchange.close()
+        return None
+
+
+class _Exchange(asyncio.Protocol):
+    """Carries one request at a time over one connection. httptools calls the `on_` methods."""
+
+    def __init__(self) -> None:
+        self._parser = httptools.HttpResponseParser(self)
+        self._reply: asyncio.Future[RawReply] | None = None
+        self.on_message_begin()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
+    def send(self, request: bytes) -> asyncio.Future[RawReply]:
+        if not self.is_open:
+            raise ConnectionCut
+        self._reply = asyncio.get_running_loop().create_future()
+        self._transport.write(request)
+        return self._reply
+
+    def close(self) -> None:
+        self._fail(ConnectionCut())
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail(ConnectionError("its reply is not HTTP"))
+            self.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        has_length = self._headers.keys() & {"content-length", "transfer-encoding"}
+        if self._status and not has_length and not error:  # Such a body ends with its connection.
+            self.on_message_complete()
+        self._fail(ConnectionCut())
+
+    def on_message_begin(self) -> None:
+        self._status = 0
+        self._headers: dict[str, str] = {}
+        self._chunks: list[bytes] = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        self._status = self._parser.get_status_code()
+
+    def on_body(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        reply = RawReply(self._status, self._headers, b"".join(self._chunks))
+        self.on_message_begin()
+        if reply.status < 200:  # The real reply follows an informational one.
+            return
+        if self._reply and not self._reply.done():
+            self._reply.set_result(reply)
+            self._reply = None
+            if self._parser.should_keep_alive():
+                return
+        self.close()  # A reply that nobody waits for could be taken for the next call's.
+
+    def _fail(self, error: OSError) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(error)
