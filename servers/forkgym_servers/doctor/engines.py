@@ -10,6 +10,7 @@ from functools import partial
 
 from forkgym.checking.environment_under_test import Broken, NotApplicable
 from forkgym.engines.base_server_client import ServerClient
+from forkgym.engines.http_connection import LISTING_TIMEOUT
 from forkgym.engines.replica import Replica
 from forkgym.errors import BadRequest, GymError
 from forkgym.tokens.model_files import TOKENIZER_FILES
@@ -24,7 +25,7 @@ from forkgym_servers.model.weights.replica_version_checks import probe
 
 NAMES = ("model", "replica", "format")
 
-START_SECONDS = 3600
+DOWNLOAD_SECONDS, ADMISSION_SECONDS = 3600, 600
 BEFORE_A_START = ("gpus", "ray", "ray-gpus")
 HELD_BY_A_TRAINER = "Its server is paused or asleep, so a trainer may be using it."
 READ_THE_LOG = "Correct what the error names. To read the engine's whole log, pass --keep-logs DIR."
@@ -36,15 +37,17 @@ FIXES_BY_ERROR = {
     "tensor_parallel_size in vllm_args.",
     r"unrecognized arguments|invalid choice": "Correct vllm_args for the installed vLLM.",
     r"greater than the derived max_model_len|Lower --max-model-len": "Lower max_model_len.",
+    r"--engine-start-timeout": "If the log shows progress, raise --engine-start-timeout.",
     r"did not answer": "Start the server, or correct --model-url.",
 }
 
 
 def checks(setup: SetupUnderTest) -> Iterator[Check]:
     fix = "Correct the model's settings as the error says."
-    yield Check("model", _model, fix, START_SECONDS, needs=BEFORE_A_START)
+    yield Check("model", _model, fix, DOWNLOAD_SECONDS, needs=BEFORE_A_START)
+    seconds = setup.settings.inference.engine_start_timeout + ADMISSION_SECONDS
     for number in range(len(setup.model.replica_pool.replicas) if setup.model else 0):
-        yield Check("replica", partial(_replica, number), READ_THE_LOG, START_SECONDS, str(number))
+        yield Check("replica", partial(_replica, number), READ_THE_LOG, seconds, str(number))
     yield Check("format", _format, "Correct the model's files or settings as the error says.", 600)
 
 
@@ -81,7 +84,7 @@ async def _admit_untouched(
     async with weights.lock:
         is_held = []
         for question in ("is_paused", "is_sleeping"):
-            body = (await backend.server.send("GET", f"/{question}", timeout=30)).body
+            body = (await backend.server.send("GET", f"/{question}", timeout=LISTING_TIMEOUT)).body
             is_held.append(isinstance(body, dict) and body.get(question) is True)
         replica.mark_up(backend)
         weights.remote.roots[replica] = root

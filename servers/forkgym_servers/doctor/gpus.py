@@ -15,14 +15,14 @@ from forkgym.checking.environment_under_test import Broken, NotApplicable
 from forkgym_servers.doctor import nvidia_smi
 from forkgym_servers.doctor.protocol import Check, warning
 from forkgym_servers.doctor.setup_under_test import SetupUnderTest
-from forkgym_servers.model import hardware
+from forkgym_servers.model import hardware, parallelism
+from forkgym_servers.model.engine_commands import flag_name
 from forkgym_servers.model.settings import ModelSettings
 
 NAMES = ("driver", "gpus")
 
 OLDEST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 VLLM_MEMORY_SHARE = 0.92  # This is vLLM's default gpu_memory_utilization.
-PARALLELISMS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 REPAIR_DRIVER = (
     "Make `nvidia-smi` work. After a driver upgrade that takes a reboot, and a container must be "
     "started with its GPUs, as with `docker run --gpus all`."
@@ -36,13 +36,24 @@ def checks(setup: SetupUnderTest) -> Iterator[Check]:
 
 def vllm_argument(settings: ModelSettings, name: str) -> Any:
     """Return the user's value of one of vLLM's arguments, however its name is spelled."""
-    given = {key.lstrip("-").replace("-", "_"): value for key, value in settings.vllm_args.items()}
-    return given.get(name)
+    given = {flag_name(key): value for key, value in settings.vllm_args.items()}
+    return given.get(flag_name(name))
 
 
 def gpus_needed(settings: ModelSettings) -> int:
-    sizes = (int(vllm_argument(settings, name) or 1) for name in PARALLELISMS)
-    return settings.replicas * math.prod(sizes)
+    """Return the fewest GPUs on which the engines can start."""
+    return settings.replicas * parallelism.gpus_used(settings.vllm_args)
+
+
+def gpus_of_a_replica(settings: ModelSettings, visible: int) -> int:
+    """Return how many GPUs a replica takes on a machine with this many.
+
+    Before its download, a model is assumed to allow any split.
+    """
+    is_split = settings.replicas > 1 and settings.engine != "transformers"
+    share, folder = visible // settings.replicas if is_split else 1, Path(settings.model or "")
+    vllm_args = parallelism.spread_over(share, settings.vllm_args, folder.expanduser())
+    return parallelism.gpus_used(vllm_args)
 
 
 def torch_cuda() -> str | None:
@@ -107,15 +118,19 @@ async def _gpus(setup: SetupUnderTest) -> str:
             f"The engines need {needed} GPUs, and {len(gpus)} are visible.",
             f"Lower --replicas or the parallel sizes in vllm_args, or {more}.",
         )
+    used = gpus
+    if not setup.is_ray_node:
+        stride, each = len(gpus) // settings.replicas, gpus_of_a_replica(settings, len(gpus))
+        used = [gpu for n in range(settings.replicas) for gpu in gpus[n * stride :][:each]]
     if settings.engine != "transformers":
         share = float(vllm_argument(settings, "gpu_memory_utilization") or VLLM_MEMORY_SHARE)
-        _check_free_memory(gpus[:needed], share, only_warns=setup.is_ray_node)
+        _check_free_memory(used, share, only_warns=setup.is_ray_node)
     kinds = Counter(f"{gpu.name} ({gpu.total / 1024:.0f} GiB)" for gpu in gpus)
     listed = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    if len(gpus) > needed:
+    if len(gpus) > len(used):
         raise warning(
-            f"The engines use {needed} of {listed}.",
-            "Unless the others are for a trainer, raise --replicas or tensor_parallel_size.",
+            f"The engines use {len(used)} of {listed}.",
+            "Unless the others are for a trainer, change --replicas or tensor_parallel_size.",
         )
     return f"{listed}, with the memory that the engines ask for."
 

@@ -17,6 +17,7 @@ from forkgym_servers.doctor import gpus
 from forkgym_servers.doctor.protocol import Check, warning
 from forkgym_servers.doctor.setup_under_test import SetupUnderTest
 from forkgym_servers.http_server import listen
+from forkgym_servers.model import hardware
 
 NAMES = ("disk", "limits", "port")
 
@@ -44,8 +45,9 @@ async def _disk(setup: SetupUnderTest) -> str:
     free = {
         flag: await asyncio.to_thread(_free_bytes, flag, folder) for flag, folder in folders.items()
     }
-    inference = setup.settings.inference
-    if setup.starts_engines and gpus.gpus_needed(inference) > inference.replicas:
+    is_local = not setup.settings.cluster.ray and hardware.has_gpu()
+    visible = len(hardware.visible_gpus()) if is_local else 0
+    if setup.starts_engines and gpus.gpus_of_a_replica(setup.settings.inference, visible) > 1:
         _check_shared_memory()
     seen = ", ".join(f"{count / 1e9:.1f} GB for {flag}" for flag, count in free.items())
     if low := [flag for flag, count in free.items() if count < COMFORTABLE_BYTES]:

@@ -23,8 +23,8 @@ FIXES = {
     "vllm": f"vLLM's kernels must be built for the installed torch and this GPU. {REINSTALL}",
     "triton": "Triton compiles a launcher in C. Install gcc and Python's headers, which Debian "
     "has in gcc and python3-dev, and let it write to ~/.triton.",
-    "flashinfer": "FlashInfer needs its precompiled kernels, or else nvcc and ninja on PATH. See "
-    "the page on engines in the reference, or choose another attention_backend in vllm_args.",
+    "flashinfer": "FlashInfer needs compiled kernels. Run `vllm download-kernels` (vLLM 0.25 has "
+    "no such command), or put the CUDA toolkit's nvcc on PATH so that it can compile them.",
 }
 
 

@@ -13,10 +13,10 @@ from forkgym.episodes.free_memory import free_megabytes
 from forkgym.errors import GymError
 from forkgym_servers.doctor.altered_checkpoint import weight_bytes
 from forkgym_servers.doctor.engines import READ_THE_LOG
-from forkgym_servers.doctor.gpus import gpus_needed
 from forkgym_servers.doctor.greedy_replies import GreedyReplies, replicas_named
 from forkgym_servers.doctor.protocol import Check
 from forkgym_servers.doctor.setup_under_test import SetupUnderTest
+from forkgym_servers.model.parallelism import gpus_used
 from forkgym_servers.model.served_model import Model
 
 NAMES = ("sleep",)
@@ -25,7 +25,7 @@ ENGINE_MIB = 256  # An engine holds at least this much of each GPU that it uses.
 WAKE_SECONDS = 300
 LOOPBACK = ("//127.", "//localhost", "//[::1]")
 SLEEP_MODE = (
-    "Set enable_sleep_mode in vllm_args. Start a vLLM of your own with --enable-sleep-mode and "
+    "Leave enable_sleep_mode on in vllm_args. Start your own vLLM with --enable-sleep-mode and "
     "VLLM_SERVER_DEV_MODE=1. If no trainer shares the GPUs, pass --skip sleep."
 )
 
@@ -73,8 +73,7 @@ async def _sleep_and_wake(setup: SetupUnderTest) -> str:
     if setup.uses_running_servers:  # It is unknown how much of the memory in use is theirs.
         is_enough = sum(freed.values()) >= max(ENGINE_MIB * len(replicas), (size >> 20) / 2)
     else:  # Other jobs may have taken memory on further GPUs meanwhile.
-        inference = setup.settings.inference
-        used_gpus = gpus_needed(inference) // inference.replicas * len(replicas)
+        used_gpus = gpus_used(setup.settings.inference.vllm_args) * len(replicas)
         is_enough = sum(freed[gpu] >= taken[gpu] / 2 for gpu in taken) >= used_gpus
     total, held = (sum(amounts.values()) / 1024 for amounts in (freed, taken))
     summary = f"Sleeping freed {total:.1f} of {held:.1f} GiB of GPU memory"

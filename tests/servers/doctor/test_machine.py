@@ -92,12 +92,12 @@ def test_the_cuda_of_torch_is_read_without_importing_it(tmp_path, monkeypatch, t
         ({"count": 4}, "1,GPU-3", 4, "FAIL", "2 are visible", "CUDA_VISIBLE_DEVICES"),
         ({"used": 100_000}, None, 1, "FAIL", "81.4 GiB free", "below 0.45"),
         ({"errors": 2}, None, 1, "FAIL", "memory errors", "replace"),
+        ({"count": 8}, None, 4, "ok", "8 x", ""),
+        ({"count": 8}, None, 3, "warn", "use 6 of 8", "--replicas"),
         ({"count": 8}, None, 1, "warn", "use 1 of 8", "--replicas"),
     ],
 )
-async def test_unfit_gpus(
-    doctor, smi, monkeypatch, values, visible, replicas, verdict, detail, fix
-):
+async def test_gpus(doctor, smi, monkeypatch, values, visible, replicas, verdict, detail, fix):
     smi.set(**values)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
