@@ -155,6 +155,7 @@ def model(tour):
     tour("GET /v1/models")
     logprobs = {"logprobs": True, "top_logprobs": 1, "return_token_ids": True}
     prompt = {"model": "tiny", "prompt": "Hello.", "logprobs": 1, "return_token_ids": True}
+    prompt["seed"] = 3  # The sampled tokens are keys of top_logprobs, so they must not vary.
     usage = {"stream_options": {"include_usage": True}}
     for route, body, streaming in (
         ("POST /v1/chat/completions", CHAT | logprobs, usage),

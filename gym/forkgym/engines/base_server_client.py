@@ -33,8 +33,6 @@ class ServerClient(abc.ABC):
 
     applies_grammars = True
     accepts_images = False
-    draws_seeds = True
-    """Whether a call without a seed gets a random one."""
     generate_path: str
     health_path: str
     label_path: str
@@ -74,7 +72,7 @@ class ServerClient(abc.ABC):
         prompt = prompt_ids if isinstance(prompt_ids, list) else list(prompt_ids)
         label = self.server.label
         room = reply_room(prompt, sampling, self.max_model_len)
-        seed = seed_to_send(sampling.seed) if self.draws_seeds else sampling.seed
+        seed = seed_to_send(sampling.seed)
         if seed != sampling.seed or room != sampling.max_tokens:
             sampling = dataclasses.replace(sampling, max_tokens=room, seed=seed)
         if sampling.logprobs and _changes_distribution(sampling):

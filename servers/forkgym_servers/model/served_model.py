@@ -310,7 +310,6 @@ class Model:
             max_model_len=self.replica_pool.max_model_len,
             exact_logprobs=not self._urls,
         )
-        backend.draws_seeds = len(self._urls) != 1  # A lone server has no twin to repeat.
         await self._admission(self._weights, replica, backend, served.root)
         if not self._load_finished.is_set():
             state = "is ready" if replica.serving else "answers, but does not serve yet"

@@ -53,9 +53,9 @@ async def test_every_call_has_a_seed_of_its_own_unless_the_caller_gave_one(serve
             assert seeds_sent(servers) == [seed]
 
 
-async def test_a_recorded_agent_gets_seeds_on_a_lone_server_too(serve, server):
+async def test_a_lone_server_gets_seeds_too(serve, server):
     async with serve([server]) as gym:
-        await recorded_call(gym)
+        await post(gym, "/v1/chat/completions", **CHAT)
         await recorded_call(gym)
     assert len({*seeds_sent([server]), None, 7}) == 4
 
