@@ -42,7 +42,7 @@ class BatchCallee(Callee):
         self._replies_due = _Due()
         self._latest_wait: asyncio.Task[Any] | None = None
 
-    async def exchange(self, calls: Batch) -> Batch:
+    async def exchange(self, calls: Batch) -> dict[str, pickle.PickleBuffer]:
         """Start the calls, and wait for replies. The next exchange takes over the waiting."""
         for call, pickled in calls.items():
             self._running[call] = asyncio.create_task(self._reply_to(call, pickled))
@@ -55,7 +55,8 @@ class BatchCallee(Callee):
         replies = _take_batch(self._replies)
         if not self._replies:
             self._replies_due.clear()
-        return replies
+        # Ray lends a buffer to the caller, where it would copy bytes.
+        return {call: pickle.PickleBuffer(reply) for call, reply in replies.items()}
 
     async def call_pickled(self, pickled: bytes) -> Any:
         method, arguments = pickle.loads(pickled)
@@ -85,13 +86,16 @@ class BatchCaller:
         self._open_exchanges = 0
         self._exchange_due = _Due()
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method, with the errors and the cancellation of `Actor.call`."""
+    async def call(self, method: str, *arguments: Any, may_wait: bool = False) -> Any:
+        """Call a method, with the errors and the cancellation of `Actor.call`.
+
+        With `may_wait`, the call waits for others even if the actor is idle.
+        """
         if self._actor.lost:
             raise NodeLost(str(self._actor.lost))
         call = next(self._ids)
         self._unsent[call] = cloudpickle.dumps((method, arguments))
-        self._exchange_due.set_within(GATHER_SECONDS if self._open_exchanges else 0)
+        self._exchange_due.set_within(GATHER_SECONDS if may_wait or self._open_exchanges else 0)
         reply = self._waiting[call] = asyncio.get_running_loop().create_future()
         try:
             result, error = pickle.loads(await reply)

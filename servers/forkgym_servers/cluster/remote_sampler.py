@@ -1,14 +1,16 @@
 """Samples and finishes a run's groups on the cluster's workers.
 
 The service keeps each finished sample as bytes that it does not read, so a lost worker costs only
-the rollouts that it was still playing. Once a group is complete, its samples go back to a worker,
-which packs them. A group of one sample, such as a search, is packed by the worker that played it.
+the rollouts that it was still playing. Once a group is complete, a worker is asked to pack it.
+A group of one sample, such as a search, is packed at once by the worker that played it.
 """
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
+from functools import partial
+from typing import cast
 
 from forkgym import log_context
 from forkgym.agents.rollout import failure_from
@@ -20,6 +22,7 @@ from forkgym.runtimes.forkserver.pickled_tasks import portable
 from forkgym.sampling.retries import TOO_LONG
 from forkgym.sampling.sampler import Assignment, Sample, failed_sample
 from forkgym_servers.cluster.actor_calls import NodeLost
+from forkgym_servers.cluster.recent_samples import PickledSample
 from forkgym_servers.cluster.worker import Content, Job
 from forkgym_servers.cluster.worker_pool import WorkerPool
 
@@ -59,7 +62,7 @@ class ClusterSampler:
             member: Member[Content] = await worker.batched.call("sample", job)
         except NodeLost as error:
             sample = failed_sample(env, sampling, failure_from(error))
-            return member_of(sample, pickle.dumps(sample))
+            return member_of(sample, PickledSample.of(sample))
         finally:
             worker.load -= sampling.lines
         if member.failure and member.failure["kind"] not in TOO_LONG:
@@ -72,16 +75,17 @@ class ClusterSampler:
         """Finish a group on a worker, or here if that worker is lost or there is none."""
         if isinstance(contents[0], FinishedGroup):
             return contents[0]
+        keys, samples = zip(*cast(Sequence[PickledSample], contents), strict=True)
+        request = self._pickled_request
         try:
             worker = await self._worker_pool.choose((assignment.env.name, assignment.task.id), 0)
-            group: FinishedGroup = await worker.batched.call(
-                "finish", heading, contents, self._pickled_request
-            )
+            call = partial(worker.batched.call, may_wait=True)
+            group: FinishedGroup | None = await call("finish_own", heading, keys, request)
+            return group or await call("finish", heading, samples, request)
         except (NodeLost, Unavailable):
-            return finish_group(heading, [*map(self.opened, contents)], self._request)
-        return group
+            return finish_group(heading, [*map(pickle.loads, samples)], self._request)
 
     def opened(self, content: Content) -> Sample:
-        assert isinstance(content, bytes)
-        sample: Sample = pickle.loads(content)
+        assert isinstance(content, PickledSample)
+        sample: Sample = pickle.loads(content.pickled)
         return sample

@@ -9,7 +9,7 @@ import gc
 import logging
 import pickle
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from forkgym.sampling.sampler import Assignment, Sampler
 from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.cluster import routed_experts_store
 from forkgym_servers.cluster.batched_calls import BatchCallee
+from forkgym_servers.cluster.recent_samples import PickledSample, RecentSamples
 from forkgym_servers.cluster.replica_pool_mirror import ReplicaPoolMirror, Snapshot, VerifyRequest
 from forkgym_servers.cluster.second_model_actor import RemoteModelPool
 from forkgym_servers.cluster.tokenizer_files import TokenizerFiles
@@ -46,8 +47,8 @@ MAX_LOG_LINES = 10_000
 MAX_RUNS = 64
 REPORT_SECONDS = 5
 
-Content = bytes | FinishedGroup
-"""A worker returns a pickled `Sample`, or the finished group if the job has a heading."""
+Content = PickledSample | FinishedGroup
+"""A worker returns its sample, or the finished group if the job has a heading."""
 
 
 class Job(NamedTuple):
@@ -81,6 +82,10 @@ class Report:
 
 class Worker(BatchCallee):
     """The service calls this actor's methods by name, through an `Actor` or a `BatchCaller`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recent_samples = RecentSamples()
 
     async def start(
         self,
@@ -168,10 +173,20 @@ class Worker(BatchCallee):
             )
         if job.heading:
             return member_of(sample, finish_group(job.heading, [sample], request))
-        return member_of(sample, pickle.dumps(sample))
+        pickled = PickledSample.of(sample)
+        if not assignment.env.scores_groups:  # The service finishes the groups that it scores.
+            self.recent_samples.add(pickled)
+        return member_of(sample, pickled)
+
+    async def finish_own(
+        self, heading: GroupHeading, keys: Sequence[str], pickled_request: bytes
+    ) -> FinishedGroup | None:
+        """Finish a group, unless this worker lacks one of the samples with these keys."""
+        samples = self.recent_samples.take(keys)
+        return await self.finish(heading, samples, pickled_request) if samples else None
 
     async def finish(
-        self, heading: GroupHeading, samples: list[bytes], pickled_request: bytes
+        self, heading: GroupHeading, samples: Sequence[bytes], pickled_request: bytes
     ) -> FinishedGroup:
         """Finish a group from its pickled samples, which any workers may have played."""
         return finish_group(heading, [*map(pickle.loads, samples)], _request(pickled_request))

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import pickle
 import random
 import threading
 from types import SimpleNamespace
@@ -16,9 +15,10 @@ from forkgym.errors import BadRequest, GymError, Unavailable
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.finished_group import GroupHeading
 from forkgym.sampling.sampler import Assignment, Sample
-from forkgym_servers.cluster import batched_calls
+from forkgym_servers.cluster import batched_calls, recent_samples
 from forkgym_servers.cluster.actor_calls import Actor, NodeLost
 from forkgym_servers.cluster.batched_calls import BatchCallee, BatchCaller
+from forkgym_servers.cluster.recent_samples import PickledSample
 from forkgym_servers.cluster.remote_sampler import ClusterSampler
 from forkgym_servers.cluster.worker import Worker
 
@@ -123,10 +123,10 @@ async def test_a_call_fails_or_is_cancelled_alone_and_a_lost_worker_fails_all():
                 await call
 
 
-async def test_a_group_is_the_same_whether_a_worker_finishes_it_or_is_lost():
+async def test_a_group_is_the_same_whoever_finishes_it(monkeypatch):
     fields = made_up_group("a", 0, 3, 2000)
     rollouts = [each | {"reward": float(n)} for n, each in enumerate(fields.pop("rollouts"))]
-    contents = [pickle.dumps(Sample([rollout])) for rollout in rollouts]
+    contents = [PickledSample.of(Sample([rollout])) for rollout in rollouts]
     assignment = Assignment(SimpleNamespace(name="tally"), "train", Task("t0"))
 
     async def finished():
@@ -138,10 +138,17 @@ async def test_a_group_is_the_same_whether_a_worker_finishes_it_or_is_lost():
             raise Unavailable("The cluster has no worker.")
         return pool.members[0]
 
-    async with connected(Worker()) as worker:
+    async with connected(callee := Worker()) as worker:
         pool = SimpleNamespace(choose=choose, members=[worker])
+        for content in reversed(contents):
+            callee.recent_samples.add(content)
         group = await finished()
         assert worker.ray_calls == ["exchange"]
+        monkeypatch.setattr(recent_samples, "MAX_BYTES", 2.5 * len(contents[0].pickled))
+        for content in contents:  # The worker forgets the first, and is sent them all.
+            callee.recent_samples.add(content)
+        assert await finished() == group
+        assert worker.ray_calls == ["exchange"] * 3
         delivered = group_packing.unpack(group.packed, 1)["rollouts"]
         assert delivered == [each | {"advantage": each["reward"] - 1} for each in rollouts]
         worker.actor.give_up("was cut off")
