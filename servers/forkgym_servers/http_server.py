@@ -27,6 +27,18 @@ PROBE_SECONDS = 60  # Gateways and load balancers forget a connection after minu
 class _Server(uvicorn.Server):
     """This uvicorn server leaves the signals to the command that runs it."""
 
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """Renew the `Date` header each second. uvicorn's own loop wakes ten times as often."""
+        while not self.stopping.is_set():
+            await self.on_tick(0)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self.stopping.wait()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # The command has more to stop than the port.
@@ -95,5 +107,5 @@ async def serving_app(app: ASGIApp, port: socket.socket, settings: Settings) -> 
     try:
         yield f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
     finally:
-        server.should_exit = True
+        server.stopping.set()
         await task
