@@ -33,7 +33,7 @@ from benchmarks.rollouts.figures import Targets, ratio, row
 CONCURRENCY = 64
 NO_BARS = {"TQDM_DISABLE": 1}
 OURS, IDS_ON, IDS_OFF = "forkgym", "NeMo Gym", "NeMo Gym, token ids off"
-TIMES_CHEAPER = {(IDS_ON, 1): 5, (IDS_ON, 40): 25, (IDS_OFF, 1): 3, (IDS_OFF, 40): 3}
+TIMES_CHEAPER = {(IDS_ON, 1): 8, (IDS_ON, 40): 25, (IDS_OFF, 1): 3, (IDS_OFF, 40): 3}
 
 
 @dataclass
