@@ -79,6 +79,8 @@ class LocalEngine:
             routed_experts=spec.routed_experts,
         )
         environment = engine_commands.engine_environment(spec.kind, command, gpu=gpu)
+        # vLLM's own sockets have names of 36 characters, and would otherwise go in TMPDIR.
+        environment.setdefault("VLLM_RPC_BASE_PATH", str(self.socket.parent))
         if self.devices:
             environment["CUDA_VISIBLE_DEVICES"] = self.devices
         self.socket.unlink(missing_ok=True)
@@ -104,7 +106,7 @@ class LocalEngine:
 
 def private_folder() -> tempfile.TemporaryDirectory[str]:
     """Create a folder for sockets, avoiding a TMPDIR too deep for their limit of 107 bytes."""
-    parent = None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
+    parent = None if len(os.fsencode(tempfile.gettempdir())) < 50 else "/tmp"
     return tempfile.TemporaryDirectory(prefix="forkgym-", dir=parent, ignore_cleanup_errors=True)
 
 
