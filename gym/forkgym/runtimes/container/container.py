@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self
 
 from forkgym.endings import FailureKind
 from forkgym.errors import BadRequest, GymError
-from forkgym.runtimes.container.background_activity import Activity, wait_for_activity
+from forkgym.runtimes.container.background_activity import BackgroundWatch
 from forkgym.runtimes.container.channel import Channel, ContainerFailure, check
 from forkgym.runtimes.container.commands import CommandResult, ContainerLimits, check_positive
 from forkgym.runtimes.container.episode_scope import EpisodeScope, current_scope
@@ -21,15 +21,12 @@ from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.container.launcher.messages import Message
 from forkgym.runtimes.container.launcher_process import Launcher, shared_launcher
 from forkgym.runtimes.container.used_time import ContainerUsage
-from forkgym.runtimes.time_limits import procfs
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, StepBudget
 
 MAX_IMAGE_LAYERS = 400
 MAX_FROZEN_LAYERS = 50  # More would slow every lookup of a file, so later forks copy instead.
 HOST_TROUBLE = (errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 KILLED = 137
-# A new job gets this long to start. One that computes for longer is not starting, but working.
-SETTLING_CPU_SECONDS, SETTLING_WALL_SECONDS = 2, 60
 
 
 class _FrozenLayer:
@@ -55,9 +52,7 @@ class Container:
         self._frozen: list[_FrozenLayer] = []
         self._lock = asyncio.Lock()
         self._has_run = False
-        self._idle_cpu: float | None = None  # This is the CPU time so far, if nothing is running.
-        self._cpu_after_command = 0.0
-        self._settled_jobs: frozenset[int] = frozenset()
+        self._background = BackgroundWatch(self._pid, self._request)
         self._closing: asyncio.Future[None] | None = None
         self._scope = current_scope.get() or EpisodeScope(is_episode=False)
         if self._scope.is_closed:
@@ -210,7 +205,7 @@ class Container:
         self._channel = await self._launcher.connect(request)
         reply = check(await self._channel.ask(self._config | state | {"name": self._name}))
         self._pid, self._config = reply["pid"], self._config | {"identity": reply["identity"]}
-        self._idle_cpu = 0.0
+        self._background = BackgroundWatch(self._pid, self._request)
 
     async def _completed(self, setup: Awaitable[None]) -> Container:
         """Return this new container after `setup`, or close it if that fails or is cancelled.
@@ -321,34 +316,9 @@ class Container:
                 raise OSError(reply["errno"], reply["error"], str(path))
             return check(reply)
 
-    async def _activity(self) -> Activity:
-        if self._idle_cpu is not None:
-            return Activity()
-        before = procfs.descendants_cpu(self._pid)
-        seen = await self._request({"do": "activity"})
-        cpu = procfs.descendants_cpu(self._pid)
-        return Activity(
-            frozenset(seen["programs"]),
-            frozenset(seen["jobs"]),
-            seen["sockets"],
-            is_busy=bool(seen["programs"]) and (seen["busy"] or cpu != before),
-            cpu=cpu - self._cpu_after_command,
-        )
-
-    async def _settled_activity(self) -> Activity:
-        """Wait until new jobs sleep, so that the machine's load cannot decide if a server is up."""
-        now = await wait_for_activity(
-            self._activity,
-            lambda now: not now.is_busy or now.jobs <= self._settled_jobs,
-            SETTLING_CPU_SECONDS,
-            SETTLING_WALL_SECONDS,
-        )
-        self._settled_jobs = now.jobs
-        return now
-
     async def _command(self, request: Message, seconds: float | None) -> CommandResult:
         check_positive("seconds", seconds := self._limits.seconds if seconds is None else seconds)
-        await self._settled_activity()
+        await self._background.settled()
         async with self._in_own_episode() as channel:
             step = self._scope.budget or StepBudget(seconds)
             if step.used >= step.limit:
@@ -378,8 +348,9 @@ class Container:
         self, budget: StepBudget, channel: Channel, request: Message
     ) -> tuple[Message, bool]:
         """Return a command's reply, and whether the command used up `budget`."""
-        usage = ContainerUsage(self._pid, self._limits.cpus, channel.has_news, self._idle_cpu)
-        reply = self._idle_cpu = None
+        background = self._background
+        usage = ContainerUsage(self._pid, self._limits.cpus, channel.has_news, background.idle_cpu)
+        reply = background.idle_cpu = None
         try:
             async with FairTimeout(usage, budget.limit, budget):
                 channel.post(request)
@@ -390,8 +361,8 @@ class Container:
                 raise
             return check(reply or await channel.timely_reply()), True
         finally:
-            self._cpu_after_command = usage.cpu
-        self._idle_cpu = usage.cpu if reply.get("idle") else None
+            background.cpu_after_command = usage.cpu
+        background.idle_cpu = usage.cpu if reply.get("idle") else None
         return check(reply), False
 
     def _path(self, path: str) -> str:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from forkgym.runtimes.container.background_activity import Activity, wait_for_activity
+from forkgym.runtimes.container.background_activity import Activity
 from forkgym.runtimes.container.container import Container
 from forkgym.runtimes.forking.replay import Diverged
 
@@ -43,7 +43,7 @@ class Pacing:
         self._last_step = time.monotonic()
 
     async def settled_moment(self) -> Moment:
-        activities = [await container._settled_activity() for container in list(self._containers)]
+        activities = [await each._background.settled() for each in list(self._containers)]
         now = time.monotonic()
         return Moment(activities, now - self._last_step, now - self._began)
 
@@ -52,8 +52,8 @@ class Pacing:
         for container, goal in zip(list(self._containers), moment.activities, strict=False):
             # Busy processes may have been seen in a passing state, so they only get as much time.
             seconds = min(moment.pause if goal.is_busy else moment.age + 1, MAX_USED_SECONDS)
-            now = await wait_for_activity(
-                container._activity, goal.is_reached_by, seconds, MAX_WALL_SECONDS
+            now = await container._background.wait_for(
+                goal.is_reached_by, seconds, MAX_WALL_SECONDS
             )
             if not (goal.is_busy or goal.is_reached_by(now)):
                 raise Diverged(f"{where}: the background now runs {now}, and ran {goal}.")
