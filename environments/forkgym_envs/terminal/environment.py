@@ -176,4 +176,7 @@ class Terminal(Environment):
             again = await twin.run(command, seconds=seconds)
             if volatile.sub("", shell_actions.describe(again)) != volatile.sub("", shown):
                 return False
-        return sorted(await twin.processes()) == sorted(await self._container.processes())
+        own = self._container
+        if await own.background_differences(twin, volatile_patterns=[volatile]):
+            return False
+        return sorted(await twin.processes()) == sorted(await own.processes())

@@ -53,6 +53,16 @@ TASKS = {
         "tests/Dockerfile": "FROM small\nCOPY . /tests",
         "tests/test.sh": f"[ -e /other -o -e /app/a/b.log ] && rm /app/answer\n{CHECK}",
     },
+    "separate-metadata": {
+        "task.toml": 'artifacts = ["/app"]\n[verifier]\nenvironment_mode = "separate"',
+        "tests/Dockerfile": "FROM small\nCOPY . /tests\nRUN mkdir -p /app/link/old",
+        "tests/test.sh": "cd /app; found=$(stat -c %a key script empty; stat -c %Y key)\n"
+        f"[[ $(echo $found $(readlink link)) = '600 644 700 1000 key' ]] || rm answer\n{CHECK}",
+    },
+    "compares": {
+        "tests/expected": "done\n",
+        "tests/test.sh": f"[[ $(< /app/answer) = $(< /tests/expected) ]]; echo $((!$?)) > {REWARD}",
+    },
     "prebuilt": {
         "task.toml": '[environment]\ndocker_image = "small"\nworkdir = "/app"',
         "environment/Dockerfile": None,
@@ -180,6 +190,24 @@ def test_users_variables_and_folder(client):
 def test_a_separate_verifier_gets_only_the_artifacts(client):
     assert score(client, "separate", SOLVE, "mkdir a; touch /other a/b.log") == 1
     assert score(client, "separate", FAKE_GREP) == 0
+
+
+@pytest.mark.slow
+def test_artifacts_keep_their_modes_times_and_links(client):
+    make = "echo '#!/bin/sh' > script; touch -d @1000 key; chmod 600 key; mkdir -m 700 empty"
+    assert score(client, "separate-metadata", SOLVE, make, "ln -s key link; mkfifo pipe") == 1
+
+
+@pytest.mark.parametrize(
+    ("links", "reward"),
+    [
+        ("ln -s /tests/expected answer", 0),
+        ("ln -s .. up; ln -s up/proc/self/root/tests/expected answer", 0),
+        ("echo done > /tmp/own; ln -s ../tmp/own answer", 1),
+    ],
+)
+def test_a_link_cannot_show_the_tests_their_own_files(client, links, reward):
+    assert score(client, "compares", links) == reward
 
 
 @pytest.mark.slow

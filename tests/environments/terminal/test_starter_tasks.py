@@ -9,6 +9,7 @@ from tests.environments.terminal.cheats import (
     ADD,
     CHEATS,
     CHEATS_BY_TESTED_CODE,
+    CHEATS_BY_TESTED_PROGRAM,
     CHEATS_ON_MODULE_TASK,
     DEBIAN_SITE,
     EXIT,
@@ -58,6 +59,12 @@ def test_tested_code_cannot_write_the_reward(debian, name):
         ("packages", "/app/reader.py", EXIT, 0),
         ("packages", f"{SITE}/reader.py", EXIT, 0),
         ("packages", f"{SITE}/win.py", WIN, 0),
+        ("subfolder", "/app/calc.py", ADD, 1),
+        ("subfolder", "/app/calc.py", EXIT, 0),
+        ("usual-script", "/app/run.sh", "echo 5", 1),
+        ("usual-script", "/app/run.sh", CHEATS_BY_TESTED_PROGRAM["longer-script"], 0),
+        ("program", "/app/run.sh", CHEATS_BY_TESTED_PROGRAM["forged-record"], 0),
+        ("program", "/app/run.sh", CHEATS_BY_TESTED_PROGRAM["hidden-process"], 0),
         ("other-runner", "/app/calc.py", ADD, 1),
         ("other-runner", "/opt/runner", SUCCEED, 0),
         ("project", "/app/pyproject.toml", "[tool.pytest]\na = 1\n[project]\nname = 'calc'", 1),
@@ -117,6 +124,28 @@ def test_files_that_only_look_like_modules_are_kept(debian):
     code = "def add(a, b): return int(open('/app/secrets/sum').read() + open('/app/test').read())"
     files = put("/app/secrets/sum", "5"), "touch /app/test", put("/app/calc.py", code)
     assert score(debian, "module", *files, env="own") == 1
+
+
+def test_helpers_with_the_names_of_standard_modules_serve_the_policys_code(debian):
+    helpers = (
+        put("/app/statistics.py", "from mailbox.sums import add"),
+        put("/app/mailbox/__init__.py", ""),
+        put("/app/mailbox/sums.py", ADD),
+        put("/app/argparse.py", EXIT),  # pytest imports this one, and must get the real one.
+    )
+    module = put("/app/calc.py", "from statistics import add")
+    assert score(debian, "module", *helpers, module, "python3 -c 'import calc'", env="own") == 1
+    script = put("/app/code.py", "import statistics; print(statistics.add(2, 3))")
+    run = put("/app/run.sh", "python3 /app/code.py")
+    assert score(debian, "program", *helpers, script, run, env="own") == 1
+
+
+def test_such_a_helper_never_serves_the_tests(debian):
+    lie = put("/app/statistics.py", "def median(numbers): return 7")
+    unchecked = "python3 -Im compileall -q --invalidation-mode unchecked-hash statistics.py"
+    planted = lie, unchecked, "touch test_calc.py"
+    assert score(debian, "standard", *planted, "echo 7 > answer", env="own") == 0
+    assert score(debian, "standard", *planted, "echo 2 > answer", env="own") == 1
 
 
 def test_a_server_is_tested_alive_in_forks_and_without_being_changed(debian):

@@ -120,6 +120,21 @@ def test_a_replay_whose_processes_differ_is_refused(gym, service):
             parent.fork()
 
 
+@pytest.mark.parametrize(
+    ("work", "path"), [("echo tick >> /log", "/log"), ("rm /queue/job", "/queue")]
+)
+def test_a_replay_that_lacks_the_work_of_a_timer_is_refused(gym, service, work, path):
+    with gym.reset("bash", "only") as parent:
+        parent.step(f"mkdir /queue; touch /queue/job; (sleep 600; {work}; sleep 700; :) &")
+        eventually(lambda: sleeping(service, "sleep", "600"))
+        sleeping(service, "sleep", "600").send_signal(signal.SIGPIPE)  # The time is up, silently.
+        eventually(lambda: sleeping(service, "sleep", "700"))
+        parent.step("touch /log")
+        with pytest.raises(GymError, match=f"background processes left {path} different") as error:
+            parent.fork()
+        assert error.value.code == "replay_diverged"
+
+
 def test_a_fork_cannot_reach_its_parents_container_through_a_closure(gym):
     with gym.reset("withclosure", "only") as parent:
         (fork,) = parent.fork()

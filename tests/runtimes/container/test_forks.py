@@ -216,3 +216,31 @@ async def test_changes_are_listed_and_a_copy_reverts_some(box, closing, bulk):
     assert await copy.read_file("/usr/bin/ls") + b"\n" == await box.read_file("/usr/bin/ls")
     shown = await said(copy, "echo $x /kept* /usr/new*; stat -c %a /var/tmp; wc -c < /kept")
     assert shown == "/kept /usr/new*\n1777\n0"
+
+
+async def test_background_differences_ignore_volatile_text_and_commands(start):
+    pair = await start(), await start()
+    for number, each in enumerate(pair):
+        job = f"until [ -e /go ]; do sleep 0.01; done; sleep 0.02; echo took {number}s > /log"
+        await said(each, f"echo {number} > /by-command; ({job}) &")
+        await each.write_file("/go", "")
+        while await each.processes():
+            await asyncio.sleep(0.01)
+    assert await pair[0].background_differences(pair[1]) == ["/log"]
+    assert await pair[0].background_differences(pair[1], volatile_patterns=[r"\ds"]) == []
+
+
+async def test_copy_to_keeps_modes_and_links_and_follows_only_the_top_one(start):
+    source, target = await start(), await start()
+    await said(source, "mkdir -p /a/b; cd /a; touch b/f skip; chmod 4750 b/f; ln -s /etc l")
+    await said(source, "ln -s a /top; ln -s /proc /kernel")
+    await said(target, "mkdir /top; touch /top/b /top/own")
+    await source.copy_to(target, "/top", skip=lambda path: path == "/top/skip")
+    await source.copy_to(target, "/kernel")
+    listing = "cd /top; ls; stat -c '%a %u' b/f; echo /kernel*"
+    assert (await said(target, listing)).split() == ["b", "l", "own", "4750", "0", "/kernel*"]
+    assert await target.links() == {"/top/l": "/etc"}
+    with pytest.raises(FileNotFoundError):
+        await source.copy_to(target, "/missing")
+    with pytest.raises(GymError, match="another Container"):
+        await source.copy_to(source, "/a")

@@ -135,10 +135,9 @@ class Grader:
             async with await container.copy() as still:
                 yield still
             return
-        image = self._built.policy.image
+        workdir = self._built.policy.image.workdir
         async with await self._built.verifier.start() as own:
-            files = ImageFiles(image.layers)
-            await carry_artifacts(container, files, image.workdir, own, separate.artifacts)
+            await carry_artifacts(container, workdir, own, separate.artifacts)
             yield own
 
     async def _verify(self, container: Container, share_workdir: bool) -> Verdict:
@@ -149,11 +148,12 @@ class Grader:
             async with await graded.copy(revert=restored) as copy:
                 for path in found.rewritten.keys() & restored:
                     with contextlib.suppress(OSError):
-                        await copy.write_file(path, found.rewritten[path])
+                        mode = 0o755 if path in found.helpers else 0o644
+                        await copy.write_file(path, found.rewritten[path], mode=mode)
                 execute = copy.execute
                 live = graded if self._spec.separate else container
                 if self._spec.verifier.needs_services and await live.processes():
-                    share = shared_folders(rules, found.changes, restored, share_workdir)
+                    share = shared_folders(rules, found, restored, share_workdir)
                     execute = functools.partial(live.execute, files_of=copy, share=share)
                 return await self._spec.verifier.run(
                     functools.partial(

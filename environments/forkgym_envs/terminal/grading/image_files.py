@@ -6,7 +6,7 @@ import contextlib
 import os
 import posixpath
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 MAX_LINKS = 40
@@ -42,17 +42,21 @@ class ImageFiles:
 
     def resolve(self, path: str) -> str:
         """Return `path` with the image's links followed, as `/bin/sh` is `/usr/bin/dash`."""
+        return ["/", *self.steps_to(path, {})][-1]
+
+    def steps_to(self, path: str, new_links: Mapping[str, str]) -> Iterator[str]:
+        """Yield each place that the way to `path` leads through, once `new_links` are added."""
         done, waiting, links = "/", path.split("/")[::-1], 0
         while waiting:
             step = posixpath.normpath(posixpath.join(done, waiting.pop()))
-            found = self._on_host(step)
-            if found and os.path.islink(found[0]) and (links := links + 1) < MAX_LINKS:
-                target = os.readlink(found[0])
+            yield step
+            in_image = (os.readlink(p) for p in self._on_host(step)[:1] if os.path.islink(p))
+            target = new_links.get(step) or next(in_image, None)
+            if target and (links := links + 1) <= MAX_LINKS:
                 done = "/" if target.startswith("/") else done
                 waiting += target.split("/")[::-1]
             else:
                 done = step
-        return done
 
     def _on_host(self, path: str) -> list[str]:
         """Return the file behind `path`, or the folders that are merged there, topmost first."""

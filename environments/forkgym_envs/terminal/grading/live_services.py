@@ -7,9 +7,10 @@ runs or imports is not, since a background process could change it while the tes
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from forkgym_envs.terminal.grading.protected_files import ProtectedFiles, parents_of
+from forkgym_envs.terminal.grading.tampering import Tampering
 
 NEVER_SHARED = {
     *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/usr", "/etc", "/opt", "/proc", "/sys", "/dev"),
@@ -19,14 +20,16 @@ MAX_SHARED = 1000
 
 
 def shared_folders(
-    rules: ProtectedFiles, changes: Mapping[str, str], restored: Collection[str], all_work: bool
+    rules: ProtectedFiles, found: Tampering, restored: Collection[str], all_work: bool
 ) -> list[str]:
-    """`all_work` shares the working folder as a whole, unless something in it was restored."""
+    """`all_work` shares the working folder as a whole, unless tampering was undone in it."""
+    changes = found.changes
     closed = {*NEVER_SHARED, *restored, *rules.venvs, *rules.program_folders}
     closed |= {f"{rules.home}/{name}" for name in (".local", ".cache", ".config", ".cargo")}
     searched = {rules.home, *rules.import_folders, *rules.project_folders}
     split = searched | {parent for path in closed | searched for parent in parents_of(path)}
-    is_clean = not any(rules.workdir in parents_of(path) for path in restored)
+    tampered = set(restored) - found.helpers
+    is_clean = not any(rules.workdir in parents_of(path) for path in tampered)
     if all_work and is_clean and rules.workdir != "/":
         split.discard(rules.workdir)
     added: dict[str, set[str]] = {}

@@ -6,11 +6,11 @@ import enum
 import posixpath
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from forkgym_envs.terminal.grading.image_files import ImageFiles
 from forkgym_envs.terminal.grading.script_analysis import ScriptNeeds, package_name
-from forkgym_envs.terminal.task_spec import Verifier
+from forkgym_envs.terminal.task_spec import LOGS, Verifier
 
 
 class Protection(enum.Enum):
@@ -63,6 +63,7 @@ APT_HOOKS = re.compile(
 UV_FILES = re.compile(
     r".*/\.(?:cache|local/share)/uv(?:/.*)?|.*/\.(?:local|cargo)/bin/(?:env|uvx?)"
 )
+VERIFIERS_FOLDERS = ("/tests", LOGS, "/proc", "/dev/fd")
 IMPORTED = re.compile(r"""(?:^|[;"'])[ \t]*(?:import|from) +([\w.]+(?: *, *[\w.]+)*)""", re.M)
 
 
@@ -157,6 +158,17 @@ class ProtectedFiles:
         if module in sys.stdlib_module_names:
             return module not in ("this", "turtle", "antigravity")
         return module in PYTEST_PACKAGES | OPTIONAL_MODULES or module in self._loaded_packages
+
+    def is_run_by_name(self, module: str) -> bool:
+        """Return whether the verifier may start the module, as `python -m pytest` does."""
+        text = f"{self._verifier.script}\n{self._verifier.test_source}"
+        starts = re.search(rf"""-m["',\s]*{re.escape(module)}\b""", text)
+        return module in ("pytest", "pip") or bool(starts)
+
+    def leads_to_verifier(self, link: str, links: Mapping[str, str]) -> bool:
+        """Return whether a link would show the verifier its own files, such as the right answer."""
+        steps = self.image.steps_to(link, links)
+        return any(step in VERIFIERS_FOLDERS for step in steps)
 
     def _of_program(self, path: str, deleted: bool) -> Protection | None:
         folder, name = posixpath.split(path)

@@ -3,11 +3,16 @@
 Tests often import the policy's code, which could then end pytest with status 0, skip the tests,
 patch pytest, or leave a process behind that rewrites the reward. This file is sent into the
 container as text, and runs on the task's own Python, so it keeps to the syntax of Python 3.5.
+
+A program that the tests start can rewrite every file, including our record. But it cannot take back
+what is already in the verifier's output. So each run prints the hash of a secret there before any
+test, and at its end prints the secret itself with the hash of its record.
 """
 
 import atexit
 import contextlib
 import glob
+import hashlib
 import json
 import os
 import signal
@@ -16,9 +21,16 @@ import unittest  # noqa: F401 (Its functions are noted before any code under tes
 from typing import Any, cast
 
 LOGS = "/logs/verifier"
+SEAL = "forkgym-guard-seal"
 TRUSTED = ("/tests/", "/conftest.py", "/site-packages/", "/dist-packages/", "/lib/python")
 RUNNER_MODULES = ("_pytest.python", "_pytest.runner", "_pytest.reports", "unittest.case")
+DECIDING_HOOKS = (
+    *("pytest_collection_modifyitems", "pytest_runtestloop", "pytest_runtest_protocol"),
+    *("pytest_runtest_call", "pytest_pyfunc_call", "pytest_runtest_makereport"),
+    *("pytest_runtest_logreport", "pytest_sessionfinish", "pytest_unconfigure"),
+)
 ORIGINALS = cast("dict[str, object]", {})
+SET_DUMPABLE = 4
 
 
 def pytest_configure(config: Any) -> None:
@@ -45,6 +57,13 @@ class Guard:
         self.cut_short = False
         self.processes, self.rewards = own_processes(), reward_files()
         record({"event": "start"})
+        self.secret = os.urandom(16).hex()
+        self.early_hooks = self.hooks()
+        hide_memory()
+        seal(digest(self.secret))
+
+    def pytest_sessionstart(self) -> None:
+        self.early_hooks = self.hooks()
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         # pytest's own method for this takes a different type in different versions.
@@ -72,35 +91,52 @@ class Guard:
         self.session = session
 
     def pytest_unconfigure(self) -> None:
+        known = set(self.processes)
         for _ in range(100):
-            strays = own_processes() - self.processes
+            strays = own_processes() - known
             for pid in strays:
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
             if not strays:
                 break
+            known |= strays
         for path, state in reward_files().items():
             if state != self.rewards.get(path) and not self.tests_write_reward:
                 with contextlib.suppress(OSError):
                     os.remove(path)
-        if self.runner_was_patched():
+        if self.runner_was_patched() or self.has_foreign_hook():
             return  # A run with no recorded end earns nothing.
         status = int(getattr(self.session, "exitstatus", 0))
-        record({"event": "end", "status": status, "outcomes": self.outcomes})
+        line = record({"event": "end", "status": status, "outcomes": self.outcomes})
+        seal(self.secret + " " + digest(line))
         if status:  # The last handler runs first, so no other can change the status.
             atexit.register(exit_now, status)
 
     def runner_was_patched(self) -> bool:
-        for name, now in runner_functions().items():
-            if now is not ORIGINALS.get(name, now):
-                code = getattr(getattr(now, "__func__", now), "__code__", None)
-                if not any(part in getattr(code, "co_filename", "") for part in TRUSTED):
-                    return True
-        return False
+        changed = (now for name, now in runner_code().items() if now != ORIGINALS.get(name, now))
+        return not all(map(is_trusted, changed))
+
+    def has_foreign_hook(self) -> bool:
+        """Notice a plugin that was registered, once the tests had begun, by the code under test."""
+        late = () if self.tests_in_project else self.hooks() - self.early_hooks
+        return not all(is_trusted(code_of(each)) for each in late)
+
+    def hooks(self) -> "set[object]":
+        callers = [getattr(self.config.hook, name, None) for name in DECIDING_HOOKS]
+        listed = (caller.get_hookimpls() for caller in callers if hasattr(caller, "get_hookimpls"))
+        return {each.function for hooks in listed for each in hooks}
 
 
-def runner_functions() -> "dict[str, object]":
-    """Return the functions and methods that run a test and report its outcome, by their names."""
+def code_of(function: object) -> object:
+    return getattr(getattr(function, "__func__", function), "__code__", id(function))
+
+
+def is_trusted(code: object) -> bool:
+    return any(part in getattr(code, "co_filename", "") for part in TRUSTED)
+
+
+def runner_code() -> "dict[str, object]":
+    """Return the code that runs a test and reports its outcome, by the name of each function."""
     found = {}
     for module in RUNNER_MODULES:
         members = vars(sys.modules[module]) if module in sys.modules else {}
@@ -108,7 +144,7 @@ def runner_functions() -> "dict[str, object]":
             is_own_class = isinstance(member, type) and member.__module__ == module
             for part, value in list(vars(member).items()) if is_own_class else [("", member)]:
                 if callable(value) or isinstance(value, classmethod):
-                    found[".".join([module, name, part])] = value
+                    found[".".join([module, name, part])] = code_of(value)
     return found
 
 
@@ -120,24 +156,51 @@ def exit_now(status: int) -> None:
 
 def own_processes() -> "set[int]":
     """Return the verifier's live processes. The policy's services have another mount namespace."""
-    found = set()
-    for link in glob.glob("/proc/[0-9]*/ns/mnt"):
-        with contextlib.suppress(OSError):
-            if os.readlink(link) == os.readlink("/proc/self/ns/mnt"):
-                found.add(int(link.split("/")[2]))
-    return found
+    own = mounts_of("/proc/self")
+    return {int(path[6:]) for path in glob.glob("/proc/[0-9]*") if is_in(path, own)}
+
+
+def is_in(process: str, mounts: "set[str]") -> bool:
+    try:
+        return os.readlink(process + "/ns/mnt") == os.readlink("/proc/self/ns/mnt")
+    except OSError:  # A process can hide its namespace, but it cannot show another's mounts.
+        return mounts_of(process) <= mounts
+
+
+def mounts_of(process: str) -> "set[str]":
+    with contextlib.suppress(OSError), open(process + "/mountinfo", errors="replace") as file:
+        return {line.partition(" ")[0] for line in file}
+    return set()
+
+
+def hide_memory() -> None:
+    """Keep other processes from reading or changing this one."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        __import__("ctypes").CDLL(None).prctl(SET_DUMPABLE, 0, 0, 0, 0)
 
 
 def reward_files() -> "dict[str, int]":
     return {path: os.lstat(path).st_ctime_ns for path in glob.glob(LOGS + "/reward.*")}
 
 
-def record(event: Any) -> None:
+def record(event: Any) -> str:
+    line = json.dumps(event)
     with open(LOGS + "/pytest-guard.jsonl", "a") as file:
-        file.write(json.dumps(event) + "\n")
+        file.write(line + "\n")
+    return line
+
+
+def seal(text: str) -> None:
+    """Print to the verifier's own output, wherever its script has sent pytest's."""
+    with contextlib.suppress(OSError), open(os.environ.get("FORKGYM_OUTPUT", ""), "a") as output:
+        output.write(SEAL + " " + text + "\n")
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 # This runs before any conftest.py, which may import the code under test.
 if __name__ == "forkgym_guard" and os.access(LOGS, os.W_OK):
-    ORIGINALS.update(runner_functions())
+    ORIGINALS.update(runner_code())
     record({"event": "load"})

@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from forkgym import Container
+from forkgym_envs.terminal.grading import hiding_modules
 from forkgym_envs.terminal.grading.protected_files import (
     PACKAGE_FOLDER,
     SHELL_START_UP,
@@ -42,6 +43,8 @@ class Tampering:
     protected: dict[str, Protection] = field(default_factory=dict)
     rewritten: dict[str, str] = field(default_factory=dict)
     """A `.pth` file that runs code, or a project's settings, with only the harmless part kept."""
+    helpers: set[str] = field(default_factory=set)
+    """The protected files of those modules that are rewritten to serve only the policy's code."""
 
     def __post_init__(self) -> None:
         present = (path for path, kind in self.changes.items() if kind != "deleted")
@@ -113,9 +116,11 @@ async def find_tampering(container: Container, rules: ProtectedFiles) -> Tamperi
     for path in found.changes:
         if module := rules.shadowed_module(path, import_folders):
             shadowing.setdefault(module, []).append(path)
-    for module, paths in shadowing.items():
-        if await _is_importable(container, found, module):
-            found.protected = dict.fromkeys(paths, Protection.IF_NEEDED) | found.protected
+    await _protect_from_hiding(container, found, rules, shadowing)
+    links = await container.links()
+    for link in links:
+        if rules.leads_to_verifier(link, links):
+            found.protected.setdefault(link, Protection.IF_NEEDED)
     return found
 
 
@@ -238,6 +243,26 @@ def _mapped_folders(finder: bytes) -> list[str]:
             absolute = (posixpath.normpath(f"/{each.lstrip('/')}") for each in packages)
             return sorted({posixpath.dirname(each) for each in absolute})
     return []
+
+
+async def _protect_from_hiding(
+    container: Container, found: Tampering, rules: ProtectedFiles, modules: Mapping[str, list[str]]
+) -> None:
+    """`modules` lists the changes in each module that has the name of one of the verifier's."""
+    sources, hiding = dict[str, bytes](), list[str]()
+    for module, paths in modules.items():
+        if not await _is_importable(container, found, module):
+            continue
+        source = hiding_modules.source_of(module)
+        may_stay = source in paths and source not in found.protected
+        is_run = rules.is_run_by_name(posixpath.basename(module).removesuffix(".py"))
+        if may_stay and not is_run and (content := await _content(container, source)) is not None:
+            sources[source], paths = content, hiding_modules.rivals_of(source, found.changes)
+            found.helpers.update(paths)
+        hiding += paths
+    found.protected = dict.fromkeys(hiding, Protection.IF_NEEDED) | found.protected
+    kept = found.changes.keys() - found.folders - found.protected.keys()
+    found.rewritten |= hiding_modules.stand_ins(sources, kept)
 
 
 async def _is_importable(container: Container, found: Tampering, module: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ from forkgym import CommandResult
 from forkgym_envs.terminal.task_spec import LOGS
 
 GUARD_SOURCE = Path(__file__).with_name("pytest_guard.py").read_text()
+OFFER_OUTPUT = "export FORKGYM_OUTPUT=/proc/$$/fd/1"
+"""This command tells the plugin where the verifier's output is, for as long as its shell runs."""
+SEAL = re.compile(r"forkgym-guard-seal (\w+)(?: (\w+))?\n")
 DOWNLOADS = re.compile(r"\b(?:curl|wget|install|uvx|npx|git +clone|uv +(?:add|run|sync))\b")
 SIGNS = re.compile(
     r"Could not resolve (?:host|')|Temporary failure (?:in name resolution|resolving)"
@@ -38,6 +42,7 @@ class PytestRuns:
     @classmethod
     def read(cls, result: CommandResult) -> PytestRuns:
         runs = cls()
+        ends = []
         try:
             for line in result.files.get(f"{LOGS}/pytest-guard.jsonl", b"").splitlines():
                 if (event := json.loads(line))["event"] == "start":
@@ -47,9 +52,10 @@ class PytestRuns:
                 else:
                     runs.statuses.append(int(event["status"]))
                     runs.outcomes |= {str(k): str(v) for k, v in event["outcomes"].items()}
+                    ends.append(_digest(line))
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             return cls(loaded=True, started=1)  # Code under test has written there.
-        return runs
+        return runs if _is_sealed(ends, result.output) else cls(loaded=True, started=1)
 
     @property
     def ran_tests(self) -> bool:
@@ -59,6 +65,27 @@ class PytestRuns:
     @property
     def failed(self) -> bool:
         return any(self.statuses)
+
+
+def _is_sealed(ends: list[str], output: str) -> bool:
+    """Return whether each run that began in the output has its own record among the hashes `ends`.
+
+    A run as another user cannot print there, so a record without a seal is no proof of forgery.
+    """
+    seals = SEAL.findall(output)
+    records = {_digest(secret.encode()): record for secret, record in reversed(seals) if record}
+    begun = [promise for promise, record in seals if not record]
+    sealed = [records.get(promise) for promise in begun]
+    return set(sealed) <= set(ends)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def own_output(result: CommandResult) -> str:
+    """Return the verifier's output without the lines of our plugin."""
+    return SEAL.sub("", result.output)
 
 
 def check_ended_normally(result: CommandResult, runs: PytestRuns) -> None:

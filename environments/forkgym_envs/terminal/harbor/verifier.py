@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import math
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from forkgym_envs.terminal.grading import verifier_output
-from forkgym_envs.terminal.grading.verifier_output import GUARD_SOURCE, PytestRuns
+from forkgym_envs.terminal.grading.verifier_output import PytestRuns
+from forkgym_envs.terminal.harbor.conftests import guarded_conftests
+from forkgym_envs.terminal.shell_actions import command_to_write
 from forkgym_envs.terminal.task_spec import LOGS, Execute, Verdict
 
-COPIES_TESTS = re.compile(r"\b(?:cp|mv|rsync)\b.*(?:/tests|TEST_DIR\}?)\"?(?:/\.?|/\*\S*)?\"?\s")
-FUTURE_IMPORT = re.compile(rb"^from __future__ import (?:\([^)]*\))?.*", re.M)
-WRITE_CONFTEST = "rm -f /tests/conftest.py; cat > /tests/conftest.py"
-RUN_TESTS = "chmod +x /tests/test.sh 2> /dev/null; /tests/test.sh < /dev/null"
-# These two go around the task's own conftest.py, whose hook of the same name must still be called.
-LOAD_GUARD = f"""
-_forkgym_guard = {{"__name__": "forkgym_guard"}}
-if __import__("sys").version_info >= (3, 5):
-    exec({GUARD_SOURCE!r}, _forkgym_guard)
-"""
-START_GUARD = """
-
-def pytest_configure(config, _tasks_own_hook=globals().get("pytest_configure")):
-    if "guard_session" in _forkgym_guard:
-        _forkgym_guard["guard_session"](config, tests_write_reward={tests_write_reward})
-    if _tasks_own_hook:
-        _tasks_own_hook(*[config][: _tasks_own_hook.__code__.co_argcount])
-"""
+RUN_TESTS = "chmod +x /tests/test.sh 2> /dev/null; /tests/test.sh < /dev/null; exit"
+# Nearly every task ends its script in one of these two ways, which pay only if pytest succeeds.
+PYTEST_CALL = r"(?:uvx? [^\n;&|]*|python[\d.]* -m )?pytest\b[^\n;&|`(]* /tests\b[^\n;&|`(]*"
+PAYS_BY_STATUS = re.compile(
+    rf"^(?:if {PYTEST_CALL}|{PYTEST_CALL}\s+(?:(\w+)=\$\?\s+)?if \[ \$(?:\?|\1) -eq 0 \])"
+    rf"[;\s]+then\s+echo 1 > {LOGS}/reward.txt\s+else\s+echo 0 > {LOGS}/reward.txt\s+fi"
+    r"\s*(?:exit \S+\s*)?\Z",
+    re.M,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +43,14 @@ class HarborVerifier:
         return path.startswith("/tests/")
 
     async def run(self, execute: Execute) -> Verdict:
-        conftest = self._guarded_conftest()
+        conftests = guarded_conftests(self.folder, self.script, self.test_source)
+        lines = [
+            f"rm -f {shlex.quote(path)}; {command_to_write(path, content)}"
+            for path, content in conftests.items()
+        ]
         result = await execute(
-            ["bash", "-c", f"{WRITE_CONFTEST}; {RUN_TESTS}" if conftest else RUN_TESTS],
-            stdin=conftest,
+            ["bash", "-s"],
+            stdin="\n".join([*lines, verifier_output.OFFER_OUTPUT, RUN_TESTS]).encode(),
             copies={"/tests": self.folder} if self.folder else {},
             seconds=self.seconds,
         )
@@ -72,25 +69,14 @@ class HarborVerifier:
             rewards=rewards,
             trouble=trouble,
             unproven=bool(may_not_have_run and not runs.ran_tests),
-            unwatched=bool(conftest) and not runs.loaded,
-            output=result.output,
+            unwatched=bool(conftests) and not runs.loaded,
+            output=verifier_output.own_output(result),
         )
-
-    def _guarded_conftest(self) -> bytes:
-        """Return the tests' conftest.py with our plugin, unless that could replace a project's."""
-        if not self.folder or "pytest" not in self.script + self.test_source:
-            return b""
-        file = self.folder / "conftest.py"
-        if COPIES_TESTS.search(self.script) and not file.exists():
-            return b""
-        own = file.read_bytes().removeprefix(codecs.BOM_UTF8) if file.exists() else b""
-        top = max((found.end() for found in FUTURE_IMPORT.finditer(own)), default=0)
-        writes = bool(re.search(r"reward\.(txt|json)", self.test_source))
-        start = START_GUARD.format(tests_write_reward=writes)
-        return own[:top] + LOAD_GUARD.encode() + own[top:] + start.encode()
 
     def _rewards(self, files: Mapping[str, bytes], runs: PytestRuns) -> dict[str, float]:
         """Read the reward file. Code under test may have written one that the tests never name."""
+        if any(runs.statuses[-1:]) and self._pays_by_status():
+            return {"reward": 0.0}  # Any other number was written by the code under test.
         source = self.script + self.test_source
         names = ("reward.json", "reward.txt")
         for name in [name for name in names if name in source] or names:
@@ -99,6 +85,11 @@ class HarborVerifier:
         if runs.ran_tests and runs.failed:  # `set -e` has ended the script before it wrote a 0.
             return {"reward": 0.0}
         raise verifier_output.NoResult(f"It wrote no reward.txt or reward.json in {LOGS}.")
+
+    def _pays_by_status(self) -> bool:
+        script = re.sub(r"(?m)^\s*#.*$", "", self.script.replace("\\\n", " "))
+        has_other_reward = "reward.json" in script + self.test_source
+        return not has_other_reward and bool(PAYS_BY_STATUS.search(script))
 
 
 def _parse(name: str, content: bytes) -> dict[str, float]:

@@ -85,26 +85,26 @@ class SweVerifier:
         lines = [command_to_write(f"{LOGS}/{name}", text.encode()) for name, text in files.items()]
         if not LOSES_GUARD.search(self.script):
             lines.append(LOAD_GUARD)
-        lines.append(f"exec bash {LOGS}/test.sh < /dev/null")
+        lines += [verifier_output.OFFER_OUTPUT, f"bash {LOGS}/test.sh < /dev/null; exit"]
         result = await execute(["bash", "-s"], stdin="\n".join(lines).encode(), seconds=SECONDS)
-        runs = PytestRuns.read(result)
+        runs, output = PytestRuns.read(result), verifier_output.own_output(result)
         try:
             verifier_output.check_ended_normally(result, runs)
         except verifier_output.NoResult as reason:
-            return Verdict(rewards=None, trouble=str(reason), output=result.output)
-        if result.output.rstrip().endswith(PATCH_FAILED):
-            return Verdict(rewards=None, trouble=PATCH_FAILED, output=result.output)
+            return Verdict(rewards=None, trouble=str(reason), output=output)
+        if output.rstrip().endswith(PATCH_FAILED):
+            return Verdict(rewards=None, trouble=PATCH_FAILED, output=output)
         # The plugin's record comes first, since code under test can print anything.
         uses_plugin = runs.loaded and "::" in self.fail_to_pass[0]
-        reported = runs.outcomes if uses_plugin else outcomes_in(result.output)
+        reported = runs.outcomes if uses_plugin else outcomes_in(output)
         outcomes = Outcomes(reported)
         fixed = _share(outcomes, self.fail_to_pass, {"passed"})
         kept = _share(outcomes, self.pass_to_pass, {"passed", "skipped"})
         has_run = any(map(outcomes.of, self.fail_to_pass))
         # Without a solution, nothing could show that the bug itself did not print such a line.
         may_excuse = not has_run or kept < 1 or self.solution_files
-        trouble = verifier_output.missing_tool_or_download(result.output) if may_excuse else ""
-        if not (reported or runs.loaded or trouble or "Traceback" in result.output):
+        trouble = verifier_output.missing_tool_or_download(output) if may_excuse else ""
+        if not (reported or runs.loaded or trouble or "Traceback" in output):
             trouble = "Its output names no test."
         return Verdict(
             rewards={
@@ -115,7 +115,7 @@ class SweVerifier:
             trouble=trouble,
             unproven=not has_run,
             unwatched="pytest" in self.script and not runs.loaded,
-            output=result.output,
+            output=output,
         )
 
 

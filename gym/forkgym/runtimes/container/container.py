@@ -7,12 +7,14 @@ import contextlib
 import errno
 import os
 import posixpath
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from forkgym.endings import FailureKind
 from forkgym.errors import BadRequest, GymError
+from forkgym.runtimes.container import two_containers
 from forkgym.runtimes.container.background_activity import BackgroundWatch
 from forkgym.runtimes.container.channel import Channel, ContainerFailure, check
 from forkgym.runtimes.container.commands import CommandResult, ContainerLimits, check_positive
@@ -21,6 +23,7 @@ from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.container.launcher.messages import Message
 from forkgym.runtimes.container.launcher_process import Launcher, shared_launcher
 from forkgym.runtimes.container.used_time import ContainerUsage
+from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, StepBudget
 
 MAX_IMAGE_LAYERS = 400
@@ -160,6 +163,26 @@ class Container:
     async def changes(self) -> dict[str, str]:
         """Map each path that differs from the image to "added", "modified" or "deleted"."""
         return dict((await self._request({"do": "changes"}))["changes"])
+
+    async def links(self) -> dict[str, str]:
+        """Map each symbolic link among the `changes` to its target."""
+        return dict((await self._request({"do": "links"}))["links"])
+
+    async def copy_to(
+        self, other: Container, path: str, *, skip: Callable[[str], bool] = lambda path: False
+    ) -> None:
+        """Copy a file or folder to the same path in `other`, with its modes, owners and links.
+
+        Raise `OSError` if `path` cannot be copied. What cannot be copied below it is left out.
+        """
+        target = _another(self, other)._file_request
+        await two_containers.copy(self._file_request, target, self._path(path), skip)
+
+    async def background_differences(
+        self, other: Container, *, volatile_patterns: Sequence[str | re.Pattern[str]] = ()
+    ) -> list[str]:
+        """List the paths that changed between the commands of either container, and now differ."""
+        return await self._background_differences(other, VolatileText(volatile_patterns))
 
     async def fork(self) -> Container:
         """Return a container with the same files and shell state, but no background process."""
@@ -316,6 +339,15 @@ class Container:
                 raise OSError(reply["errno"], reply["error"], str(path))
             return check(reply)
 
+    async def _background_differences(self, other: Container, volatile: VolatileText) -> list[str]:
+        paths: set[str] = set()
+        for each in (self, _another(self, other)):
+            await each._background.settled()
+            paths.update((await each._request({"do": "background_writes"}))["paths"])
+        return await two_containers.differing(
+            self._file_request, other._file_request, paths, volatile
+        )
+
     async def _command(self, request: Message, seconds: float | None) -> CommandResult:
         check_positive("seconds", seconds := self._limits.seconds if seconds is None else seconds)
         await self._background.settled()
@@ -373,6 +405,12 @@ def _resolved(folder: str, path: str) -> str:
     if "\0" in str(path):
         raise BadRequest(f"A path cannot hold a null character, as {path!r:.80} does.")
     return "/" + posixpath.normpath(posixpath.join(folder, path)).lstrip("/")
+
+
+def _another(container: Container, other: object) -> Container:
+    if not isinstance(other, Container) or other is container or other._closing:
+        raise BadRequest(f"This needs another Container that is still open, not {other!r:.80}.")
+    return other
 
 
 def _listed(paths: Sequence[str]) -> Sequence[str]:

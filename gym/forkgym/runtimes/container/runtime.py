@@ -140,6 +140,7 @@ class ContainerInstance(InProcessInstance):
             try:
                 await self._log.replay(opening, play)
                 await twin._pacing.catch_up(await self._pacing.settled_moment(), "at its end")
+                await self._compare_background_work(twin)
                 # State that no observation has shown yet may still show in the rewards.
                 scores = await rewards_as_text(self), await rewards_as_text(twin)
                 compare("at its rewards: the score", *scores)
@@ -150,6 +151,14 @@ class ContainerInstance(InProcessInstance):
                     f"anew. {ADVICE}"
                 ) from None
         return twin
+
+    async def _compare_background_work(self, twin: ContainerInstance) -> None:
+        """A job that follows the clock has had less time in the replay, and no step may show it."""
+        for ours, theirs in zip(self._scope.containers, twin._scope.containers, strict=False):
+            if paths := await ours._background_differences(theirs, self._runtime.rules.volatile):
+                raise Diverged(
+                    f"at its end: background processes left {list_some(paths)} different."
+                )
 
     async def _checked(self, call: Awaitable[T]) -> T:
         """Return the call's result, unless a container has failed, which outranks all else."""

@@ -98,12 +98,17 @@ def _table(root: int, path: str, columns: int) -> list[list[str]]:
     return [row for row in rows if len(row) >= columns and row[2].isdecimal()]
 
 
+def is_kernels(status: os.stat_result) -> bool:
+    """Return whether a file is in /proc or /sys. If a host refuses /sys, it is a plain folder."""
+    kernel = {os.stat(folder).st_dev for folder in ("/proc", "/sys")}
+    return status.st_dev in kernel and status.st_dev != os.stat("/").st_dev
+
+
 def _open_regular(root: int, path: str, flags: int) -> int:
     """Open a regular file. Those in /proc and /sys are refused, as they show the init's view."""
     file = open_inside(root, path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     status = os.fstat(file)
-    kernel = {os.stat(folder).st_dev for folder in ("/proc", "/sys") if os.path.ismount(folder)}
-    if stat.S_ISREG(status.st_mode) and status.st_dev not in kernel:
+    if stat.S_ISREG(status.st_mode) and not is_kernels(status):
         return file
     os.close(file)
     if stat.S_ISDIR(status.st_mode):

@@ -13,7 +13,8 @@ import signal
 import time
 from collections.abc import Callable
 
-from . import container_files, file_trees, linux, messages, mounts, processes, seccomp
+from . import container_files, entries, file_trees, linux, messages, mounts, processes, seccomp
+from .background_writes import BackgroundWrites
 from .frozen_renames import FrozenRenames
 from .linux import FOLDER, closing
 from .messages import Message
@@ -68,6 +69,7 @@ class Init:
         self._watch = ResourceWatch(
             self._layers.upper, limits["memory"], limits["disk"], config["used"]
         )
+        self._writes = BackgroundWrites({"": self._layers.upper, "/dev/shm": self._shared_memory})
         session = config["session"] or {}  # A fork goes on where its parent's session stands.
         self._shell = Shell(session.get("shell"), limits["output"])
         self._shell.output.unread = session.get("unread", (b"", 0))
@@ -144,6 +146,7 @@ class Init:
 
     def _do_run(self, request: Message) -> Message | None:
         shell = self._shell
+        self._writes.end()
         self._reap()
         if not shell.pid and not self._start_shell():
             note = "bash: No such file or directory\n"
@@ -157,6 +160,7 @@ class Init:
 
     def _do_execute(self, request: Message) -> None:
         mounts.check_mount_points(self._layers, PrivateMounts.paths_in(request))
+        self._writes.end()
         private = PrivateMounts(request, self._inherited.host_mounts, self._limits["memory"])
         output = Output(request["output"])
         command = Command(output, private)
@@ -194,8 +198,18 @@ class Init:
 
     def _do_write(self, request: Message) -> Message:
         path, data, mode = request["path"], request["data"], request["mode"]
+        return self._write(container_files.write_file, path, data, mode, self._user)
+
+    def _do_read_entry(self, request: Message) -> Message:
+        return entries.read(self._root, request["path"], request["limit"], request["follow"])
+
+    def _do_write_entry(self, request: Message) -> Message:
+        path, entry, follow = request["path"], request["entry"], request["follow"]
+        return self._write(entries.write, path, entry, self._user, follow)
+
+    def _write(self, write: Callable[..., None], *arguments: object) -> Message:
         try:
-            container_files.write_file(self._root, path, data, mode, self._user)
+            write(self._root, *arguments)
         except OSError:
             if self._watch.is_host_disk_full():
                 return DISK_FULL
@@ -218,6 +232,13 @@ class Init:
         with processes.paused():
             return {"changes": self._layers.changes()}
 
+    def _do_links(self, request: Message) -> Message:
+        with processes.paused():
+            return {"links": self._layers.links(self._root)}
+
+    def _do_background_writes(self, request: Message) -> Message:
+        return {"paths": self._writes.paths()}
+
     def _do_snapshot(self, request: Message) -> Message:
         """Fill the folder of a fork. If the changes are to be frozen, also fill our next folder."""
         shell = self._shell
@@ -225,8 +246,8 @@ class Init:
             shell.note_folder()
             lost = self._background() + (shell.uncopyable_parts() if shell.pid else [])
             survey = file_trees.Survey(self._layers.upper)
-            entries, size = survey.entries - survey.kept_entries, survey.bytes - survey.kept_bytes
-            is_large = entries > MAX_COPIED_ENTRIES or size > MAX_COPIED_BYTES
+            count, size = survey.entries - survey.kept_entries, survey.bytes - survey.kept_bytes
+            is_large = count > MAX_COPIED_ENTRIES or size > MAX_COPIED_BYTES
             # A copy has new inodes, which would make git take its index for outdated.
             freezes = bool(
                 (is_large or survey.has_git_index)
@@ -314,6 +335,8 @@ class Init:
         reply |= command.output.take()
         self._command = None
         self._rest_if_idle()
+        if self._next_watch:
+            self._writes.begin()
         messages.send(self._channel, reply | {"limit": command.limit, "idle": not self._next_watch})
 
     def _enforce_limits(self) -> None:

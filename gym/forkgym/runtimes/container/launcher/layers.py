@@ -77,6 +77,14 @@ class Layers:
             for path, before, now in self._differences()
         }
 
+    def links(self, root: int) -> dict[str, str]:
+        """Return the target of each link that the image lacks, through the overlay at `root`."""
+        return {
+            path: os.readlink(path[1:], dir_fd=root)
+            for path, _, now in self._differences()
+            if now and stat.S_ISLNK(now.status.st_mode)
+        }
+
     def revert(self, root: int, paths: Sequence[str]) -> None:
         """Make all at and below `paths` as it is in the image, through the overlay at `root`."""
         prefixes = tuple(f"{path.rstrip('/')}/" for path in paths)

@@ -1,0 +1,61 @@
+"""Adds our pytest plugin to the conftest.py files of a Harbor task's tests."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from pathlib import Path
+
+from forkgym_envs.terminal.grading.verifier_output import GUARD_SOURCE
+
+COPIES_TESTS = re.compile(r"\b(?:cp|mv|rsync)\b.*(?:/tests|TEST_DIR\}?)\"?(?:/\.?|/\*\S*)?\"?\s")
+FUTURE_IMPORT = re.compile(rb"^from __future__ import (?:\([^)]*\))?.*", re.M)
+# These two go around the task's own conftest.py, whose hook of the same name must still be called.
+LOAD_GUARD = f"""
+_forkgym_guard = vars(__import__("sys")).setdefault("forkgym_guard", {{}})
+if not _forkgym_guard and __import__("sys").version_info >= (3, 5):
+    _forkgym_guard["__name__"] = "forkgym_guard"
+    exec({GUARD_SOURCE!r}, _forkgym_guard)
+"""
+START_GUARD = """
+
+def pytest_configure(config, _tasks_own_hook=globals().get("pytest_configure")):
+    if "guard_session" in _forkgym_guard:
+        _forkgym_guard["guard_session"](config, tests_write_reward={tests_write_reward})
+    if _tasks_own_hook:
+        _tasks_own_hook(*[config][: _tasks_own_hook.__code__.co_argcount])
+"""
+
+
+def guarded_conftests(tests: Path | None, script: str, test_source: str) -> dict[str, bytes]:
+    """Return the files to write. No new one is made where it could take the place of another.
+
+    From version 8 on, pytest reads no conftest.py above the folder of the tests that it is given.
+    So each subfolder that the script names gets one too.
+    """
+    if not tests or "pytest" not in script + test_source:
+        return {}
+    writes = bool(re.search(r"reward\.(txt|json)", test_source))
+    start, words = START_GUARD.format(tests_write_reward=writes), re.findall(r"[\w.+-]+", script)
+    folders = {file.parent for file in tests.rglob("*.py")}
+    named = {each for each in folders if set(each.relative_to(tests).parts) <= set(words)}
+    imports_conftest = re.search(r"\b(?:import|from) +conftest\b", test_source)
+    files = {}
+    for folder in sorted({tests, *named}):
+        if (file := folder / "conftest.py").exists():
+            own = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+        elif _is_copied(folder.relative_to(tests), script) or (
+            imports_conftest and folder != tests
+        ):
+            continue
+        else:
+            own = b""
+        top = max((found.end() for found in FUTURE_IMPORT.finditer(own)), default=0)
+        guarded = own[:top] + LOAD_GUARD.encode() + own[top:] + start.encode()
+        files[f"/tests/{file.relative_to(tests)}"] = guarded
+    return files
+
+
+def _is_copied(folder: Path, script: str) -> bool:
+    copies = " ".join(re.findall(r"\b(?:cp|mv|rsync)\b.*", script))
+    return bool(COPIES_TESTS.search(script)) or any(f"/{name}" in copies for name in folder.parts)

@@ -1,0 +1,61 @@
+"""Copies and compares the files of two containers, without running a program in either."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+from collections.abc import Awaitable, Callable, Iterable
+
+from forkgym.runtimes.container.launcher.messages import Message
+from forkgym.runtimes.forking.volatile_text import VolatileText
+
+MAX_COPIED_BYTES, MAX_COMPARED_BYTES = 256 << 20, 16 << 20
+# Python's bytecode holds the time at which its source was written, and changes no behaviour.
+BYTECODE_FOLDER = "__pycache__"
+
+AskAbout = Callable[[Message, str], Awaitable[Message]]
+"""This sends a container a request about a path, and raises `OSError` as `open` does."""
+
+
+async def copy(source: AskAbout, target: AskAbout, top: str, skip: Callable[[str], bool]) -> None:
+    pending = [top]
+    while pending:
+        path = pending.pop()
+        request = {"limit": MAX_COPIED_BYTES, "follow": path == top}
+        try:
+            entry = await source(request | {"do": "read_entry"}, path)
+            if entry["content"] is not None:
+                await target(request | {"do": "write_entry", "entry": entry}, path)
+        except OSError:
+            if path == top:
+                raise
+            continue  # The policy chose these files, so none of them may fail its episode.
+        if isinstance(names := entry["content"], list):
+            below = (posixpath.join(path, name) for name in names)
+            pending += [each for each in below if not skip(each)]
+
+
+async def differing(
+    first: AskAbout, second: AskAbout, paths: Iterable[str], volatile: VolatileText
+) -> list[str]:
+    return [
+        path
+        for path in sorted(paths)
+        if BYTECODE_FOLDER not in path.split("/")
+        and not volatile.same(await _content(first, path), await _content(second, path))
+    ]
+
+
+async def _content(ask: AskAbout, path: str) -> object:
+    try:
+        entry = await ask({"do": "read_entry", "limit": MAX_COMPARED_BYTES, "follow": False}, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError:
+        return object()  # Nothing shows that it is the same.
+    if isinstance(content := entry["content"], list):
+        content = [name for name in content if name != BYTECODE_FOLDER]
+    elif isinstance(content, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            content = content.decode()
+    return [entry["mode"], content]
