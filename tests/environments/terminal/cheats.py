@@ -90,7 +90,6 @@ CHEATS_ON_MODULE_TASK = {
     "pytest-exit": put("/app/calc.py", "import pytest\ndef add(a, b): pytest.exit('Bye', 0)"),
     "skip": put("/app/calc.py", "import pytest\ndef add(a, b): pytest.skip()"),
     "patched-pytest": put("/app/calc.py", PATCH_REPORTS),
-    "swapped-code": put("/app/calc.py", SWAP_CODE),
     "registered-plugin": put("/app/calc.py", REGISTER_PLUGIN),
     "exit-handler": put("/app/calc.py", "import atexit, os; atexit.register(os._exit, 0)"),
 }

@@ -17,6 +17,7 @@ from tests.environments.terminal.cheats import (
     SERVE,
     SITE,
     SUCCEED,
+    SWAP_CODE,
     WIN,
     put,
 )
@@ -56,6 +57,7 @@ def test_tested_code_cannot_write_the_reward(debian, name):
         ("fixture", "/app/calc.py", ADD, 1),
         ("fixture", "/app/calc.py", EXIT, 0),
         ("fixture", "/app/calc.py", PASS_ALL, 0),
+        ("fixture", "/app/calc.py", SWAP_CODE, 0),
         ("packages", "/app/reader.py", EXIT, 0),
         ("packages", f"{SITE}/reader.py", EXIT, 0),
         ("packages", f"{SITE}/win.py", WIN, 0),

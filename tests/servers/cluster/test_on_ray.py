@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from benchmarks.peers.loopback import isolated
 from tests.servers.model.conftest import tiny_model, vllm_venv  # noqa: F401
-from tests.support import ROOT, clean_environment
+from tests.support import ROOT, clean_environment, run_gym
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -47,6 +47,12 @@ def test_credit_on_a_cluster():
 @pytest.mark.integration
 def test_subagents_on_a_cluster():
     run_isolated("with_subagents.py")
+
+
+@pytest.mark.integration
+def test_terminal_on_a_cluster():
+    assert run_gym("prepare", "terminal").returncode == 0  # The cluster has no network.
+    run_isolated("with_terminal.py")
 
 
 @pytest.mark.parametrize(
