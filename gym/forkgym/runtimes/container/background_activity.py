@@ -39,11 +39,11 @@ class Activity:
 class BackgroundWatch:
     """Follows the background processes below the pid `init`, to which `ask` sends a request."""
 
-    def __init__(self, init: int, ask: Callable[[Message], Awaitable[Message]]) -> None:
+    def __init__(self, init: int, ask: Callable[[Message], Awaitable[Message]], cpu: float) -> None:
         self._init, self._ask = init, ask
-        self.idle_cpu: float | None = 0.0
+        self.idle_cpu: float | None = cpu
         """This is the container's CPU time so far, if nothing is running."""
-        self.cpu_after_command = 0.0
+        self.cpu_after_command = cpu
         self._settled_jobs: frozenset[int] = frozenset()
 
     async def settled(self) -> Activity:

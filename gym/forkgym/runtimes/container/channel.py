@@ -54,6 +54,10 @@ class Channel:
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(0))
 
+    @property
+    def is_settled(self) -> bool:
+        return not self._unanswered
+
     async def settle(self) -> None:
         """Wait for the replies that cancelled callers have left, and drop them."""
         if self._unanswered:

@@ -8,6 +8,7 @@ import errno
 import os
 import posixpath
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -22,6 +23,7 @@ from forkgym.runtimes.container.episode_scope import EpisodeScope, current_scope
 from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.container.launcher.messages import Message
 from forkgym.runtimes.container.launcher_process import Launcher, shared_launcher
+from forkgym.runtimes.container.spare_inits import InitHandle
 from forkgym.runtimes.container.used_time import ContainerUsage
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, StepBudget
@@ -51,11 +53,12 @@ class Container:
         """In a fork, this lists the parent's background processes, which the fork lacks."""
         self._launcher, self._config, self._limits = launcher, config, limits
         self._name, self._pid = launcher.new_name(), 0
+        self._init, self._may_pass_on_init = "", not config["network"]
         self._channel: Channel | None = None
         self._frozen: list[_FrozenLayer] = []
         self._lock = asyncio.Lock()
         self._has_run = False
-        self._background = BackgroundWatch(self._pid, self._request)
+        self._background = BackgroundWatch(self._pid, self._request, 0.0)
         self._closing: asyncio.Future[None] | None = None
         self._scope = current_scope.get() or EpisodeScope(is_episode=False)
         if self._scope.is_closed:
@@ -130,6 +133,8 @@ class Container:
             check_positive("output_bytes", output_bytes)
         if files_of and files_of._closing:
             raise BadRequest("files_of must be a container that is still open.")
+        if files_of:  # The request names its pid, which must never come to mean another container.
+            files_of._may_pass_on_init = False
         request = {
             "do": "execute",
             "argv": [str(argument) for argument in argv],
@@ -217,18 +222,22 @@ class Container:
         """Close a container that was never forked, and keep its changes as an image's `layer`."""
         assert not self._frozen
         async with self, self._exclusive():
-            await self._launcher.ask("commit", self._name, to=os.path.abspath(layer))
+            await self._end_init()
+            await self._launcher.ask("commit", name=self._name, to=os.path.abspath(layer))
 
     async def _boot(
         self, session: object = None, used: int = 0, revert: Sequence[str] = ()
     ) -> None:
-        request = {"do": "start", "name": self._name, "network": self._config["network"]}
         frozen = [layer.name for layer in self._frozen]
         state = {"frozen": frozen, "session": session, "used": used, "revert": list(revert)}
-        self._channel = await self._launcher.connect(request)
+        if spare := not self._config["network"] and self._launcher.spares.take():
+            self._init, self._channel = spare
+        else:
+            self._init = self._launcher.new_name()
+            self._channel = await self._launcher.connect({"do": "start", "init": self._init})
         reply = check(await self._channel.ask(self._config | state | {"name": self._name}))
         self._pid, self._config = reply["pid"], self._config | {"identity": reply["identity"]}
-        self._background = BackgroundWatch(self._pid, self._request)
+        self._background = BackgroundWatch(self._pid, self._request, reply["cpu"])
 
     async def _completed(self, setup: Awaitable[None]) -> Container:
         """Return this new container after `setup`, or close it if that fails or is cancelled.
@@ -263,12 +272,10 @@ class Container:
             if snapshot.get("frozen") and successor:
                 frozen, self._name = self._name, successor
                 self._frozen = [*self._frozen, _FrozenLayer(frozen)]
-                channel.close()
-                self._channel = None
-                await self._launcher.ask("stop", frozen)
+                await self._end_init()
                 await self._boot(snapshot["session"])
             elif "error" in snapshot and successor:
-                await self._launcher.ask("remove", successor)
+                await self._launcher.ask("remove", name=successor)
             twin._frozen = self._frozen
             for layer in twin._frozen:
                 layer.holders += 1
@@ -284,18 +291,34 @@ class Container:
 
     async def _remove(self) -> None:
         if self._lock.locked():  # This ends a running command, whose caller then lets go.
+            self._may_pass_on_init = False
             with contextlib.suppress(GymError):
-                await self._launcher.ask("stop", self._name)
+                await self._launcher.ask("stop", init=self._init)
         async with self._lock:
-            if self._channel:
-                self._channel.close()
             names = [self._name]
             for layer in self._frozen:
                 layer.holders -= 1
                 names += [layer.name] * (not layer.holders)
             with contextlib.suppress(GymError):  # The next launcher removes what a dead one left.
+                await self._end_init()
                 for name in names:
-                    await self._launcher.ask("remove", name)
+                    await self._launcher.ask("remove", name=name)
+
+    async def _end_init(self) -> None:
+        """End the processes and unmount the files. The init serves another container if it can."""
+        channel, self._channel = self._channel, None
+        if not channel:
+            return
+        if self._may_pass_on_init and channel.is_settled:
+            with contextlib.suppress(GymError):  # An init that is unfit for another just ends.
+                since = time.monotonic()
+                await channel.ask({"do": "close"})
+                if self._may_pass_on_init:  # Otherwise, a request to kill it is on its way.
+                    self._launcher.spares.add(InitHandle(self._init, channel), since)
+                    self._init = ""
+                    return
+        channel.close()
+        await self._launcher.ask("stop", init=self._init)
 
     @contextlib.contextmanager
     def _recording_failure(self) -> Iterator[None]:

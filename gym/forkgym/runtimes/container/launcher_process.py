@@ -20,6 +20,7 @@ from forkgym.runtimes.container.channel import Channel, ContainerFailure, check
 from forkgym.runtimes.container.host_requirements import unsupported_host
 from forkgym.runtimes.container.id_mapping import as_container_root, id_mapping
 from forkgym.runtimes.container.launcher.messages import Message
+from forkgym.runtimes.container.spare_inits import SpareInits
 
 BOOT = (
     "import sys; sys.path += sys.argv[1:2]; from launcher.zygote import main; main(*sys.argv[2:])"
@@ -60,10 +61,11 @@ def stop_launchers() -> None:
 
 
 class Launcher:
-    """A launcher knows each container by the name of the folder that holds its changes."""
+    """A launcher knows by name each init, and each folder that holds a container's changes."""
 
     def __init__(self, folder: Path) -> None:
         self._names, self._owner = itertools.count(), os.getpid()
+        self.spares = SpareInits()
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         arguments = [Path(__file__).parent, _private_folder(folder), id_mapping().size]
         command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", BOOT, *map(str, arguments)]
@@ -113,13 +115,15 @@ class Launcher:
             unless_sent.pop_all()
         return Channel(ours)
 
-    async def ask(self, do: str, name: str, **details: str) -> None:
-        with contextlib.closing(await self.connect({"do": do, "name": name, **details})) as channel:
+    async def ask(self, do: str, *, init: str = "", **details: str) -> None:
+        """Have the zygote end `init`, if one is named, and then serve the request."""
+        with contextlib.closing(await self.connect({"do": do, "init": init, **details})) as channel:
             check(await channel.ask())
 
     def stop(self) -> None:
         """End all containers, and wait until their files are gone."""
         self._control.close()
+        self.spares.close()
         if os.getpid() == self._owner:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(EXIT_SECONDS)

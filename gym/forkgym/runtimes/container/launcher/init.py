@@ -1,7 +1,7 @@
 """Runs as the first process of a container, and serves the service's requests one at a time.
 
 The kernel kills every process of the container when this one ends, which it does as soon as the
-service closes its channel or the zygote dies.
+service closes its channel or the zygote dies. `init_process` runs it.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from .spawning import DEFAULT_PATH, NOT_FOUND, Program, Spawner, SpawnFailure
 COMMAND_WATCH_SECONDS, BACKGROUND_WATCH_SECONDS = 0.05, 0.25
 # Beyond these sizes, copying the changes costs more than starting the parent again.
 MAX_COPIED_ENTRIES, MAX_COPIED_BYTES = 200, 8 << 20
+ALL_CHILDREN = 0x40000000  # This also waits for a child that ends without sending SIGCHLD.
 DISK_FULL = {"error": "The disk that holds --container-dir is full. Free some of it."}
 
 
@@ -36,6 +37,8 @@ class Inherited:
     def __init__(self, ids: int) -> None:
         self.ids = ids
         self.host_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+        self.state = os.open(".", FOLDER)
+        self.coredump_filter = b"0x" + processes.read("self/coredump_filter")
         self.command_filter = seccomp.command_filter(ids)
         self.rename_filter = seccomp.rename_filter()
         self.can_freeze = False
@@ -59,9 +62,6 @@ class Init:
         self._channel, self._inherited, self._config = channel, inherited, config
         self._limits = limits = config["limits"]
         self._host_pid = int(os.readlink("/proc/self"))
-        # If the host runs out of memory, the kernel then kills a command and not the service.
-        with closing(os.open("/proc/self/oom_score_adj", os.O_WRONLY)) as file:
-            os.write(file, b"1000")
         self._state = os.open(".", FOLDER)
         self._set_up_root()
         self._user = config["identity"] or self._first_user()
@@ -75,6 +75,7 @@ class Init:
         self._shell.output.unread = session.get("unread", (b"", 0))
         self._shell_pid, self._spawner.last_pid = session.get("pids", (0, 0))
         self._command: Command | None = None
+        self._is_open = True
         self._next_watch: float | None = None
         self._unreported_limit: str | None = session.get("limit")
         self._exits = linux.child_exits()
@@ -87,8 +88,11 @@ class Init:
             self._listen(renames.listener, renames.answer)
 
     def serve(self) -> None:
-        messages.send(self._channel, {"pid": self._host_pid, "identity": self._user})
-        while True:
+        """Answer requests until the service closes the container."""
+        earlier_cpu = sum(os.times()[2:4])  # The processes of earlier containers have used this.
+        started = {"pid": self._host_pid, "identity": self._user, "cpu": earlier_cpu}
+        messages.send(self._channel, started)
+        while self._is_open:
             due = self._next_watch and max(0.0, self._next_watch - time.monotonic()) * 1000
             ready = [(each, self._handlers[each]) for each, _ in self._poll.poll(due)]
             for descriptor, handler in ready:
@@ -96,6 +100,17 @@ class Init:
                     handler()
             if self._next_watch and time.monotonic() >= self._next_watch:
                 self._enforce_limits()
+
+    def end_processes(self) -> bool:
+        """Make the pid namespace as it was when new, and return whether that was possible."""
+        if self._layers.frozen or self._pid_counter is None:  # The filter on renames would stay.
+            return False
+        processes.send(processes.EVERYONE, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-1, ALL_CHILDREN)
+        os.pwrite(self._pid_counter, b"1", 0)
+        return True
 
     def _set_up_root(self) -> None:
         config = self._config
@@ -187,6 +202,9 @@ class Init:
             private.finish()
             raise
         self._begin(command)
+
+    def _do_close(self, request: Message) -> None:
+        self._is_open = False
 
     def _do_interrupt(self, request: Message) -> None:
         if command := self._command:
@@ -368,16 +386,3 @@ class Init:
 
     def _background(self) -> list[str]:
         return [processes.command_line(pid) for pid in self._background_pids()]
-
-
-def main(channel: int, inherited: Inherited) -> None:
-    """Run a container until the service closes `channel`. The last message says what went wrong."""
-    try:
-        linux.prctl(linux.SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        linux.set_title("init")
-        Init(channel, inherited, messages.receive(channel)).serve()
-    except (EOFError, ConnectionError):
-        pass
-    except Exception as error:
-        with contextlib.suppress(OSError):
-            messages.send(channel, messages.error_reply(error) | {"ended": True})

@@ -22,11 +22,10 @@ import signal
 import sys
 from collections.abc import Callable
 
-from . import file_trees, init, linux, messages, mounts, seccomp
+from . import file_trees, init, init_process, linux, messages, mounts, seccomp
 from .linux import FOLDER, closing, step
 from .messages import Message
 
-NAMESPACES = linux.NEW_PIDS | linux.NEW_MOUNTS | linux.NEW_IPC | linux.NEW_HOSTNAME
 INLINE_REMOVALS = 100  # A larger folder is removed by a child, so that no start waits for it.
 FOLDER_PREFIX = "launcher-"
 
@@ -88,7 +87,7 @@ class Zygote:
             with closing(channel):
                 _reply(channel, lambda: getattr(self, f"_do_{request['do']}")(request, channel))
 
-        if pid := self._inits.get(request["name"]):  # Every other request ends the container first.
+        if pid := self._inits.get(request["init"]):  # A request first ends the init that it names.
             os.kill(pid, signal.SIGKILL)
             self._after_exit.setdefault(pid, []).append(answer)
         else:
@@ -105,14 +104,13 @@ class Zygote:
 
     def _do_start(self, request: Message, channel: int) -> None:
         with step("create a container's namespaces"):
-            pid = linux.clone(NAMESPACES | (0 if request["network"] else linux.NEW_NETWORK))
+            pid = linux.clone(linux.NEW_PIDS)
         if not pid:
             try:
-                linux.close_all_but(0, 1, 2, channel, self._inherited.host_mounts)
-                init.main(channel, self._inherited)
+                init_process.main(channel, self._inherited)
             finally:
                 os._exit(0)
-        self._inits[request["name"]] = pid
+        self._inits[request["init"]] = pid
 
     def _do_stop(self, request: Message, channel: int) -> Message:
         return {}

@@ -1,0 +1,78 @@
+"""Runs one container after another in the same first process.
+
+Forking Python is a third of the CPU time of a container's start, since the new process must copy
+each page that it touches (`benchmarks.containers`). So an init whose container has closed waits a
+while for another. Only its pid namespace is used again, after all else in it has ended. Each
+container gets new mount, network, IPC, host name and user namespaces.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import resource
+import select
+import signal
+
+from . import linux, messages
+from .init import Inherited, Init
+from .linux import closing, step
+
+NAMESPACES = linux.NEW_MOUNTS | linux.NEW_IPC | linux.NEW_HOSTNAME
+SPARE_SECONDS = 30
+MAX_GROWTH_KILOBYTES = 8192  # Python rarely gives memory back, so an init that has grown ends.
+
+
+def main(channel: int, inherited: Inherited) -> None:
+    """Run containers until the service closes `channel`. The last message says what went wrong."""
+    try:
+        linux.close_all_but(0, 1, 2, channel, inherited.host_mounts, inherited.state)
+        linux.prctl(linux.SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        most_memory = _peak_memory() + MAX_GROWTH_KILOBYTES
+        while _run_container(channel, inherited) and _peak_memory() < most_memory:
+            _leave_container(channel, inherited)
+            messages.send(channel, {})
+            waiting = select.poll()
+            waiting.register(channel, select.POLLIN)
+            if not waiting.poll(SPARE_SECONDS * 1000):
+                return
+    except (EOFError, ConnectionError):
+        pass
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            messages.send(channel, messages.error_reply(error) | {"ended": True})
+
+
+def _run_container(channel: int, inherited: Inherited) -> bool:
+    """Serve a container until it is closed. Return whether this process can run another."""
+    config = messages.receive(channel)
+    linux.set_title("init")
+    # If the host runs out of memory, the kernel then kills a command and not the service.
+    _set_own("oom_score_adj", b"1000")
+    os.fchdir(inherited.state)
+    with step("create a container's namespaces"):
+        linux.call("unshare", NAMESPACES | (0 if config["network"] else linux.NEW_NETWORK))
+    init = Init(channel, inherited, config)
+    init.serve()
+    return init.end_processes()
+
+
+def _leave_container(channel: int, inherited: Inherited) -> None:
+    """Let go of the container's files and shared memory. Its empty network stays until the next."""
+    linux.close_all_but(0, 1, 2, channel, inherited.host_mounts, inherited.state)
+    linux.call("setns", inherited.host_mounts, linux.NEW_MOUNTS)
+    linux.call("unshare", linux.NEW_IPC)
+    with contextlib.suppress(FileNotFoundError):  # A container's root can write this file too.
+        _set_own("coredump_filter", inherited.coredump_filter)
+    linux.set_title("forkgym-spare")
+    gc.collect()
+
+
+def _set_own(name: str, value: bytes) -> None:
+    with closing(os.open(f"/proc/self/{name}", os.O_WRONLY)) as file:
+        os.write(file, value)
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

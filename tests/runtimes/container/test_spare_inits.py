@@ -1,0 +1,74 @@
+"""The init of a closed container serves the next one, which must find no trace of the first."""
+
+import psutil
+import pytest
+from tests.containers import said, small_image
+from tests.sample_envs.bash_session import SERVE
+from tests.support import eventually
+
+from forkgym import Container
+
+# An init's start time tells it from every other.
+INIT = "cut -d ' ' -f 22 /proc/1/stat"
+STATE = """
+echo $$; echo /proc/[0-9]* /left* /dev/shm/*; cat /proc/self/{oom_score_adj,coredump_filter}
+cat /proc/sysvipc/shm /proc/net/{tcp,unix} /proc/net/dev; ulimit -a; ls /proc/self/fd
+"""
+LEAVE_TRACES = f"""
+touch /left /dev/shm/left; echo 999 > /proc/1/oom_score_adj; echo 0 > /proc/1/coredump_filter
+python3 -c "
+import ctypes, socket
+assert ctypes.CDLL(None).shmget(1, 4096, 0o1600) >= 0
+server = socket.create_server(('127.0.0.1', 80))
+socket.create_connection(('127.0.0.1', 80)).close()
+server.accept()[0].close()"
+(setsid sleep 700 &); {SERVE}
+"""
+
+
+def spares():
+    found = psutil.Process().children(recursive=True)
+    return list(filter(is_spare, found))
+
+
+def is_spare(process):
+    try:
+        return process.name() == "forkgym-spare"
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def test_a_container_finds_no_trace_of_the_one_before_it(start):
+    first = await start(small_image(python=True))
+    state, init = await said(first, STATE), await said(first, INIT)
+    await said(first, LEAVE_TRACES)
+    await first.close()
+    second = await start(small_image(python=True))
+    assert await said(second, STATE) == state
+    assert await said(second, INIT) == init
+
+
+async def test_a_container_is_not_charged_for_the_one_before_it(start):
+    first = await start()
+    assert (await first.run("while :; do :; done", seconds=0.5)).limit == "time"
+    await first.close()
+    assert (await (await start()).run("sleep 0.1", seconds=0.45)).limit is None
+
+
+@pytest.mark.parametrize("network", [True, False])
+async def test_the_hosts_network_is_neither_passed_on_nor_lost(closing, network):
+    own = "readlink /proc/self/ns/net"
+    async with await Container.start(small_image(), network=True) as on_host:
+        hosts = await said(on_host, own)
+    await (await Container.start(small_image(), network=not network)).close()
+    box = await closing(await Container.start(small_image(), network=network))
+    assert (await said(box, own) == hosts) == network
+
+
+async def test_a_killed_spare_fails_no_container(start):
+    await (await start()).close()
+    assert (doomed := spares())
+    for each in doomed:
+        each.kill()
+    eventually(lambda: not any(each.is_running() for each in doomed))
+    assert await said(await start(), "echo up") == "up"
