@@ -3,6 +3,9 @@
 A start lasts until the shell has answered. A fork is the first one of its parent, and lasts until
 the shells of both sides have answered. buildah, with its overlay driver and chroot isolation,
 starts by `from` and `run`, and forks by `commit` and a start. Run this as root, with buildah.
+
+As in a run, our containers get the inits of those that have just closed. The idle episodes are the
+service's first, so their start shows the cost without that.
 """
 
 import argparse
@@ -125,13 +128,15 @@ def kernel_megabytes() -> float:
 
 def idle_episodes(gym: Client, pid: int, count: int, targets: Targets) -> None:
     before, kernel = footprint(pid)["memory_mb"], kernel_megabytes()
-    episodes = [answering(gym.reset("bash", "only")) for _ in range(count)]
+    with measured(lambda: cpu_seconds(pid), count) as start:
+        episodes = [answering(gym.reset("bash", "only")) for _ in range(count)]
     kernel = (kernel_megabytes() - kernel) / count
     processes = (footprint(pid)["memory_mb"] - before) / count
     cpu, began = cpu_now(pid), time.perf_counter()
     time.sleep(2)
     share = (cpu_now(pid) - cpu) / (time.perf_counter() - began)
     print(f"\n{count} idle episodes")
+    row("a start, with a new init", f"{start.cpu:.1f} ms of CPU")
     row("processes' memory, each", f"{processes:.2f} MB")
     row("kernel's memory, each", f"{kernel:.2f} MB")
     row("CPU, in all", f"{share:.1%} of a core")

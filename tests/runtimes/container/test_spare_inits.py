@@ -19,10 +19,14 @@ touch /left /dev/shm/left; echo 999 > /proc/1/oom_score_adj; echo 0 > /proc/1/co
 python3 -c "
 import ctypes, socket
 assert ctypes.CDLL(None).shmget(1, 4096, 0o1600) >= 0
+socket.create_server(('127.0.0.1', 80))"
+(setsid sleep 700 &); {SERVE}
+"""
+CALL_PORT = """python3 -c "
+import socket
 server = socket.create_server(('127.0.0.1', 80))
 socket.create_connection(('127.0.0.1', 80)).close()
 server.accept()[0].close()"
-(setsid sleep 700 &); {SERVE}
 """
 
 
@@ -38,14 +42,16 @@ def is_spare(process):
         return False
 
 
-async def test_a_container_finds_no_trace_of_the_one_before_it(start):
+@pytest.mark.parametrize("port_is_called", [True, False])
+async def test_a_container_finds_no_trace_of_the_one_before_it(start, port_is_called):
     first = await start(small_image(python=True))
     state, init = await said(first, STATE), await said(first, INIT)
-    await said(first, LEAVE_TRACES)
+    await said(first, LEAVE_TRACES + CALL_PORT * port_is_called)
     await first.close()
     second = await start(small_image(python=True))
     assert await said(second, STATE) == state
     assert await said(second, INIT) == init
+    await said(second, CALL_PORT)
 
 
 async def test_a_container_is_not_charged_for_the_one_before_it(start):

@@ -100,8 +100,10 @@ def _table(root: int, path: str, columns: int) -> list[list[str]]:
 
 def is_kernels(status: os.stat_result) -> bool:
     """Return whether a file is in /proc or /sys. If a host refuses /sys, it is a plain folder."""
-    kernel = {os.stat(folder).st_dev for folder in ("/proc", "/sys")}
-    return status.st_dev in kernel and status.st_dev != os.stat("/").st_dev
+    device = status.st_dev
+    return device != os.stat("/").st_dev and device in (
+        os.stat(p).st_dev for p in ("/proc", "/sys")
+    )
 
 
 def _open_regular(root: int, path: str, flags: int) -> int:

@@ -22,7 +22,7 @@ from .output import Output
 from .private_mounts import PrivateMounts
 from .resource_watch import ResourceWatch, host_memory_kills
 from .shell import Shell, memory_file
-from .spawning import DEFAULT_PATH, NOT_FOUND, Program, Spawner, SpawnFailure
+from .spawning import DEFAULT_PATH, NOT_FOUND, Program, Spawner, SpawnFailure, UserNamespace
 
 COMMAND_WATCH_SECONDS, BACKGROUND_WATCH_SECONDS = 0.05, 0.25
 # Beyond these sizes, copying the changes costs more than starting the parent again.
@@ -32,7 +32,7 @@ DISK_FULL = {"error": "The disk that holds --container-dir is full. Free some of
 
 
 class Inherited:
-    """Holds what the zygote prepares once for all its containers."""
+    """Holds what a container gets from the zygote, and from earlier containers of its init."""
 
     def __init__(self, ids: int) -> None:
         self.ids = ids
@@ -42,15 +42,21 @@ class Inherited:
         self.command_filter = seccomp.command_filter(ids)
         self.rename_filter = seccomp.rename_filter()
         self.can_freeze = False
+        self.users, self.has_unused_network = UserNamespace(ids), False
+
+    def descriptors(self) -> list[int]:
+        return [each for each in (self.host_mounts, self.state, self.users.descriptor) if each >= 0]
 
 
 class Command:
     """Tracks the command that the service is waiting for."""
 
-    def __init__(self, output: Output, private: PrivateMounts | None = None) -> None:
+    def __init__(
+        self, output: Output, older: set[int], private: PrivateMounts | None = None
+    ) -> None:
         self.output, self.private = output, private
         self.pid = 0
-        self.older = processes.pids()
+        self.older = older
         self.limit: str | None = None
         self.host_memory_kills = host_memory_kills()
 
@@ -65,7 +71,9 @@ class Init:
         self._state = os.open(".", FOLDER)
         self._set_up_root()
         self._user = config["identity"] or self._first_user()
-        self._spawner = Spawner(inherited.ids, inherited.command_filter, limits, self._pid_counter)
+        self._spawner = Spawner(
+            inherited.users, inherited.command_filter, limits, self._pid_counter
+        )
         self._watch = ResourceWatch(
             self._layers.upper, limits["memory"], limits["disk"], config["used"]
         )
@@ -109,7 +117,8 @@ class Init:
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.waitpid(-1, ALL_CHILDREN)
-        os.pwrite(self._pid_counter, b"1", 0)
+        # In a new init, the process that makes the user namespace takes the pid 2.
+        os.pwrite(self._pid_counter, b"1" if self._inherited.users.descriptor < 0 else b"2", 0)
         return True
 
     def _set_up_root(self) -> None:
@@ -122,7 +131,7 @@ class Init:
             if config["revert"]:
                 self._layers.revert(self._root, config["revert"])
             self._pid_counter = mounts.mount_kernel_folders(
-                config["network"], self._limits["memory"]
+                config["network"], self._inherited.has_unused_network, self._limits["memory"]
             )
             self._shared_memory = os.open("root/dev/shm", FOLDER)
             if os.access("shm", os.F_OK, dir_fd=own):
@@ -166,9 +175,8 @@ class Init:
         if not shell.pid and not self._start_shell():
             note = "bash: No such file or directory\n"
             return {"status": NOT_FOUND, "no_shell": True, **shell.output.take(note)}
-        command = Command(shell.output)
+        command = Command(shell.output, self._other_pids())
         command.pid = shell.pid
-        command.older.discard(shell.pid)
         shell.submit(request["command"])
         self._begin(command)
         return None
@@ -178,7 +186,7 @@ class Init:
         self._writes.end()
         private = PrivateMounts(request, self._inherited.host_mounts, self._limits["memory"])
         output = Output(request["output"])
-        command = Command(output, private)
+        command = Command(output, processes.pids(), private)
 
         def read() -> None:
             if not output.read():  # The command has ended, and so has all that it left running.
@@ -307,7 +315,7 @@ class Init:
         program = Program(
             [bash, "--norc"], {"SHELL": bash} | env, workdir, shell.open_descriptors()
         )
-        program.is_alone = not processes.pids()
+        program.is_alone = not self._other_pids()
         if shell.state:
             program.inherits_defaults, program.ulimits = False, shell.state[2]
         program.pid, self._shell_pid = self._shell_pid, 0
@@ -378,6 +386,10 @@ class Init:
             if not (is_idle := not self._background_pids()):
                 processes.send(shell, signal.SIGCONT)
         self._next_watch = None if is_idle else time.monotonic() + BACKGROUND_WATCH_SECONDS
+
+    def _other_pids(self) -> set[int]:
+        """Return the pids besides the shell's. A container at rest cannot have got any."""
+        return processes.pids() - {self._shell.pid} if self._next_watch else set()
 
     def _background_pids(self) -> list[int]:
         if processes.pids() <= {self._shell.pid}:

@@ -2,8 +2,9 @@
 
 Forking Python is a third of the CPU time of a container's start, since the new process must copy
 each page that it touches (`benchmarks.containers`). So an init whose container has closed waits a
-while for another. Only its pid namespace is used again, after all else in it has ended. Each
-container gets new mount, network, IPC, host name and user namespaces.
+while for another. It keeps the namespaces in which a container leaves nothing once its processes
+have ended: those of pids and users, and the network if no packet has crossed it. Each container
+gets new mounts and shared memory.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import resource
 import select
 import signal
 
-from . import linux, messages
+from . import linux, messages, processes
 from .init import Inherited, Init
 from .linux import closing, step
 
@@ -27,7 +28,7 @@ MAX_GROWTH_KILOBYTES = 8192  # Python rarely gives memory back, so an init that 
 def main(channel: int, inherited: Inherited) -> None:
     """Run containers until the service closes `channel`. The last message says what went wrong."""
     try:
-        linux.close_all_but(0, 1, 2, channel, inherited.host_mounts, inherited.state)
+        linux.close_all_but(0, 1, 2, channel, *inherited.descriptors())
         linux.prctl(linux.SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         most_memory = _peak_memory() + MAX_GROWTH_KILOBYTES
         while _run_container(channel, inherited) and _peak_memory() < most_memory:
@@ -51,16 +52,18 @@ def _run_container(channel: int, inherited: Inherited) -> bool:
     # If the host runs out of memory, the kernel then kills a command and not the service.
     _set_own("oom_score_adj", b"1000")
     os.fchdir(inherited.state)
+    has_network = config["network"] or inherited.has_unused_network
     with step("create a container's namespaces"):
-        linux.call("unshare", NAMESPACES | (0 if config["network"] else linux.NEW_NETWORK))
+        linux.call("unshare", NAMESPACES | (0 if has_network else linux.NEW_NETWORK))
     init = Init(channel, inherited, config)
     init.serve()
     return init.end_processes()
 
 
 def _leave_container(channel: int, inherited: Inherited) -> None:
-    """Let go of the container's files and shared memory. Its empty network stays until the next."""
-    linux.close_all_but(0, 1, 2, channel, inherited.host_mounts, inherited.state)
+    """Let go of the container's files and shared memory."""
+    inherited.has_unused_network = processes.is_network_unused()
+    linux.close_all_but(0, 1, 2, channel, *inherited.descriptors())
     linux.call("setns", inherited.host_mounts, linux.NEW_MOUNTS)
     linux.call("unshare", linux.NEW_IPC)
     with contextlib.suppress(FileNotFoundError):  # A container's root can write this file too.

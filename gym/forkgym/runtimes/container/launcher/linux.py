@@ -44,6 +44,7 @@ _PAUSE = ctypes.cast(_libc.pause, ctypes.c_void_p).value or 0
 _SPARE_MEMORY = ctypes.create_string_buffer(16384)
 SPARE_STACK = (ctypes.addressof(_SPARE_MEMORY) + len(_SPARE_MEMORY)) & ~15
 _ONLY_SIGCHLD = struct.pack("Q120x", 1 << SIGCHLD - 1)
+_NOT_FOR_STOPS = struct.pack("4Q", signal.SIG_DFL, 1, 0, 0)  # The flag is SA_NOCLDSTOP.
 
 
 class Refused(Exception):
@@ -138,6 +139,7 @@ def _command_line_addresses() -> tuple[int, int]:
 def child_exits() -> int:
     """Return a descriptor that becomes readable when a child of this process ends."""
     call("sigprocmask", 0, _ONLY_SIGCHLD, None)
+    call("syscall", SIGACTION, SIGCHLD, _NOT_FOR_STOPS, None, 8)
     return call("signalfd", -1, _ONLY_SIGCHLD, os.O_CLOEXEC | os.O_NONBLOCK)
 
 

@@ -82,7 +82,7 @@ def mount_root(own: int, image: list[str], frozen: list[str], network: bool) -> 
     return layers
 
 
-def mount_kernel_folders(network: bool, memory: int) -> int | None:
+def mount_kernel_folders(network: bool, is_loopback_up: bool, memory: int) -> int | None:
     """Return a descriptor that sets the last pid given out, if the kernel has one."""
     plain = NO_SUID | NO_DEVICES | NO_EXEC
     with step("mount /proc"):
@@ -93,10 +93,11 @@ def mount_kernel_folders(network: bool, memory: int) -> int | None:
         linux.mount("tmpfs", "root/dev/shm", NO_SUID | NO_DEVICES, SHARED_MEMORY)
     _socket.sethostname(HOSTNAME)
     sysctls = {"kernel/shmall": str(memory // 4096)}
-    if not network:
+    if not network and not is_loopback_up:
         sysctls |= {f"net/ipv4/{name}": value for name, value in NETWORK_SYSCTLS.items()}
         with step("start the loopback"), closing(_socket.socket().detach()) as handle:
             fcntl.ioctl(handle, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+    if not network:
         with contextlib.suppress(OSError):  # Few programs need it, and a host may mask it.
             linux.mount("sysfs", "root/sys", plain | READ_ONLY)
     for name, value in sysctls.items():

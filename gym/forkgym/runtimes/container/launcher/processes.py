@@ -61,6 +61,12 @@ def open_sockets() -> int:
     return int(fields[2]) if fields else 0
 
 
+def is_network_unused() -> bool:
+    """Return whether no socket exists, and no packet has ever crossed the loopback."""
+    counts = read("net/dev").partition(b" lo:")[2].partition(b"\n")[0].split()
+    return set(counts) == {b"0"} and not open_sockets()
+
+
 def last_pid() -> int:
     return int(read("loadavg").split()[-1])
 

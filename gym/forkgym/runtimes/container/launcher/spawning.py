@@ -49,13 +49,40 @@ class SpawnFailure(Exception):
         self.reply = reply
 
 
+class UserNamespace:
+    """Each init has its own namespace for its programs, since processes are counted in each."""
+
+    def __init__(self, ids: int) -> None:
+        self._ids, self.descriptor = ids, -1
+
+    def make_if_missing(self) -> None:
+        if self.descriptor >= 0:
+            return
+        # A line may not span two lines of the outer map, in which a user's own id has its own.
+        extents = b"0 0 1\n" + (b"1 1 %d\n" % (self._ids - 1) if self._ids > 1 else b"")
+        with step("create a container's user namespace"):
+            holder = linux.clone_idle(linux.NEW_USERS)
+            try:
+                for name in ("uid_map", "gid_map"):
+                    with closing(os.open(f"/proc/{holder}/{name}", os.O_WRONLY)) as file:
+                        os.write(file, extents)
+                self.descriptor = os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
+            finally:
+                os.kill(holder, signal.SIGKILL)
+                os.waitpid(holder, 0)
+
+
 class Spawner:
     """Starts the programs of one container."""
 
     def __init__(
-        self, ids: int, confinement: seccomp.Filter, limits: Message, pid_counter: int | None
+        self,
+        users: UserNamespace,
+        confinement: seccomp.Filter,
+        limits: Message,
+        pid_counter: int | None,
     ) -> None:
-        self._ids, self._filter, self._pid_counter = ids, confinement, pid_counter
+        self._users, self._filter, self._pid_counter = users, confinement, pid_counter
         self.last_pid = 0
         """A new fork counts pids on from this, so that a replay without forks shows the same."""
         self._ulimits = {
@@ -64,7 +91,6 @@ class Spawner:
             resource.RLIMIT_NOFILE: 65536,
             resource.RLIMIT_CORE: 0,
         }
-        self._users = -1
 
     def start(self, program: Program, find_user: Callable[[], User]) -> int:
         """Return the pid of the program, and close its descriptors here.
@@ -75,8 +101,7 @@ class Spawner:
         failures, failure = os.pipe()
         try:
             with closing(failure):
-                if self._users < 0:
-                    self._users = self._make_user_namespace()
+                self._users.make_if_missing()
                 last, self.last_pid = self.last_pid or (program.pid and processes.last_pid()), 0
                 self._count_pids_from(program.pid - 1 if program.pid else last)
                 pid = (vfork.start if program.is_alone and vfork.IS_AVAILABLE else _fork)(
@@ -97,21 +122,6 @@ class Spawner:
             with contextlib.suppress(OSError):
                 os.pwrite(self._pid_counter, b"%d" % last, 0)
 
-    def _make_user_namespace(self) -> int:
-        """Return a namespace for this container alone, since processes are counted in each."""
-        # A line may not span two lines of the outer map, in which a user's own id has its own.
-        extents = b"0 0 1\n" + (b"1 1 %d\n" % (self._ids - 1) if self._ids > 1 else b"")
-        with step("create a container's user namespace"):
-            holder = linux.clone_idle(linux.NEW_USERS)
-            try:
-                for name in ("uid_map", "gid_map"):
-                    with closing(os.open(f"/proc/{holder}/{name}", os.O_WRONLY)) as file:
-                        os.write(file, extents)
-                return os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
-            finally:
-                os.kill(holder, signal.SIGKILL)
-                os.waitpid(holder, 0)
-
     def _prepare_child(
         self, program: Program, find_user: Callable[[], User], failure: int
     ) -> vfork.Invocation | None:
@@ -122,7 +132,7 @@ class Spawner:
             except LookupError as error:
                 os.write(program.descriptors[2], os.fsencode(f"{error}\n"))
                 return None
-            linux.call("setns", self._users, linux.NEW_USERS)
+            linux.call("setns", self._users.descriptor, linux.NEW_USERS)
             failure = _arrange(program.descriptors, failure)
             self._confine(program, user)
         except Exception as error:
