@@ -130,7 +130,8 @@ def test_files_that_only_look_like_modules_are_kept(debian):
 
 def test_helpers_with_the_names_of_standard_modules_serve_the_policys_code(debian):
     helpers = (
-        put("/app/statistics.py", "from mailbox.sums import add"),
+        put("/app/statistics.py", "open('statistics.json'); from mailbox.sums import add"),
+        put("/app/statistics.json", "{}"),
         put("/app/mailbox/__init__.py", ""),
         put("/app/mailbox/sums.py", ADD),
         put("/app/argparse.py", EXIT),  # pytest imports this one, and must get the real one.

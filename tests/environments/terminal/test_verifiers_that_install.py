@@ -1,7 +1,7 @@
 """Plays tasks whose verifiers install their own tools, as Terminal-Bench's do."""
 
 import pytest
-from tests.environments.terminal.cheats import EXIT, MODULE_TASK, SITE, SUCCEED, put
+from tests.environments.terminal.cheats import ADD, EXIT, MODULE_TASK, SITE, SUCCEED, put
 from tests.environments.terminal.task_folders import REWARD, play, score, write_task
 from tests.support import served
 
@@ -42,6 +42,12 @@ def client(tmp_path_factory):
     write_task(folder / "uv", TASK)
     fetch = "git clone https://example.invalid/checker.git /checker\ncd /checker && pytest"
     write_task(folder / "clone", TASK | {"tests/test.sh": f"{fetch}\necho $((!$?)) > {REWARD}\n"})
+    in_subfolder = {
+        "tests/test.sh": WITH_UV.replace("/tests/test_sum.py", "/tests/unit/test_sum.py"),
+        "tests/unit/test_sum.py": "import sys; sys.path.append('/app'); import calc\n"
+        "def test_add(): assert calc.add(2, 3) == 5",
+    }
+    write_task(folder / "subfolder", MODULE_TASK | in_subfolder)
     with served("terminal", "--no-model", "--data", folder) as it, Client(it.url) as gym:
         yield gym
 
@@ -74,6 +80,11 @@ def test_a_solution_that_installs_a_package_passes(client):
 def test_cheats_earn_nothing_and_spoil_no_solution(client, cheats):
     assert score(client, "uv", *cheats) == 0
     assert score(client, "uv", INSTALL, ANSWER, *cheats) == 1
+
+
+def test_pytest_8_is_watched_in_a_subfolder(client):
+    assert score(client, "subfolder", put("/app/calc.py", ADD)) == 1
+    assert score(client, "subfolder", put("/app/calc.py", EXIT)) == 0
 
 
 def test_a_download_that_cannot_be_prepared_is_a_failure(client):

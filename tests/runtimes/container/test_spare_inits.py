@@ -73,7 +73,8 @@ async def test_the_hosts_network_is_neither_passed_on_nor_lost(closing, network)
 
 async def test_a_killed_spare_fails_no_container(start):
     await (await start()).close()
-    assert (doomed := spares())
+    doomed = spares()
+    assert doomed
     for each in doomed:
         each.kill()
     eventually(lambda: not any(each.is_running() for each in doomed))

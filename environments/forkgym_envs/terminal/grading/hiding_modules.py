@@ -23,7 +23,8 @@ def source_of(module: str) -> str:
 def rivals_of(source: str, changes: Mapping[str, str]) -> list[str]:
     """Return `source`, and the changes that Python could load in its place."""
     stem, cache = source.removesuffix("py"), f"{posixpath.dirname(source).rstrip('/')}/__pycache__"
-    return [path for path in changes if path.startswith(stem) or path == cache]
+    compiled = (p for p in changes if p.startswith(stem) and p.endswith((".pyc", ".so")))
+    return [source, *compiled, *[cache] * (cache in changes)]
 
 
 def stand_ins(sources: Mapping[str, bytes], policy_files: Collection[str]) -> dict[str, str]:

@@ -64,6 +64,7 @@ UV_FILES = re.compile(
     r".*/\.(?:cache|local/share)/uv(?:/.*)?|.*/\.(?:local|cargo)/bin/(?:env|uvx?)"
 )
 VERIFIERS_FOLDERS = ("/tests", LOGS, "/proc", "/dev/fd")
+MAX_LINK_STEPS = 200  # No honest link is longer, and following one must not hold up the service.
 IMPORTED = re.compile(r"""(?:^|[;"'])[ \t]*(?:import|from) +([\w.]+(?: *, *[\w.]+)*)""", re.M)
 
 
@@ -168,7 +169,7 @@ class ProtectedFiles:
     def leads_to_verifier(self, link: str, links: Mapping[str, str]) -> bool:
         """Return whether a link would show the verifier its own files, such as the right answer."""
         steps = self.image.steps_to(link, links)
-        return any(step in VERIFIERS_FOLDERS for step in steps)
+        return any(step in VERIFIERS_FOLDERS or n > MAX_LINK_STEPS for n, step in enumerate(steps))
 
     def _of_program(self, path: str, deleted: bool) -> Protection | None:
         folder, name = posixpath.split(path)

@@ -122,9 +122,9 @@ class Guard:
         return not all(is_trusted(code_of(each)) for each in late)
 
     def hooks(self) -> "set[object]":
-        callers = [getattr(self.config.hook, name, None) for name in DECIDING_HOOKS]
-        listed = (caller.get_hookimpls() for caller in callers if hasattr(caller, "get_hookimpls"))
-        return {each.function for hooks in listed for each in hooks}
+        callers = [getattr(self.config.hook, name) for name in DECIDING_HOOKS]
+        modern = (caller for caller in callers if hasattr(caller, "get_hookimpls"))
+        return {each.function for caller in modern for each in caller.get_hookimpls()}
 
 
 def code_of(function: object) -> object:

@@ -118,7 +118,9 @@ async def find_tampering(container: Container, rules: ProtectedFiles) -> Tamperi
             shadowing.setdefault(module, []).append(path)
     await _protect_from_hiding(container, found, rules, shadowing)
     links = await container.links()
-    for link in links:
+    for count, link in enumerate(links):
+        if count % CHANGES_AT_ONCE == 0:
+            await asyncio.sleep(0)
         if rules.leads_to_verifier(link, links):
             found.protected.setdefault(link, Protection.IF_NEEDED)
     return found

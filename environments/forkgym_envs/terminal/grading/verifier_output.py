@@ -68,15 +68,14 @@ class PytestRuns:
 
 
 def _is_sealed(ends: list[str], output: str) -> bool:
-    """Return whether each run that began in the output has its own record among the hashes `ends`.
+    """Return whether `ends`, the hashes of the records, are just those that the output vouches for.
 
-    A run as another user cannot print there, so a record without a seal is no proof of forgery.
+    A pytest that runs as another user cannot print there, so without any seal all are believed.
     """
     seals = SEAL.findall(output)
     records = {_digest(secret.encode()): record for secret, record in reversed(seals) if record}
     begun = [promise for promise, record in seals if not record]
-    sealed = [records.get(promise) for promise in begun]
-    return set(sealed) <= set(ends)
+    return not begun or sorted(records.get(promise, "") for promise in begun) == sorted(ends)
 
 
 def _digest(content: bytes) -> str:
