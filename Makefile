@@ -21,6 +21,10 @@ $(BIN)/uv:
 .venv/installed-$(EXTRA): pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python $(UV_SOURCES) \
 		--constraint constraints.txt --editable '.[$(EXTRA),data,math,ray,reasoning-gym]' --group dev
+ifeq ($(EXTRA),vllm)
+	$(BIN)/vllm download-kernels || echo 'FlashInfer has no kernels, so it needs nvcc.' \
+		'To try again, run $(BIN)/vllm download-kernels beside a GPU.' >&2
+endif
 	touch $@
 
 run: setup
