@@ -132,7 +132,8 @@ def _vllm_entry() -> str:
 
 def _has_scale_out_flag() -> bool:
     """Return whether vLLM knows --enable-scale-out. An older one would refuse to start with it."""
-    sources = folder.glob("cli_args.py") if (folder := _vllm_launchers()) else ()
+    # The flags are in launchers/ in 0.32, and in common/ in 0.36.
+    sources = folder.parent.glob("*/cli_args.py") if (folder := _vllm_launchers()) else ()
     return any(b"enable_scale_out" in source.read_bytes() for source in sources)
 
 

@@ -60,8 +60,8 @@ def started(tmp_path, monkeypatch):
         folder = save_model(tmp_path / "model")
         model = Model(ModelSettings(model=str(folder), **settings), tmp_path / "logs")
 
-        async def call(route, method="POST"):
-            return await (await model.passthrough()).forward(method, route, [], b"", None)
+        async def call(route, method="POST", body=b""):
+            return await (await model.passthrough()).forward(method, route, [], body, None)
 
         model.call = call
         model.starts = lambda: [*map(json.loads, (tmp_path / "starts").read_text().splitlines())]
@@ -94,6 +94,7 @@ async def test_replicas_use_every_gpu_and_a_trainer_counts_them_all(started, tmp
 
 async def test_an_engine_that_dies_asleep_leaves_the_gpus_to_the_trainer(started, caplog):
     async with started(replicas=2, vllm_args={"tensor_parallel_size": 1}) as model:
+        await model.call("init_weight_transfer_engine", body=b'{"init_info": {"rank_offset": 1}}')
         await model.call("sleep")
         assert "uses 2 of the 4 GPUs" in caplog.text
         os.kill(model.starts()[0]["pid"], 9)
@@ -102,6 +103,8 @@ async def test_an_engine_that_dies_asleep_leaves_the_gpus_to_the_trainer(started
         assert len(model.starts()) == 2
         await model.call("wake_up")
         await until(lambda: all(replica.serving for replica in model.replica_pool.replicas))
+        with pytest.raises(GymError, match="since the NCCL group was formed"):
+            await model.call("start_weight_update")
 
 
 async def test_the_only_engine_comes_back_when_the_trainer_wakes_it(started, caplog):
@@ -163,3 +166,20 @@ def test_an_engine_finds_ninja_and_unpickles_only_for_ipc(monkeypatch, vllm_args
     environment = engine_commands.engine_environment("vllm", command, gpu=True)
     assert ("VLLM_ALLOW_INSECURE_SERIALIZATION" in environment) == unpickles
     assert environment["PATH"] == f"{sysconfig.get_path('scripts')}:/usr/bin"
+
+
+@pytest.mark.parametrize(
+    ("home", "passed"), [("launchers", True), ("common", True), ("x/y", False)]
+)
+def test_a_vision_model_gets_the_flag_for_images_if_vllm_has_it(
+    tmp_path, monkeypatch, home, passed
+):
+    for folder in ("launchers", home):
+        (tmp_path / "vllm/entrypoints" / folder).mkdir(parents=True, exist_ok=True)
+    (tmp_path / "vllm/entrypoints" / home / "cli_args.py").write_text("enable_scale_out: bool")
+    for name in ("vllm/__init__.py", "preprocessor_config.json"):
+        (tmp_path / name).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    place = {"folder": tmp_path, "name": "m", "socket": Path("s"), "max_model_len": None}
+    command = engine_commands.engine_command("vllm", gpu=True, vllm_args={}, **place)
+    assert ("--enable-scale-out" in command) == passed

@@ -112,6 +112,16 @@ async def test_a_turn_survives_a_sleep_that_drops_the_weights(serve, server):
         )
 
 
+async def test_a_sleep_that_fails_after_dropping_the_weights_reloads_them(serve, server):
+    async def drop():
+        server.token = 0
+
+    async with serve([server]) as gym:
+        server.before["/sleep"], server.refused["/sleep"] = drop, 500
+        await post(gym, "/sleep?level=2", status=503)
+        assert await gym.says() == {(100, 0)}
+
+
 async def test_a_level_or_tag_that_vllm_would_misread_is_refused(serve, server):
     async with serve([server]) as gym:
         await post(gym, "/sleep?level=3", "/sleep?level=02", "/wake_up?tags=kv", status=400)
