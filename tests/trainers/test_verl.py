@@ -68,6 +68,8 @@ def run(smol, smol_folder, tmp_path_factory):
             "long prompt": case(f"{ROLLOUT}.prompt_length=5", tasks=["none-fails"], seed=5),
             "old trainer": case("trainer.use_v1=False", tasks=["none-fails"], seed=6),
         }
+        fixed = case(f"{ROLLOUT}.full_determinism=True", tasks=["none-fails"], seed=7)
+        cases |= {"fixed": fixed, "fixed again": fixed}
         job = {"scripts": scripts, "cases": cases, "routes": [stand_in.LAYERS, stand_in.TOP_K]}
         job["sglang"] = f"http://127.0.0.1:{sglang.port}/generate"
         report = sides.start("verl", folder / "side", job, FORKGYM_URL=gym.url)()
@@ -102,6 +104,13 @@ def test_verl_accepts_the_scripts(run, script, response):
         "filtered": True,
         "env": {"FORKGYM_URL": report["url"]},
     }
+
+
+@pytest.mark.integration
+def test_each_call_has_its_own_seed_which_only_full_determinism_repeats(run):
+    seeds = run[0]["seeds"]
+    usual, fixed, again = (sorted(seeds[name]) for name in ("routes", "fixed", "fixed again"))
+    assert len(set(usual + fixed)) == len(usual + fixed) >= 8 and fixed == again
 
 
 @pytest.mark.integration

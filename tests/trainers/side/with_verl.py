@@ -39,6 +39,7 @@ class Servers(LLMServerClient):
         pass
 
     async def sample(self, prompt_ids, sampling_params, **_):
+        self.seeds.append(sampling_params["seed"])
         routed = self.config.actor_rollout_ref.rollout.enable_rollout_routing_replay
         params = sampling_params | {"max_new_tokens": sampling_params["max_tokens"]}
         body = {"input_ids": prompt_ids, "sampling_params": params, "return_routed_experts": routed}
@@ -113,10 +114,11 @@ def add_advantages(rows, config):
         row["advantages"] = advantages[: row["response_len"]].tolist()
 
 
-async def played(case):
+async def played(name, case):
     config = OmegaConf.merge(configs["appworld_grpo.sh"], OmegaConf.from_dotlist(case["overrides"]))
     queue = agent_loop_tq.tq = Queue()
     servers = Servers(config)
+    servers.seeds = seeds[name] = []
     worker = agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__(config, servers)
     dataset = RLHFDataset(config.data.train_files, worker.tokenizer, config.data)
     rows = [dataset[at] for at in range(len(dataset))]
@@ -136,6 +138,7 @@ async def played(case):
 
 
 configs = {name: configured(overrides) for name, overrides in job["scripts"].items()}
-report = {name: described(config) for name, config in configs.items()}
-report |= {name: asyncio.run(played(case)) for name, case in job["cases"].items()}
+seeds = {}
+report = {name: described(config) for name, config in configs.items()} | {"seeds": seeds}
+report |= {name: asyncio.run(played(name, case)) for name, case in job["cases"].items()}
 Path("report.json").write_text(json.dumps(report))
