@@ -6,6 +6,7 @@ It uses aiohttp, which stays cheap with thousands of calls in flight.
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ import orjson
 from forkgym.client.rest_calls import CONNECT_TIMEOUT, SILENCE_TIMEOUT, RestCall, credentials
 from forkgym.client.retry_policy import RetryPolicy
 from forkgym.client.stream_reader import StreamReader
+from forkgym.tcp_options import fail_when_silent, socket_for
 
 if TYPE_CHECKING:
     import aiohttp
@@ -80,7 +82,8 @@ class AsyncTransport:
         import yarl
 
         if self._session is None:
-            connector = aiohttp.TCPConnector(limit=0)
+            new_socket = functools.partial(socket_for, options=fail_when_silent(SILENCE_TIMEOUT))
+            connector = aiohttp.TCPConnector(limit=0, socket_factory=new_socket)
             self._session = aiohttp.ClientSession(connector=connector, headers=self._headers)
         return await self._session.request(
             call.method,

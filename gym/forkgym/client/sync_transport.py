@@ -12,6 +12,7 @@ import orjson
 from forkgym.client.rest_calls import CONNECT_TIMEOUT, SILENCE_TIMEOUT, RestCall, credentials
 from forkgym.client.retry_policy import RetryPolicy
 from forkgym.client.stream_reader import StreamReader
+from forkgym.tcp_options import fail_when_silent
 
 
 class SyncTransport:
@@ -25,7 +26,11 @@ class SyncTransport:
             base_url=url,
             headers=credentials(api_key),
             timeout=httpx.Timeout(timeout, connect=CONNECT_TIMEOUT),
-            limits=httpx.Limits(max_connections=None),
+            transport=httpx.HTTPTransport(
+                limits=httpx.Limits(max_connections=None),
+                socket_options=fail_when_silent(SILENCE_TIMEOUT),
+                trust_env=False,
+            ),
             trust_env=False,  # A cluster's proxy is for the internet, and cuts long steps short.
         )
 

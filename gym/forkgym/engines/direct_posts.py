@@ -17,6 +17,8 @@ from typing import NamedTuple, cast
 import httptools
 import yarl
 
+from forkgym.tcp_options import fail_when_silent
+
 
 class ConnectionCut(ConnectionError):
     """The connection was closed before the reply was complete."""
@@ -41,6 +43,7 @@ class Target:
     """If set, this Unix socket is used in place of the URL's host and port."""
     headers: Mapping[str, str]
     connect_timeout: float
+    silence_timeout: float
     keepalive: float
     """A connection is reused for this many seconds after its last reply."""
 
@@ -94,8 +97,13 @@ class DirectPosts:
         async with asyncio.timeout(self._target.connect_timeout):
             if socket := self._target.socket:
                 return (await loop.create_unix_connection(_Exchange, str(socket)))[1]
-            _, exchange = await loop.create_connection(_Exchange, str(url.raw_host), url.port or 80)
+            tcp, exchange = await loop.create_connection(
+                _Exchange, str(url.raw_host), url.port or 80
+            )
         self._on_connect()
+        if exchange.is_open:
+            for option in fail_when_silent(self._target.silence_timeout):
+                tcp.get_extra_info("socket").setsockopt(*option)
         return exchange
 
     def _take_idle(self) -> _Exchange | None:

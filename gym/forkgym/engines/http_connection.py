@@ -16,6 +16,7 @@ import orjson
 
 from forkgym.engines.protocol import BrokenLogprobs, ContextOverflow, EngineError
 from forkgym.errors import BadRequest, GymError
+from forkgym.tcp_options import DISCARD_ON_CLOSE, fail_when_silent, socket_for
 
 if TYPE_CHECKING:
     import aiohttp
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 CONNECT_TIMEOUT = 10.0
 LISTING_TIMEOUT = 30.0
+SILENCE_TIMEOUT = 30.0
 # uvicorn drops an idle connection after 5 s, and a request that races it would be lost.
 KEEPALIVE = 2.0
 EVENT_STREAM = "text/event-stream"
@@ -208,9 +210,8 @@ class Connection:
         if not self._direct:
             from forkgym.engines.direct_posts import DirectPosts, Target
 
-            target = Target(
-                self._base, self._socket, self._headers, CONNECT_TIMEOUT, self._keepalive
-            )
+            timeouts = CONNECT_TIMEOUT, SILENCE_TIMEOUT, self._keepalive
+            target = Target(self._base, self._socket, self._headers, *timeouts)
             if not target.is_plain:
                 return None
             self._direct = DirectPosts(target, self._count_connection)
@@ -242,7 +243,8 @@ class Connection:
 
     def _new_socket(self, address: aiohttp.AddrInfoType) -> sockets.socket:
         self._count_connection()
-        return sockets.socket(*address[:3])
+        # A request to load old weights must not arrive after one to load new weights.
+        return socket_for(address, [DISCARD_ON_CLOSE, *fail_when_silent(SILENCE_TIMEOUT)])
 
     def _without_key(self, reply: HttpReply) -> HttpReply:
         """Mask the API key, since some servers quote it in an error that we pass on."""
