@@ -19,6 +19,9 @@ log = logging.getLogger("forkgym")
 
 MAX_CALLS = 100_000
 MAX_REMEMBERED_CANCELS = 16_384
+# As an actor ends, Ray would kill its direct children. Those are subreapers, which must live on to
+# end their descendants, or an engine would be left holding its GPUs.
+SPARE_CHILDREN = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
 
 class NodeLost(GymError):
@@ -71,6 +74,7 @@ class Actor:
 
     def __init__(self, kind: type[Callee], name: str, /, *arguments: Any, **options: Any) -> None:
         options = {"num_cpus": 0, "max_concurrency": MAX_CALLS} | options
+        options["runtime_env"] = SPARE_CHILDREN
         self._attach(ray.remote(kind).options(**options).remote(*arguments), name, owned=True)
 
     @classmethod

@@ -59,6 +59,7 @@ class Cluster:
         """Connect to the cluster that `--ray` names, and disconnect on exit."""
         address = str(settings.cluster.ray)
         await _check_reachable(address)
+        _log_rays_notices()
         options = {"log_to_driver": False, "logging_level": logging.ERROR}
         try:  # On the main thread, Ray would take over SIGTERM.
             await asyncio.to_thread(ray.init, address, **options)
@@ -143,6 +144,20 @@ class Cluster:
                 # If the store has died, the rollouts fail and name the cause.
                 with contextlib.suppress(GymError):
                     self.routes_held = await self._experts_store.call("keep_only", wanted)
+
+
+def _log_rays_notices() -> None:
+    """Patch Ray so that its notices, such as that of a dead node, go to the service's log.
+
+    Ray 2 prints them in colour and over many lines, even with `log_to_driver` off, which would
+    break a log of JSON lines.
+    """
+
+    def to_log(notice: Mapping[str, Any], *_: object, **__: object) -> None:
+        log.warning("Ray says: %s", " ".join(" ".join(notice["lines"]).split())[:400])
+
+    if hasattr(ray._private.worker, "print_to_stdstream"):
+        vars(ray._private.worker)["print_to_stdstream"] = to_log
 
 
 async def _check_reachable(address: str) -> None:

@@ -22,6 +22,7 @@ log = logging.getLogger("forkgym")
 
 CHECK_SECONDS = 1.0
 LIST_NODES_SECONDS = 5.0
+OVERDUE_SECONDS = 15.0
 SILENT_SECONDS = 30.0
 START_AGAIN_SECONDS = 30.0
 SUSPECT_SECONDS = 5.0
@@ -46,6 +47,7 @@ class WorkerHandle(Actor):
         )
         self.batched = BatchCaller(self)
         self.load = 0
+        self.report_asked_at = time.monotonic()
         self.report = Report(0, [], pickle.dumps([]), [])
 
     def relay_log(self, lines: list[dict[str, Any]]) -> None:
@@ -114,9 +116,12 @@ class WorkerPool:
 
         The former is preferred because it already has the task process. `full` names a worker to
         avoid, and `patience` is how many seconds to wait if there is no worker.
+
+        A worker whose report is overdue gets no work. Workers that are cut off together are given
+        up one by one, and a rollout could otherwise spend all its retries on them.
         """
         deadline = time.monotonic() + patience
-        while not (alive := [member for member in self.members if not member.lost]):
+        while not (alive := self._responsive()):
             if time.monotonic() > deadline:
                 raise Unavailable(
                     f"The cluster has had no worker for {patience:g} s. Check `ray status`.",
@@ -135,6 +140,10 @@ class WorkerPool:
         if len(self._worker_of_task) > MAX_REMEMBERED_TASKS:
             self._worker_of_task.popitem(last=False)
         return chosen
+
+    def _responsive(self) -> list[WorkerHandle]:
+        overdue = time.monotonic() - OVERDUE_SECONDS
+        return [m for m in self.members if not m.lost and m.report_asked_at > overdue]
 
     def suspect(self, failed: list[WorkerHandle]) -> None:
         """Avoid these workers' nodes for a while, or a faulty node would use up a rollout's
@@ -189,6 +198,7 @@ class WorkerPool:
         try:
             with contextlib.suppress(GymError):
                 while not attending.done():
+                    member.report_asked_at = time.monotonic()
                     member.report = await member.call("report", timeout=SILENT_SECONDS)
                     self.on_report(member.report)
                     member.relay_log(member.report.log)
