@@ -1,5 +1,6 @@
-"""Runs the tests in side/ in a network namespace that has only loopback."""
+"""Runs the tests in side/ in a network namespace that has no way out."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,9 @@ from tests.servers.model.conftest import tiny_model, vllm_venv  # noqa: F401
 from tests.support import ROOT, clean_environment, run_gym
 
 pytestmark = pytest.mark.timeout(1200)
+needs_tun = pytest.mark.skipif(
+    not os.access("/dev/net/tun", os.R_OK | os.W_OK), reason="The hosts' links are TUN devices."
+)
 
 
 def run_isolated(name, **variables):
@@ -27,6 +31,19 @@ def run_isolated(name, **variables):
 @pytest.mark.slow
 def test_episodes_and_runs_on_nodes_that_come_and_go(appworld_service):
     run_isolated("on_nodes.py")
+
+
+@pytest.mark.slow
+@needs_tun
+def test_training_across_three_hosts_with_delay_and_a_partition():
+    run_isolated("across_hosts.py")
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(3600)
+@needs_tun
+def test_training_through_every_kind_of_partition():
+    run_isolated("with_partitions.py")
 
 
 @pytest.mark.integration
