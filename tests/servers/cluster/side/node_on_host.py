@@ -5,6 +5,7 @@
 
 import json
 import sys
+import threading
 
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -21,6 +22,8 @@ node = Node(
     ),
     head="gcs_address" not in given,
 )
+# Until a raylet that has died is reaped, its actors take it to be alive.
+threading.Thread(target=node.all_processes["raylet"][0].process.wait, daemon=True).start()
 for _ in sys.stdin:
     nodes = node.get_gcs_client().get_all_node_info().values()
     alive = [node.node_manager_address for node in nodes if node.state == GcsNodeInfo.ALIVE]
