@@ -66,7 +66,7 @@ class BatchCallee(Callee):
         began = time.monotonic()
         reply = await self.answer(call, "call_pickled", pickled)
         try:
-            self._replies[call] = cloudpickle.dumps(reply)
+            self._replies[call] = pickled_for_ray(reply)
         except Exception as error:
             message = f"A reply could not be sent to the service: {error}"
             self._replies[call] = pickle.dumps((None, (GymError, message, {})))
@@ -94,7 +94,7 @@ class BatchCaller:
         if self._actor.lost:
             raise NodeLost(str(self._actor.lost))
         call = next(self._ids)
-        self._unsent[call] = cloudpickle.dumps((method, arguments))
+        self._unsent[call] = pickled_for_ray((method, arguments))
         self._exchange_due.set_within(GATHER_SECONDS if may_wait or self._open_exchanges else 0)
         reply = self._waiting[call] = asyncio.get_running_loop().create_future()
         try:
@@ -157,6 +157,18 @@ class _Due(asyncio.Event):
         if self._timer:
             self._timer.cancel()
         self._timer, self._deadline = None, math.inf
+
+
+def pickled_for_ray(value: object) -> bytes:
+    """Pickle a value. Ray's slower pickler is needed only for the likes of a task with a lambda.
+
+    >>> pickle.loads(pickled_for_ray({"check": lambda: 7}))["check"]()
+    7
+    """
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return bytes(cloudpickle.dumps(value))
 
 
 def _take_batch(queued: Batch) -> Batch:

@@ -11,9 +11,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ray import cloudpickle
-
 from forkgym.sampling.sampler import Sample
+from forkgym_servers.cluster.batched_calls import pickled_for_ray
 
 MAX_BYTES = 1 << 27
 
@@ -26,7 +25,7 @@ class PickledSample(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample) -> PickledSample:
-        return cls(secrets.token_hex(12), cloudpickle.dumps(sample))
+        return cls(secrets.token_hex(12), pickled_for_ray(sample))
 
 
 class RecentSamples:
