@@ -45,7 +45,6 @@ from forkgym_servers.setup_from_settings import (
 
 MAX_LOG_LINES = 10_000
 MAX_RUNS = 64
-REPORT_SECONDS = 5
 
 Content = PickledSample | FinishedGroup
 """A worker returns its sample, or the finished group if the job has a heading."""
@@ -127,9 +126,9 @@ class Worker(BatchCallee):
         await self._stack.aclose()
         return list(self._log)
 
-    async def report(self) -> Report:
-        """Report after `REPORT_SECONDS`, or within a second if there is something to log."""
-        for _ in range(REPORT_SECONDS):
+    async def report(self, seconds: int) -> Report:
+        """Report after `seconds`, or within a second if there is something to log."""
+        for _ in range(seconds):
             await asyncio.sleep(1)
             await tidy(self._envs.values())
             if self._log:

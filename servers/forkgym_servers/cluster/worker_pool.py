@@ -23,6 +23,7 @@ log = logging.getLogger("forkgym")
 CHECK_SECONDS = 1.0
 LIST_NODES_SECONDS = 5.0
 OVERDUE_SECONDS = 15.0
+REPORT_SECONDS = 5
 SILENT_SECONDS = 30.0
 START_AGAIN_SECONDS = 30.0
 SUSPECT_SECONDS = 5.0
@@ -197,9 +198,11 @@ class WorkerPool:
         exchanging = asyncio.create_task(member.batched.run())
         try:
             with contextlib.suppress(GymError):
+                seconds = 0  # A worker that is ready must show in the metrics at once.
                 while not attending.done():
                     member.report_asked_at = time.monotonic()
-                    member.report = await member.call("report", timeout=SILENT_SECONDS)
+                    member.report = await member.call("report", seconds, timeout=SILENT_SECONDS)
+                    seconds = REPORT_SECONDS
                     self.on_report(member.report)
                     member.relay_log(member.report.log)
         finally:

@@ -168,7 +168,7 @@ def test_episodes_go_by_task_and_are_restored_or_fail_by_name(cluster):
         joined = cluster.add()
         eventually(lambda: service.output().count(" is ready.") == 3, seconds=120)
         assert node_of(gym.reset("plain", "held-out")) == joined
-        assert joined[:8] in httpx.get(f"{service.url}/metrics", trust_env=False).text
+        eventually(lambda: joined[:8] in httpx.get(f"{service.url}/metrics", trust_env=False).text)
         workers = [p for p in running(cluster.processes()) if p.name().startswith("ray::Worker")]
         ours = [*workers, *(child for p in workers for child in p.children(recursive=True))]
         assert len(ours) >= 4
