@@ -57,7 +57,7 @@ def appworld_service():
 
 
 class ScriptedModel:
-    name = origin = "scripted"
+    name = origin = former_origin = "scripted"
     status, paused, version = "ready", False, 0
 
     def __init__(self, engine):

@@ -21,6 +21,11 @@ class Policy(Protocol):
         ...
 
     @property
+    def former_origin(self) -> str:
+        """Return what an earlier release stored as the `origin` of this same model."""
+        ...
+
+    @property
     def version(self) -> int: ...
 
     @property
@@ -44,6 +49,8 @@ class HostedPolicy:
     @property
     def origin(self) -> str:
         return self.model.name
+
+    former_origin = origin
 
     async def engine(self) -> HostedModel:
         return self.model

@@ -39,7 +39,11 @@ def check_and_bind_model(run_state: RunState, policy: Policy, engine: Engine | H
     progress, tokenizer = run_state.progress, _tokenizer_fingerprint(engine)
     if progress.model is not None:
         # Updated weights come from their own folder, so the origin matters only at version 0.
-        swapped = not policy.version and not _same_model(progress.origin, policy.origin)
+        swapped = not (
+            policy.version
+            or _same_model(progress.origin, policy.origin)
+            or _same_model(progress.origin, policy.former_origin)
+        )
         renamed = not _same_model(progress.model, policy.name)
         if swapped or renamed or progress.version > policy.version:
             raise run_changed(

@@ -116,6 +116,11 @@ class Model:
         )
 
     @property
+    def former_origin(self) -> str:
+        """Return the origin in runs of earlier releases, which knew only an SGLang's alias."""
+        return self.name if self._kind == "sglang" else self.origin
+
+    @property
     def on_gpu(self) -> bool:
         """Return whether the engines are embedded and run on GPUs."""
         return self._gpu
@@ -262,13 +267,7 @@ class Model:
         models = await _first_listing(servers)
         served = next((model for model in models if model.name == self._settings.model), models[0])
         self.name, self.origin = served.name, served.root
-        source = self._settings.model or served.root
-        try:
-            folder = await self._download(source, TOKENIZER_FILES, scratch=scratch)
-        except GymError as error:
-            raise GymError(
-                f"Name the tokenizer of {served.name} ({served.root}) with --model. {error}"
-            ) from error
+        source, folder = await self._find_tokenizer(scratch)
         # If --model only names a tokenizer, that model's size may differ from the served one's.
         files = folder if source == served.root else Path(served.root)
         evidence = RemoteEvidence(self.replica_pool, servers)
@@ -279,6 +278,19 @@ class Model:
             for replica, server in zip(self.replica_pool.replicas, servers, strict=True):
                 check = functools.partial(evidence.check, replica)
                 tasks.create_task(supervisor.supervise_remote(replica, server, self._admit, check))
+
+    async def _find_tokenizer(self, scratch: Path) -> tuple[str, Path]:
+        """Return the model that has the external servers' tokenizer, and its folder here."""
+        # An SGLang may have loaded a folder of its own machine, and serve it under the hub's name.
+        reported, causes = dict.fromkeys([self.origin, self.former_origin]), []
+        for source in [self._settings.model] if self._settings.model else reported:
+            try:
+                return source, await self._download(source, TOKENIZER_FILES, scratch=scratch)
+            except GymError as error:
+                causes.append(error)
+        raise GymError(
+            f"Name the tokenizer of {self.name} ({self.origin}) with --model. {causes[0]}"
+        ) from causes[0]
 
     async def _prepare(
         self, tokenizer: Path, folder: Path, origin: str, evidence: Evidence

@@ -1,11 +1,16 @@
 """SGLang renames its model at each update, and must be known for the same server all along."""
 
+import asyncio
 import functools
 import shutil
 
 import pytest
 from tests.servers.model.fake_sglang import FakeSglang
 from tests.servers.model.fake_vllm import save_adapter, save_model, save_weights
+
+from forkgym.engines.http_connection import Connection
+from forkgym.engines.vllm import VllmEngine
+from forkgym_servers.model import served_model
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -117,3 +122,42 @@ async def test_a_server_that_a_killed_service_left_paused_is_resumed(serve, serv
 async def test_a_reply_is_limited_to_what_the_kv_cache_holds(serve, server):
     async with serve([server]) as gym:
         assert len((await gym.say(max_tokens=100)).token_ids) == 47
+
+
+@pytest.mark.parametrize("servers", [{"alias": "policy"}], indirect=True)
+async def test_a_run_that_knew_only_the_alias_goes_on_and_learns_the_folder(
+    serve, server, tmp_path, monkeypatch
+):
+    async def goes_on(gym, groups):
+        await gym.http.post(f"{url}/ack", json={"seq": groups - 1, "consumer": "default"})
+        while (run := (await gym.http.get(url)).json())["groups_done"] < groups:
+            if run["error"]:
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+    serve = functools.partial(serve, [server], model=server.root)
+    with monkeypatch.context() as patch:
+        patch.setattr(served_model, "SglangConnection", Connection)  # As in the first release.
+        patch.setattr(served_model.SglangEngine, "loaded_checkpoint", VllmEngine.loaded_checkpoint)
+        async with serve() as gym:
+            run = {"env": "counter", "epochs": 0, "max_unacked": 1, "max_turns": 1, "max_tokens": 1}
+            url = "/v1/runs/" + (await gym.http.post("/v1/runs", json=run)).json()["run_id"]
+            assert await goes_on(gym, 1)
+    async with serve() as gym:
+        assert await goes_on(gym, 2)
+    server.root = str(save_model(tmp_path / "other"))
+    await server.restart()
+    async with serve() as gym:
+        assert not await goes_on(gym, 3)
+
+
+async def test_the_alias_names_the_tokenizer_if_the_folder_is_on_another_machine(
+    serve, server, tmp_path
+):
+    server.alias, server.root = server.root, str(tmp_path / "elsewhere")
+    await server.restart()
+    async with serve([server]) as gym:
+        assert await gym.says() == {(100, 0)}
+        await gym.update(7, save_weights(tmp_path / "7"))
+        assert await gym.says() == {(7, 7)}
