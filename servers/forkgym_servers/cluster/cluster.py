@@ -43,7 +43,8 @@ class Cluster:
         engine = settings.inference.engine
         # vLLM's GPU build needs GPU nodes, even if none has joined yet.
         expects_gpu = engine == "vllm" and not hardware.vllm_is_cpu_build()
-        self.has_gpu = expects_gpu or bool(ray.cluster_resources().get("GPU"))
+        self.gpus = int(ray.cluster_resources().get("GPU", 0))
+        self.has_gpu = expects_gpu or bool(self.gpus)
         self.routes_held = 0
         self._worker_config, self._broadcast = WorkerConfig.of(specs, settings), EngineBroadcast()
         self._worker_pool = WorkerPool(

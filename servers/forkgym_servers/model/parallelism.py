@@ -14,6 +14,8 @@ SIZES = (
     *(TENSOR, "pipeline-parallel-size"),
     *("data-parallel-size", "prefill-context-parallel-size"),
 )
+# With any of these, an engine's sizes or some of its GPUs are elsewhere than we can see.
+ELSEWHERE = ("config", "nnodes", "data-parallel-size-local")
 # vLLM cuts each of these dimensions of a model into equal parts.
 SPLIT_DIMENSIONS = (
     *("num_attention_heads", "linear_num_key_heads"),
@@ -34,13 +36,27 @@ def gpus_used(vllm_args: Mapping[str, Any]) -> int:
     return math.prod(int(size or 1) for size in sizes.values())
 
 
+def has_own_layout(vllm_args: Mapping[str, Any]) -> bool:
+    """Return whether the arguments leave it to vLLM which GPUs an engine takes, and how many.
+
+    >>> [has_own_layout(args) for args in ({"nnodes": 2}, {"data_parallel_backend": "ray"}, {})]
+    [True, True, False]
+    """
+    return any(
+        flag_name(name) in ELSEWHERE or (name.endswith("backend") and value == "ray")
+        for name, value in vllm_args.items()
+    )
+
+
 def spread_over(gpus: int, vllm_args: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Add the largest tensor parallelism that fits in `gpus` and that the model in `folder` allows.
 
     The user's own `tensor_parallel_size` is kept, and other kinds of parallelism are served first.
     """
     room = gpus // gpus_used(vllm_args)
-    if room < 2 or TENSOR in map(flag_name, vllm_args):
+    # vLLM accepts an abbreviated flag, such as --tensor-parallel.
+    is_given = any(TENSOR.startswith(flag_name(name)) for name in vllm_args)
+    if room < 2 or is_given or has_own_layout(vllm_args):
         return dict(vllm_args)
     config = _text_config(folder)
     return {**vllm_args, TENSOR: max(n for n in range(1, room + 1) if _can_split(config, n))}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -46,6 +47,11 @@ CLIENTS: dict[str, type[ServerClient]] = {
 READY_TIMEOUT = 3600.0
 REMOTE_TIMEOUT = 10.0
 
+UNSPLIT = (
+    "Replica %d did not start when split over its GPUs. %s\nStarting it without tensor "
+    "parallelism, which leaves GPUs idle. To choose the split, set tensor_parallel_size."
+)
+
 Admission = Callable[[WeightsState, Replica, ServerClient, str], Awaitable[None]]
 
 
@@ -53,6 +59,8 @@ class EnginePlacer(Protocol):
     """A cluster implements this protocol to run the engines on other machines."""
 
     has_gpu: bool
+    gpus: int
+    """This many GPUs had joined the cluster when the service started."""
 
     def engine(self, spec: EngineSpec, index: int) -> Launcher: ...
 
@@ -209,33 +217,43 @@ class Model:
             routed_experts=self._routed_experts,
         )
 
-        def launcher(index: int) -> Launcher:
+        def launcher(spec: EngineSpec, index: int) -> Launcher:
             if self._cluster:
                 return self._cluster.engine(spec, index)
             log = self._log.with_stem(f"{self._log.stem}-{index}") if index else self._log
             devices = self._devices[index] if self._devices else None
             return LocalEngine(spec, scratch / f"engine-{index}.sock", log, devices)
 
-        async def supervise(index: int, replica: Replica) -> GymError:
+        async def supervise(spec: EngineSpec, index: int, replica: Replica) -> GymError:
             timeout, may_start = self._settings.engine_start_timeout, self._weights.may_start
             engine = supervisor.EmbeddedSupervisor(
-                self._kind, self.name, launcher(index), timeout, may_start
+                self._kind, self.name, launcher(spec, index), timeout, may_start
             )
             cause = await engine.supervise(replica, self._admit)
+            given = self._settings.vllm_args
+            # A split that we chose can fail on a quantized model's blocks, or between two GPUs.
+            is_split = parallelism.gpus_used(spec.vllm_args) > parallelism.gpus_used(given)
+            if is_split and not replica.start_count:
+                logger.warning(UNSPLIT, index, cause)
+                replica.mark_down(str(cause))
+                await may_start.wait()
+                return await supervise(dataclasses.replace(spec, vllm_args=given), index, replica)
             if len(self.replica_pool.replicas) > 1:
                 logger.error("Giving up on replica %d. %s", index, cause)
             return cause
 
         async with asyncio.TaskGroup() as tasks:
             supervisors = [
-                tasks.create_task(supervise(*pair))
+                tasks.create_task(supervise(spec, *pair))
                 for pair in enumerate(self.replica_pool.replicas)
             ]
         raise supervisors[0].result()
 
     def _check_gpu_shares(self) -> None:
-        needed = parallelism.gpus_used(self._settings.vllm_args)
-        if self._devices and self._kind == "vllm" and needed > self._gpus_per_replica:
+        vllm_args = self._settings.vllm_args
+        if not self._devices or self._kind != "vllm" or parallelism.has_own_layout(vllm_args):
+            return
+        if (needed := parallelism.gpus_used(vllm_args)) > self._gpus_per_replica:
             raise GymError(
                 f"vllm_args give each replica {needed} GPUs, but {len(self._devices)} replicas get "
                 f"{self._gpus_per_replica} each. Lower --replicas or the parallel sizes."
@@ -248,10 +266,12 @@ class Model:
     def _vllm_args_for(self, folder: Path) -> dict[str, Any]:
         """Return the arguments that use a replica's share of the GPUs, and report idle GPUs."""
         settings = self._settings
-        vllm_args = parallelism.spread_over(self._gpus_per_replica, settings.vllm_args, folder)
-        if self._gpu and not self._cluster:
+        share = self._gpus_per_replica if self._kind == "vllm" else 1
+        vllm_args = parallelism.spread_over(share, settings.vllm_args, folder)
+        if self._gpu and not parallelism.has_own_layout(vllm_args):
             each = parallelism.gpus_used(vllm_args) if self._kind == "vllm" else 1
-            if (used := settings.replicas * each) < (visible := len(hardware.visible_gpus())):
+            visible = self._cluster.gpus if self._cluster else len(hardware.visible_gpus())
+            if (used := settings.replicas * each) < visible:
                 advice = "To use the others, change --replicas or tensor_parallel_size."
                 logger.warning("The model uses %d of the %d GPUs. %s", used, visible, advice)
         return vllm_args

@@ -7,12 +7,14 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from tests.servers.model.fake_vllm import save_model, save_weights
 
 from forkgym.errors import GymError, Unavailable
 from forkgym_servers.model import engine_commands, hardware, parallelism, supervisor
+from forkgym_servers.model.engine_process import LocalEngine, private_folder
 from forkgym_servers.model.served_model import Model
 from forkgym_servers.model.settings import ModelSettings
 
@@ -30,6 +32,8 @@ with (home / "starts").open("a") as starts:
     print(json.dumps({"gpus": gpus, "pid": os.getpid(), "argv": sys.argv}), file=starts)
 while (home / gpus).exists():
     time.sleep(0.01)
+if (home / "quantized").exists() and flag("--tensor-parallel-size"):
+    sys.exit("ValueError: 192 is not divisible by weight quantization block_n = 128.")
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -56,9 +60,10 @@ def started(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "CHECK_SECONDS", 0.05)
 
     @contextlib.asynccontextmanager
-    async def start(**settings):
+    async def start(cluster=None, **settings):
         folder = save_model(tmp_path / "model")
-        model = Model(ModelSettings(model=str(folder), **settings), tmp_path / "logs")
+        settings = ModelSettings(model=str(folder), **settings)
+        model = Model(settings, tmp_path / "logs", cluster=cluster)
 
         async def call(route, method="POST", body=b""):
             return await (await model.passthrough()).forward(method, route, [], body, None)
@@ -90,6 +95,43 @@ async def test_replicas_use_every_gpu_and_a_trainer_counts_them_all(started, tmp
         assert {start["gpus"] for start in model.starts()} == {"0,1", "2,3"}
         assert all("--enable-sleep-mode" in start["argv"] for start in model.starts())
     assert "of the 4 GPUs" not in caplog.text
+
+
+async def test_a_replica_that_cannot_be_split_starts_whole(started, tmp_path, caplog):
+    (tmp_path / "quantized").touch()
+    async with started(replicas=2) as model:
+        await until(lambda: all(replica.serving for replica in model.replica_pool.replicas))
+        assert (await model.call("get_world_size", "GET")).body == {"world_size": 2}
+    assert "not divisible" in caplog.text
+    assert "leaves GPUs idle" in caplog.text
+
+
+async def test_the_users_own_split_is_not_given_up(started, tmp_path):
+    (tmp_path / "quantized").touch()
+    async with started(replicas=2, vllm_args={"tensor_parallel_size": 2}) as model:
+        with pytest.raises(Unavailable, match="not divisible"):
+            await model.engine()
+        assert len(model.starts()) == 2
+
+
+async def test_an_engine_may_take_gpus_of_other_machines(started):
+    vllm_args = {"tensor_parallel_size": 8, "distributed_executor_backend": "ray"}
+    async with started(replicas=2, vllm_args=vllm_args) as model:
+        await until(lambda: all(replica.serving for replica in model.replica_pool.replicas))
+        assert (await model.call("get_world_size", "GET")).body == {"world_size": 16}
+
+
+async def test_a_clusters_idle_gpus_are_reported_and_left_to_its_trainer(started, tmp_path, caplog):
+    def engine(spec, index):
+        return LocalEngine(spec, Path(sockets, str(index)), tmp_path / f"{index}.log")
+
+    with private_folder() as sockets:
+        async with started(
+            SimpleNamespace(has_gpu=True, gpus=8, engine=engine), replicas=2
+        ) as model:
+            await model.engine()
+            assert "--tensor-parallel-size" not in model.starts()[0]["argv"]
+    assert "uses 2 of the 8 GPUs" in caplog.text
 
 
 async def test_an_engine_that_dies_asleep_leaves_the_gpus_to_the_trainer(started, caplog):
@@ -146,6 +188,11 @@ async def test_parallelism_that_cannot_work_is_refused_at_once(started, size, fi
 def test_a_model_is_split_as_far_as_its_heads_allow(tmp_path, gpus, config, given, used):
     save_weights(tmp_path, **config)
     assert parallelism.gpus_used(parallelism.spread_over(gpus, given, tmp_path)) == used
+
+
+@pytest.mark.parametrize("given", [{"tensor_parallel": 2}, {"config": "vllm.yaml"}])
+def test_a_size_that_only_vllm_reads_is_not_overridden(tmp_path, given):
+    assert parallelism.spread_over(4, given, tmp_path) == given
 
 
 @pytest.mark.parametrize(
