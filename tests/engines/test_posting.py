@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gzip
 import re
 
 import pytest
@@ -122,6 +123,13 @@ async def test_a_redirect_is_followed():
     async with connected(moved, moved, [WHOLE]) as (connection, server):
         assert (await post(connection)).body == {"n": 1}
     assert server.requests[-1].startswith(b"POST /new ")
+
+
+async def test_a_proxy_may_compress_although_it_was_asked_not_to():
+    packed = gzip.compress(BODY)
+    script = [OK + b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n" % len(packed) + packed]
+    async with connected(script, script, script) as (connection, _):
+        assert [(await post(connection)).body for _ in range(2)] == [{"n": 1}] * 2
 
 
 async def test_a_password_in_the_url_is_sent():

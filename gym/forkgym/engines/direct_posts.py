@@ -2,7 +2,7 @@
 
 This carries only the calls that sample a turn, for which aiohttp's requests, cookies and timers
 took about a tenth of the CPU of a one-turn rollout (`benchmarks.rollouts turns`). httptools parses
-the reply. aiohttp still serves TLS, streams, redirects and every other call.
+the reply. aiohttp still serves TLS, streams, redirects, compression and every other call.
 """
 
 from __future__ import annotations

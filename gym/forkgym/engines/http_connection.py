@@ -117,7 +117,7 @@ class Connection:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._session: aiohttp.ClientSession | None = None
         self._direct: DirectPosts | None = None
-        self._redirects = False
+        self._needs_aiohttp = False
         self.label = f"The engine at {socket or without_password(self._base)}"
 
     async def models(self) -> list[ServedModel]:
@@ -215,14 +215,14 @@ class Connection:
             if not target.is_plain:
                 return None
             self._direct = DirectPosts(target, self._count_connection)
-        if self._redirects:
+        if self._needs_aiohttp:
             return None
         try:
             status, headers, content = await self._direct.post(path, orjson.dumps(body))
         except OSError as error:
             raise self._no_answer(error) from error
-        if 300 <= status < 400:
-            self._redirects = True
+        if 300 <= status < 400 or headers.get("content-encoding", "identity") != "identity":
+            self._needs_aiohttp = True
             return None
         if status == 200 and headers.get("content-type", "").startswith(EVENT_STREAM):
             return self._events_in(content.split(b"\n")[:-1], trim)
