@@ -6,12 +6,16 @@ here. It lends the state with each call, and gets it back if the apps drew from 
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
 from typing import Any, NamedTuple
 
 RANDOM_STATE = struct.Struct("625I")
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+
+# Few calls draw a number, so an episode lends the same state many times.
+_unpack_lent_state = functools.lru_cache(maxsize=32)(RANDOM_STATE.unpack)
 
 
 class Request(NamedTuple):
@@ -42,7 +46,7 @@ def pack_call(request: Request, random_state: tuple[int, ...]) -> bytes:
 def unpack_call(data: bytes) -> tuple[Request, tuple[int, ...]]:
     """Read what the sandbox sent. Raise ValueError for whatever `pack_call` cannot have made."""
     try:
-        random_state = RANDOM_STATE.unpack_from(data)
+        random_state = _unpack_lent_state(data[: RANDOM_STATE.size])
         request = Request(*json.loads(data[RANDOM_STATE.size :]))
         "".join(request).encode()
     except (struct.error, TypeError, RecursionError) as error:

@@ -8,6 +8,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from forkgym import Task
+from forkgym_envs.appworld import prompt
 from forkgym_envs.appworld.api_messages import Reply
 from forkgym_envs.appworld.shell import appworld_without_apps
 from forkgym_envs.appworld.shell.backend_link import BackendLink
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 # IPython and httpx import these if they can, for features that the shell never uses.
 OPTIONAL_IMPORTS = ("jedi", "trio", "anyio", "click")
 WARM_UP_REPLY = Reply(200, json.dumps([{"id": 1, "name": "a", "price": 1.5, "tags": []}] * 3))
+WARM_UP_USER = dict.fromkeys(("first_name", "last_name", "email", "phone_number"), "a")
+WARM_UP_TASK = Task("warm-up", {"instruction": "a", "supervisor": WARM_UP_USER})
 WARM_UP_CELLS = (
     "import re\nrows = [{'n': f'{n:>3}'} for n in range(3) if n]\nprint(rows)",
     "print(apis.supervisor.show_active_task())\nprint(pendulum.now('UTC').format('MMMM'))",
@@ -45,10 +49,11 @@ def build_shell(link: BackendLink, max_output_chars: int, *, subclassed: bool) -
     shell = Shell(max_output_chars)
     for source in WARM_UP_CELLS * WARM_UP_RUNS:
         shell.run(source)
-    for run in range(WARM_UP_RUNS):
-        shell.start(f"2023-05-18T12:00:{run:02}", run)
     client.send = link.send
     shell = Shell(max_output_chars)
+    for run in range(WARM_UP_RUNS):
+        shell.start(f"2023-05-18T12:00:{run:02}", run)
+        prompt.opening(WARM_UP_TASK)
     shell.safety_guard.stays_on = not subclassed
     return shell
 

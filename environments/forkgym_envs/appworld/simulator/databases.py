@@ -98,6 +98,10 @@ class Databases:
         self.apps = {app: AppDatabase(self.home, app, _base(data, app)) for app in APPS}
         self._used: list[AppDatabase] = []
         self.failure: Exception | None = None
+        self._hooks = [
+            (database.connection, functools.partial(self._prepare, database))
+            for database in self.apps.values()
+        ]
         self.select()
 
     def select(self) -> None:
@@ -107,8 +111,8 @@ class Databases:
     def open(self, task_id: str, world: Mapping[str, Any]) -> None:
         """Show `world` to whatever uses the databases until `close`."""
         self._task_id, self._world, self.failure = task_id, world, None
-        for database in self.apps.values():
-            database.connection.before_use = functools.partial(self._prepare, database)
+        for connection, prepare in self._hooks:
+            connection.before_use = prepare
 
     def close(self, world: World | None) -> list[str]:
         """Keep what was committed in `world`, if one is given. Return the apps that committed."""

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import starlette.requests
+from starlette.datastructures import QueryParams
 from starlette.routing import Mount
 
 from forkgym_envs.appworld import endpoint_errors
 from forkgym_envs.appworld.api_messages import Reply, Request
 
 MAX_REMEMBERED_PATH = 200
+NO_QUERY = QueryParams()
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,18 @@ class Target:
     app: Any
     route: Any
     path_params: dict[str, str]
+
+
+class IncomingRequest(starlette.requests.Request):
+    """Skips the parsing of parts that are absent, which FastAPI asks for all the same."""
+
+    @property
+    def cookies(self) -> dict[str, str]:
+        return {}
+
+    @property
+    def query_params(self) -> QueryParams:
+        return super().query_params if self.scope["query_string"] else NO_QUERY
 
 
 class Router:
@@ -96,7 +110,7 @@ def _asgi_request(request: Request) -> tuple[dict[str, Any], Callable[[], Any]]:
 async def _call_route(target: Target, request: Request) -> Reply:
     scope, receive = _asgi_request(request)
     scope |= {"root_path": target.mount_path, "path_params": dict(target.path_params)}
-    incoming = starlette.requests.Request(scope, receive)
+    incoming = IncomingRequest(scope, receive)
     try:
         response = await _handler(target.route.get_route_handler)(incoming)
     except Exception as error:

@@ -9,6 +9,7 @@ from forkgym_envs.appworld.simulator.patches import (
     fast_database_reads,
     fast_database_writes,
     fast_json_encoding,
+    fast_record_fields,
     fast_searches,
     memoize_repeated_work,
     shared_process,
@@ -41,6 +42,8 @@ def apply() -> None:
     api_docs_cache.read_docs_once()
     fast_database_writes.save_rows_without_sessions()
     fast_database_writes.save_search_text_without_connections()
+    fast_record_fields.copy_plain_fields_directly()
+    fast_record_fields.set_home_paths_directly()
     fast_searches.rank_ids_before_building_records()
     fast_json_encoding.encode_results_in_one_pass()
     memoize_repeated_work.parse_each_date_once()
