@@ -20,7 +20,7 @@ from forkgym_servers.api.idempotency import key_of
 from forkgym_servers.compat.nemo.tool_server import in_session
 from forkgym_servers.service import Service
 
-EPISODE = re.compile(r"/v1/episodes/(\w+)(|/step|/record|/rollout)")
+EPISODE = re.compile(r"/v1/episodes/(\w+)(|/step|/fork|/record|/rollout)")
 RESET = re.compile(r"/v1/envs/([^/]+)/reset")
 JSON = (b"content-type", b"application/json")
 
@@ -69,6 +69,9 @@ class FastPath:
                     return agent_recording.record(request, episode[1], settings)
                 case "POST", "/rollout":
                     return agent_recording.rollout(request, episode[1])
+                case "POST", "/fork":
+                    fork = request_schemas.Fork.model_validate(json.loads(scope[BODY]))
+                    return episodes.fork(request, episode[1], fork, key_of(request))
                 case "DELETE", "":
                     return episodes.delete(request, episode[1], key_of(request))
         return None
