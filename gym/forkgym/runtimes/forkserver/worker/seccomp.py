@@ -47,13 +47,14 @@ INSPECTED: dict[str, tuple[int, int | None]] = {
 # Each machine has its column in the tables above, its audit code, and its number for seccomp.
 MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 
-LOAD, AND, IF_EQUAL, IF_ANY_BIT, RETURN = 0x20, 0x54, 0x15, 0x45, 0x06
+LOAD, AND, IF_EQUAL, IF_AT_LEAST, IF_ANY_BIT, RETURN = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 ALLOW, ASK_SERVICE, FAIL_WITH = 0x7FFF0000, 0x7FC00000, 0x00050000
 REFUSE = FAIL_WITH | errno.EPERM
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 NEW_NAMESPACES = 0x7E020000
 CLONE_VFORK = 0x4000  # Its caller would sleep in a state that looks like waiting for the disk.
 NEW_LISTENER = 8
+MAX_COMPARISONS_IN_A_ROW = 12
 
 # An instruction is an operation, the jump if true, the jump if false, and a constant.
 Instruction = tuple[int, int, int, int]
@@ -115,10 +116,24 @@ def allowlist(gated: bool) -> list[Instruction]:
     column, architecture, _ = _machine()
     program = [(LOAD, 0, 0, 4), (IF_EQUAL, 1, 0, architecture), *give(REFUSE), (LOAD, 0, 0, 0)]
     verdicts = dict.fromkeys(ALLOWED, give(ALLOW)) | _inspections(gated)
-    for name, numbers in (ALLOWED | INSPECTED).items():
-        if (number := numbers[column]) is not None:
-            program += when(number, verdicts[name])
-    return program + give(REFUSE)
+    rules = [
+        (number, verdicts[name])
+        for name, numbers in (ALLOWED | INSPECTED).items()
+        if (number := numbers[column]) is not None
+    ]
+    return program + _search(sorted(rules))
+
+
+def _search(rules: list[tuple[int, list[Instruction]]]) -> list[Instruction]:
+    """Return a binary search for the loaded call's rule, which refuses a call that has none.
+
+    The kernel runs a new filter on every system call's number, so each sandbox pays for its depth.
+    """
+    if len(rules) <= MAX_COMPARISONS_IN_A_ROW:
+        return [step for rule in rules for step in when(*rule)] + give(REFUSE)
+    middle = len(rules) // 2
+    lower, upper = _search(rules[:middle]), _search(rules[middle:])
+    return [(IF_AT_LEAST, len(lower), 0, rules[middle][0]), *lower, *upper]
 
 
 class Filter:
