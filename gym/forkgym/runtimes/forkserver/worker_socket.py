@@ -40,6 +40,8 @@ class WorkerSocket:
         self._socket, self.theirs = socket.socketpair()
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.setblocking(False)
+        self._input = select.poll()
+        self._input.register(self._socket, select.POLLIN)
         self._sending = self._relaying = self._watching = False
         self._loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[None] | None = None
@@ -47,9 +49,7 @@ class WorkerSocket:
     @property
     def alive(self) -> bool:
         """Return whether the worker lives. It is silent between commands, so input means no."""
-        if self._socket.fileno() < 0:
-            return False
-        return not is_ready(self._socket.fileno(), select.POLLIN)
+        return self._socket.fileno() >= 0 and not self._input.poll(0)
 
     @property
     def holds_up_worker(self) -> bool:

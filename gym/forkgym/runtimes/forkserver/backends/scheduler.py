@@ -50,8 +50,13 @@ class Scheduler:
         self._timer: asyncio.TimerHandle | None = None
 
     async def acquire(self, task_id: str) -> Slot:
+        now = time.monotonic()
+        for slot in () if self._waiting else self._slots:  # Most calls need no queue.
+            if slot.task_id == task_id and not slot.busy and now < slot.turn_ends:
+                slot.busy, slot.since = True, now
+                return slot
         granted: asyncio.Future[Slot] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(task_id, deque()).append(_Waiter(time.monotonic(), granted))
+        self._waiting.setdefault(task_id, deque()).append(_Waiter(now, granted))
         self._dispatch()
         try:
             return await granted
