@@ -6,11 +6,13 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pluggy
 import psutil
 import pytest
+from tests.runtimes.test_fork_server import kill
 from tests.runtimes.test_recovery import CHANNEL
 from tests.support import ENVS, eventually, listed, read_groups, run_gym, running, served
 
@@ -18,6 +20,7 @@ from forkgym import Action
 from forkgym.client import Client
 from forkgym.episodes.environment_discovery import find
 from forkgym.errors import BadRequest
+from forkgym.runtimes.forkserver.warm_processes import SANDBOX_BATCH
 from forkgym.runtimes.registry import runtime_for
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.runtimes.time_limits import fair_timeout
@@ -414,6 +417,23 @@ def test_a_world_that_cannot_be_graded_earns_the_default(strict, note, limits):
 
 def test_tasks_need_no_process_of_their_own_without_load(gym):
     assert len({value(gym.reset("ledger", task), "os.getppid()") for task in "ab"}) == 1
+
+
+def test_sandboxes_that_were_forked_together_share_no_descriptor(gym):
+    episodes = [gym.reset("ledger", "a") for _ in range(2 * SANDBOX_BATCH)]
+    held = [
+        {os.readlink(link) for link in Path(f"/proc/{value(each, 'os.getpid()')}/fd").iterdir()}
+        for each in episodes
+    ]
+    assert [len(targets - {os.devnull}) for targets in held] == [1] * len(episodes)
+    assert len(set().union(*held) - {os.devnull}) == len(episodes)
+
+
+def test_a_reset_passes_over_spare_sandboxes_that_have_died(gym):
+    for _ in range(2):  # The first reset may take a batch's last sandbox, but the next then cannot.
+        parent = psutil.Process(value(gym.reset("ledger", "a"), "os.getppid()"))
+        kill(*(child.pid for child in running(parent.children())))
+    assert notes(gym.reset("ledger", "a")) == []
 
 
 @pytest.mark.parametrize(

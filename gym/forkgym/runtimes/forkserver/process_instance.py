@@ -44,7 +44,7 @@ class EpisodeOrigin:
 
     async def new_process(self, *, confine: bool) -> WorkerProcess:
         """Return a new fork of the task process, which has yet to be reset."""
-        process = await self.task_process.warm.fork(confine=confine)
+        process = await self.task_process.fork_episode(confine=confine)
         process.relay = self.relay and self.relay.fork()
         return process
 

@@ -50,7 +50,6 @@ class ForkServerRuntime(Runtime):
         self._missing_parts: list[str] = []
         self.task_source = source = WorkerTaskSource(env_spec, settings)
         self._launcher = source.launcher
-        self._task_processes = TaskProcessCache(env_spec.name, settings)
         self._closer = Closer(env_spec.name, overrides(type(sample), "close"), settings)
         self._rules = ForkRules(
             always_replay=sample.branching == "replay",
@@ -65,6 +64,7 @@ class ForkServerRuntime(Runtime):
         # Without load() all task processes are alike, and a few are enough to fork in parallel.
         shares = self._backend and not overrides(type(sample), "load")
         self._shared_task_processes = pool_size(settings) if shares else 0
+        self._task_processes = TaskProcessCache(env_spec.name, settings, shared=bool(shares))
 
     async def start(self, split: str) -> None:
         if self.sandboxed:

@@ -161,7 +161,11 @@ class WorkerProcess:
 
     async def fork(self, *, confine: bool = False) -> WorkerProcess:
         """Return a copy of this process. A cancel leaves the parent, which others share, alive."""
-        forking = asyncio.ensure_future(self._fork(confine))
+        return (await self.fork_batch(1, confine=confine))[0]
+
+    async def fork_batch(self, count: int, *, confine: bool) -> list[WorkerProcess]:
+        """Make `count` copies in one command. A confined process is permitted only one."""
+        forking = asyncio.ensure_future(self._fork(count, confine))
         try:
             return await asyncio.shield(forking)
         except asyncio.CancelledError:
@@ -202,39 +206,44 @@ class WorkerProcess:
             if not self.sandbox_group.members:
                 self.sandbox_group.end(self.process_tree.program.subreaper_pid)
 
-    async def _fork(self, confine: bool) -> WorkerProcess:
-        with contextlib.ExitStack() as cleanup:
-            files = reopen_files(self.pid, cleanup)
-            child = await self._fork_sharing_offsets(confine)
-            try:
+    async def _fork(self, count: int, confine: bool) -> list[WorkerProcess]:
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as on_error:
+            files = reopen_files(self.pid, cleanup)  # Most processes have none.
+            own_files = [files]
+            own_files += [reopen_files(self.pid, cleanup) if files else {} for _ in range(1, count)]
+            channels = [
+                on_error.enter_context(contextlib.closing(WorkerSocket())) for _ in own_files
+            ]
+            async with self._exclusive_use("fork", FORK_TIMEOUT):
+                with self._permit_fork():
+                    sockets = [channel.theirs.fileno() for channel in channels]
+                    claimed_pid = await self._channel.request("fork", (confine,), 1024, sockets)
+            for channel in channels:
+                channel.theirs.close()
+            children = []
+            for channel, files in zip(channels, own_files, strict=True):
+                children.append(child := await self._adopt(channel, claimed_pid, confine))
+                on_error.callback(child.release)
                 for number, file in files.items():
                     await child.call("replace_file", number, timeout=FORK_TIMEOUT, files=[file])
-            except BaseException:
-                child.release()
-                raise
-        return child
+            on_error.pop_all()
+        return children
 
-    async def _fork_sharing_offsets(self, confine: bool) -> WorkerProcess:
-        channel = WorkerSocket()
+    async def _adopt(
+        self, channel: WorkerSocket, claimed_pid: object, confine: bool
+    ) -> WorkerProcess:
+        """Wait for a new fork to report on `channel`, and return it."""
         try:
-            async with self._exclusive_use("fork", FORK_TIMEOUT):
-                with channel.theirs as theirs, self._permit_fork():
-                    claimed_pid = await self._channel.request(
-                        "fork", (confine,), 1024, [theirs.fileno()]
-                    )
             async with self._greeting_timeout(claimed_pid):
                 pid, listener = await channel.greeting()
-            if listener is not None and not confine:
-                os.close(listener)
-            if namesake := self.process_tree.members.get(pid):
-                if namesake is self or namesake.alive:
-                    raise WorkerLost("The process answered in place of its fork.")
-                namesake._forget()  # It died unnoticed, and its pid was given out again.
-        except BaseException as error:
-            channel.close()
-            if isinstance(error, TimeoutError):
-                raise TimedOut(f"A fork was not ready within {FORK_TIMEOUT} s.") from None
-            raise
+        except TimeoutError:
+            raise TimedOut(f"A fork was not ready within {FORK_TIMEOUT} s.") from None
+        if listener is not None and not confine:
+            os.close(listener)
+        if namesake := self.process_tree.members.get(pid):
+            if namesake is self or namesake.alive:
+                raise WorkerLost("The process answered in place of its fork.")
+            namesake._forget()  # It died unnoticed, and its pid was given out again.
         child = WorkerProcess(
             self.process_tree,
             channel,
@@ -324,6 +333,7 @@ class WorkerProcess:
             self.process_tree.signal(self.pid, number)
 
 
-def _discard(forking: asyncio.Future[WorkerProcess]) -> None:
+def _discard(forking: asyncio.Future[list[WorkerProcess]]) -> None:
     if not forking.cancelled() and not forking.exception():
-        forking.result().release()
+        for process in forking.result():
+            process.release()

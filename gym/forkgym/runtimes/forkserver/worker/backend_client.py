@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket
 from _signal import SIG_BLOCK, SIG_SETMASK, pthread_sigmask  # type: ignore[import-not-found]
-from collections.abc import Iterator
+from collections.abc import Callable
 from os import _exit  # This name is bound now, because the policy's code may patch `os`.
 from signal import SIGALRM, SIGPROF, SIGVTALRM
 from threading import Lock, get_ident
@@ -14,6 +13,7 @@ from typing import Any
 from forkgym.errors import GymError
 from forkgym.runtimes.forkserver.worker import backend_messages
 from forkgym.runtimes.forkserver.worker.backend_messages import BINARY, MAX_REQUEST
+from forkgym.runtimes.forkserver.worker.run_sync import run_sync
 
 ALARMS = (int(SIGALRM), int(SIGPROF), int(SIGVTALRM))
 
@@ -32,14 +32,15 @@ class BackendClient:
         self._turnstile, self._line = Lock(), Lock()
         self._close()
 
-    @contextlib.contextmanager
-    def connected(self, channel: socket.socket) -> Iterator[None]:
-        """Allow calls for the length of one command."""
+    def run_connected(
+        self, channel: socket.socket, command: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Run a method of the environment, and allow calls until it has finished."""
         self._channel = channel
         self._line.release()
         self._turnstile.release()
         try:
-            yield
+            return run_sync(command(*arguments))
         finally:
             self._close()
 

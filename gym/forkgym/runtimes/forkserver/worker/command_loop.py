@@ -13,6 +13,7 @@ import json
 import random
 import signal
 import socket
+from collections.abc import Callable
 from os import (  # These names are bound now, because the policy's code may patch `os`.
     P_ALL,
     WEXITED,
@@ -51,8 +52,9 @@ from forkgym.runtimes.forkserver.worker.backend_host import BackendHost
 from forkgym.runtimes.forkserver.worker.backend_messages import BINARY
 from forkgym.runtimes.forkserver.worker.charge_clock import ChargeClock
 from forkgym.runtimes.forkserver.worker.connection_log import LOG_VARIABLE, log_connections
-from forkgym.runtimes.forkserver.worker.freeze_heap import prepare_for_forking
+from forkgym.runtimes.forkserver.worker.freeze_heap import contiguous_heap, prepare_for_forking
 from forkgym.runtimes.forkserver.worker.inherited_resources import InheritedResources
+from forkgym.runtimes.forkserver.worker.library_mappings import merge_library_mappings
 from forkgym.runtimes.forkserver.worker.run_sync import run_sync
 from forkgym.runtimes.forkserver.worker.sandbox import (
     Sandbox,
@@ -68,6 +70,7 @@ EPISODE_COMMANDS = ("reset", "step", "reward", "grade")
 _encode_reply = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 _encode_evidence = json.JSONEncoder().encode
 
+MAX_FORKS = 16  # One command can ask for this many.
 CPU_LIMIT_SIGNALS = (signal.SIGPROF, signal.SIGVTALRM, signal.SIGXCPU)
 
 
@@ -118,7 +121,11 @@ class Commands:
             sandbox[1].extend(package_paths(backend.hidden_packages))
             self.backend_client = BackendClient()
             vars(self.environment)["call_backend"] = self.backend_client.call
-        run_sync(self.environment.warm(zygote))
+            with contiguous_heap():
+                run_sync(self.environment.warm(zygote))
+            merge_library_mappings()  # The backend grades, so no grader descends from here.
+        else:
+            run_sync(self.environment.warm(zygote))
         self.sandbox = Sandbox(*sandbox) if sandbox else None
         prepare_for_forking()
 
@@ -162,13 +169,11 @@ class Commands:
     def reset(self, task: Task, seed: int) -> dict[str, Any]:
         # The policy's draws must not repeat those from which a backend makes its secrets.
         random.seed(f"sandbox {seed}" if self.backend_client else seed)
-        with self._backend_connection():
-            observation = run_sync(self.environment.reset(task, seed))
+        observation = self._run_with_backend(self.environment.reset, task, seed)
         return {"observation": observation, "evidence": self._evidence()}
 
     def step(self, action: Action) -> dict[str, Any]:
-        with self._backend_connection():
-            step = run_sync(self.environment.step(action))
+        step = self._run_with_backend(self.environment.step, action)
         return plain_step(step) | {
             "evidence": self._evidence(),
             "replayable": bool(run_sync(self.environment.replayable(action, step))),
@@ -187,10 +192,10 @@ class Commands:
     def close(self) -> None:
         run_sync(self.environment.close())
 
-    def _backend_connection(self) -> contextlib.AbstractContextManager[None]:
+    def _run_with_backend(self, method: Callable[..., Any], *arguments: Any) -> Any:
         if self.backend_client is None:
-            return contextlib.nullcontext()
-        return self.backend_client.connected(self._worker.channel)
+            return run_sync(method(*arguments))
+        return self.backend_client.run_connected(self._worker.channel, method, *arguments)
 
     def _references(self, task: Task) -> list[Any]:
         """Return the task's solution, its wrong solutions, and any error from either method."""
@@ -227,12 +232,12 @@ class Worker:
     def serve(self) -> None:
         self.channel.sendall(b"!")  # The kernel attaches this process's pid to the message.
         while True:
-            head, fds, _, _ = socket.recv_fds(self.channel, 4, 1)
+            head, fds, _, _ = socket.recv_fds(self.channel, 4, MAX_FORKS)
             if not head:
                 return
             name, arguments = loads(self._read(int.from_bytes(head + self._read(4 - len(head)))))
             if name == "fork":
-                self._fork(fds[0], *arguments)
+                self._fork(fds, *arguments)
             elif name == "ran_out_of_cpu":
                 self._send(_encode_reply({"value": self._ran_out_of_cpu(*arguments)}))
             elif fds:  # The command may call the service.
@@ -255,21 +260,25 @@ class Worker:
             reply = _encode_reply(plain_error(error))
         self._send(reply)
 
-    def _fork(self, descriptor: int, confine: bool) -> None:
-        """Fork a process that serves the socket `descriptor`."""
+    def _fork(self, sockets: list[int], confine: bool) -> None:
+        """Fork one process to serve each of `sockets`, and reply with the pid of the last."""
         self._reap()
         generator = random.getstate()
         try:
-            pid = fork()
+            while pid := fork():
+                self.children.add(pid)
+                close(sockets.pop())
+                if not sockets:
+                    break
         except OSError as error:
-            close(descriptor)
+            _close_all(sockets)
             self._send(_encode_reply({"error": f"Could not fork: {error.strerror}."}))
             return
         if pid:
-            self.children.add(pid)
-            close(descriptor)
             self._send(b'{"value":%d}' % pid)  # The encoder would copy 30 more pages each time.
             return
+        descriptor = sockets.pop()
+        _close_all(sockets)  # These lead to other episodes.
         # CPython reseeds `random` in every child, so restore the parent's state.
         random.setstate(generator)
         self.children = set()
@@ -320,6 +329,11 @@ class Worker:
         # A lone surrogate is not valid text, so it is replaced.
         body = reply if isinstance(reply, bytes) else reply.encode(errors="replace")
         self.channel.sendall(len(body).to_bytes(4) + body)
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        close(descriptor)
 
 
 def socket_from(descriptor: int) -> socket.socket:

@@ -4,16 +4,21 @@ A fork shares its parent's pages until it writes to them. Its cost in time and m
 tables that it copies, and the pages that it then touches.
 """
 
+import contextlib
 import ctypes
 import gc
+import itertools
 import mmap
 import re
+from collections.abc import Iterator
 
 POOL_BITS = 14  # CPython hands out small objects from pools of 16 KB, one size to a pool.
 SMALL_SIZES = range(16, 513, 16)
 MALLOC_SIZES = (65536, 16384, 4096, 2048, 1024, 512, 256, 128, 64, 24)
 # This caps the filler for each size, in case the allocator behaves differently.
 MAX_FILLER = 16 << 20
+ARENA = 1 << 20  # CPython maps the memory for its pools in pieces of this size.
+RESERVED_ARENAS = 48
 HUGE_PAGE = 2 << 20
 MADV_COLLAPSE = 25
 PR_SET_THP_DISABLE = 41
@@ -24,6 +29,22 @@ _libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 _object_malloc = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(
     ("PyObject_Malloc", ctypes.pythonapi)
 )
+
+
+@contextlib.contextmanager
+def contiguous_heap() -> Iterator[None]:
+    """Keep the objects that the block makes in one range of addresses, which huge pages can cover.
+
+    Arenas that are mapped on demand end up between the libraries that the block loads. So they are
+    mapped beforehand, and one object in each holds it. Those that stay unused are freed afterwards.
+    """
+    size = 400  # An object of this size still comes from a pool.
+    filler = [bytes(size) for _ in range(RESERVED_ARENAS * ARENA // size)]
+    # Addresses rise within an arena, and each new arena lies below the last.
+    holders = [later for earlier, later in itertools.pairwise(filler) if id(later) < id(earlier)]
+    del filler
+    yield
+    holders.clear()
 
 
 def prepare_for_forking() -> None:
