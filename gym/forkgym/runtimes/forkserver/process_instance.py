@@ -15,8 +15,8 @@ from forkgym.runtimes import return_value_checks
 from forkgym.runtimes.close_episode_once import Closer
 from forkgym.runtimes.env_adapter.referenced_paths import Holdings
 from forkgym.runtimes.forking.volatile_text import VolatileText
+from forkgym.runtimes.forkserver.backend_relay_interface import Relay
 from forkgym.runtimes.forkserver.grader_process import grade, parse_rewards
-from forkgym.runtimes.forkserver.relay_protocol import Relay
 from forkgym.runtimes.forkserver.warm_processes import TaskProcess
 from forkgym.runtimes.forkserver.worker_process import TimedOut, WorkerProcess
 from forkgym.runtimes.forkserver.worker_socket import WorkerLost

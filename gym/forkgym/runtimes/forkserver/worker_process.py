@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from forkgym.runtimes.forkserver.backend_relay_interface import Relay, UsageWithRelay
 from forkgym.runtimes.forkserver.file_offsets import reopen_files
-from forkgym.runtimes.forkserver.relay_protocol import Relay, UsageWithRelay
 from forkgym.runtimes.forkserver.sandbox_fork_permissions import SandboxGroup
 from forkgym.runtimes.forkserver.service_call_sockets import serving_calls
 from forkgym.runtimes.forkserver.worker_socket import WorkerLost, WorkerSocket

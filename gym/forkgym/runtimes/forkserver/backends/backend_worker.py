@@ -8,7 +8,7 @@ from typing import Any
 
 from forkgym.runtimes.forkserver.backends.world import World, versions
 from forkgym.runtimes.forkserver.warm_processes import WarmProcess
-from forkgym.runtimes.forkserver.worker.charge_clock import ChargeClock
+from forkgym.runtimes.forkserver.worker.backend_call_cpu_clock import CallCpuClock
 from forkgym.runtimes.forkserver.worker.world_entries import Commit
 from forkgym.runtimes.forkserver.worker_process import FORK_TIMEOUT, WorkerProcess
 from forkgym.runtimes.protocol import BackendFailure, EnvironmentFailure
@@ -27,7 +27,7 @@ class BackendWorker:
     def __init__(self, zygote: WarmProcess, settings: RuntimeSettings) -> None:
         self._zygote, self._settings = zygote, settings
         self._process: WorkerProcess | None = None
-        self._clock: ChargeClock | None = None
+        self._clock: CallCpuClock | None = None
 
     async def run(
         self, method: str, argument: Any, world: World, charge_loading: bool
@@ -71,7 +71,7 @@ class BackendWorker:
             raise BackendFailure(f"A worker could not start: {error}", error.trace) from None
         try:
             with open(os.memfd_create("forkgym", os.MFD_CLOEXEC), "r+b", buffering=0) as shared:
-                self._clock = ChargeClock(shared.fileno())
+                self._clock = CallCpuClock(shared.fileno())
                 memory, files = memory_limit(self._settings), [shared.fileno()]
                 await process.call("start_backend", memory, timeout=FORK_TIMEOUT, files=files)
         except BaseException:

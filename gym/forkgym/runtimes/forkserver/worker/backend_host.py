@@ -16,9 +16,9 @@ from forkgym.backend import Refused, backend_of
 from forkgym.environment import Environment, overrides
 from forkgym.runtimes.env_adapter.plain_results import plain_rewards
 from forkgym.runtimes.forkserver.worker import backend_messages, world_entries
+from forkgym.runtimes.forkserver.worker.backend_call_cpu_clock import CallCpuClock
 from forkgym.runtimes.forkserver.worker.backend_functions import BackendFunctions
 from forkgym.runtimes.forkserver.worker.backend_messages import MAX_REPLY, MAX_WORLD
-from forkgym.runtimes.forkserver.worker.charge_clock import ChargeClock
 from forkgym.runtimes.forkserver.worker.run_sync import run_sync
 from forkgym.runtimes.forkserver.worker.world_entries import Changes, Commit, WorldView, size_of
 from forkgym.tools.json_schema import ToolError
@@ -61,7 +61,7 @@ class BackendHost:
         self._charge_loading = False
         self._entered: int | None = None
 
-    def start_worker(self, clock: ChargeClock) -> None:
+    def start_worker(self, clock: CallCpuClock) -> None:
         self._clock = clock
         vars(self._backend)["uncharged"] = self._loading
 

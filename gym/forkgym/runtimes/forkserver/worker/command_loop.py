@@ -47,10 +47,10 @@ from forkgym.runtimes.env_adapter.plain_results import (
     plain_rewards,
     plain_step,
 )
+from forkgym.runtimes.forkserver.worker.backend_call_cpu_clock import CallCpuClock
 from forkgym.runtimes.forkserver.worker.backend_client import BackendClient
 from forkgym.runtimes.forkserver.worker.backend_host import BackendHost
 from forkgym.runtimes.forkserver.worker.backend_messages import BINARY
-from forkgym.runtimes.forkserver.worker.charge_clock import ChargeClock
 from forkgym.runtimes.forkserver.worker.connection_log import LOG_VARIABLE, log_connections
 from forkgym.runtimes.forkserver.worker.freeze_heap import contiguous_heap, prepare_for_forking
 from forkgym.runtimes.forkserver.worker.inherited_resources import InheritedResources
@@ -137,7 +137,7 @@ class Commands:
     def start_backend(self, memory_mb: int) -> None:
         """Make this fork a worker of the backend. The file of its clock follows this command."""
         (descriptor,) = socket.recv_fds(self._worker.channel, 1, 1)[1]
-        self.backend_host.start_worker(ChargeClock(descriptor))
+        self.backend_host.start_worker(CallCpuClock(descriptor))
         close(descriptor)
         limit_memory(memory_mb << 20)
 

@@ -15,7 +15,7 @@ from time import process_time
 SIZE = 8
 
 
-class ChargeClock:
+class CallCpuClock:
     def __init__(self, descriptor: int) -> None:
         os.ftruncate(descriptor, SIZE)
         self._number = memoryview(mmap.mmap(descriptor, SIZE)).cast("d")

@@ -1,4 +1,4 @@
-"""Defines what a sandboxed process may ask for in the middle of a command, and how it is timed."""
+"""Defines the interface that answers a sandbox's backend calls, and adds their time to a step's."""
 
 from __future__ import annotations
 
