@@ -20,7 +20,7 @@ class StandIn:
         self.node = self.name = node["NodeID"]
         self.batched, self.reports = self, asyncio.Semaphore(0)
 
-    async def call(self, method, timeout):
+    async def call(self, method, seconds, timeout):
         await self.reports.acquire()
         return Report(0, [], pickle.dumps([]), [])
 
