@@ -13,9 +13,11 @@ INIT = "cut -d ' ' -f 22 /proc/1/stat"
 STATE = """
 echo $$; echo /proc/[0-9]* /left* /dev/shm/*; cat /proc/self/{oom_score_adj,coredump_filter}
 cat /proc/sysvipc/shm /proc/net/{tcp,unix} /proc/net/dev; ulimit -a; ls /proc/self/fd
+cat /proc/1/autogroup /proc/sys/kernel/hostname
 """
 LEAVE_TRACES = f"""
 touch /left /dev/shm/left; echo 999 > /proc/1/oom_score_adj; echo 0 > /proc/1/coredump_filter
+echo 19 > /proc/1/autogroup
 python3 -c "
 import ctypes, socket
 assert ctypes.CDLL(None).shmget(1, 4096, 0o1600) >= 0
@@ -52,6 +54,13 @@ async def test_a_container_finds_no_trace_of_the_one_before_it(start, port_is_ca
     assert await said(second, STATE) == state
     assert await said(second, INIT) == init
     await said(second, CALL_PORT)
+
+
+async def test_a_network_whose_tables_were_made_unreadable_is_not_passed_on(start):
+    first = await start()
+    await said(first, "chmod 0 /proc/net/tcp")
+    await first.close()
+    assert await said(await start(), "stat -c %a /proc/net/tcp") == "444"
 
 
 async def test_a_container_is_not_charged_for_the_one_before_it(start):

@@ -38,7 +38,6 @@ class Inherited:
         self.ids = ids
         self.host_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
         self.state = os.open(".", FOLDER)
-        self.coredump_filter = b"0x" + processes.read("self/coredump_filter")
         self.command_filter = seccomp.command_filter(ids)
         self.rename_filter = seccomp.rename_filter()
         self.can_freeze = False

@@ -30,6 +30,9 @@ def main(channel: int, inherited: Inherited) -> None:
     try:
         linux.close_all_but(0, 1, 2, channel, *inherited.descriptors())
         linux.prctl(linux.SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        # If the host runs out of memory, the kernel then kills a command and not the service.
+        with closing(os.open("/proc/self/oom_score_adj", os.O_WRONLY)) as file:
+            os.write(file, b"1000")
         most_memory = _peak_memory() + MAX_GROWTH_KILOBYTES
         while _run_container(channel, inherited) and _peak_memory() < most_memory:
             _leave_container(channel, inherited)
@@ -49,8 +52,6 @@ def _run_container(channel: int, inherited: Inherited) -> bool:
     """Serve a container until it is closed. Return whether this process can run another."""
     config = messages.receive(channel)
     linux.set_title("init")
-    # If the host runs out of memory, the kernel then kills a command and not the service.
-    _set_own("oom_score_adj", b"1000")
     os.fchdir(inherited.state)
     has_network = config["network"] or inherited.has_unused_network
     with step("create a container's namespaces"):
@@ -66,15 +67,8 @@ def _leave_container(channel: int, inherited: Inherited) -> None:
     linux.close_all_but(0, 1, 2, channel, *inherited.descriptors())
     linux.call("setns", inherited.host_mounts, linux.NEW_MOUNTS)
     linux.call("unshare", linux.NEW_IPC)
-    with contextlib.suppress(FileNotFoundError):  # A container's root can write this file too.
-        _set_own("coredump_filter", inherited.coredump_filter)
     linux.set_title("forkgym-spare")
     gc.collect()
-
-
-def _set_own(name: str, value: bytes) -> None:
-    with closing(os.open(f"/proc/self/{name}", os.O_WRONLY)) as file:
-        os.write(file, value)
 
 
 def _peak_memory() -> int:

@@ -107,8 +107,10 @@ def mount_kernel_folders(network: bool, is_loopback_up: bool, memory: int) -> in
     with contextlib.suppress(OSError):
         pid_counter = os.open("root/proc/sys/kernel/ns_last_pid", os.O_WRONLY)
     with step("protect /proc"):
-        linux.bind("root/proc/sys", "root/proc/sys")
-        linux.restrict(linux.CWD, "root/proc/sys", READ_ONLY)
+        # The container's root owns the init's settings, and all inits share /proc/1/autogroup.
+        for path in ("root/proc/sys", "root/proc/1"):
+            linux.bind(path, path)
+            linux.restrict(linux.CWD, path, READ_ONLY)
         with contextlib.suppress(FileNotFoundError):  # It would list the keys of the host's user.
             linux.bind("dev/null", "root/proc/keys")
     return pid_counter

@@ -13,6 +13,8 @@ from .linux import closing
 EVERYONE = -1
 POLL_SECONDS = 0.0005
 ORDERLY_ROUNDS, MOST_ROUNDS = 1000, 20_000
+# Programs such as netstat read these. Checking all of /proc/net would add 5% to a start.
+NETWORK_TABLES = ("dev", "route", "tcp", "tcp6", "udp", "udp6", "unix")
 
 
 class Process:
@@ -62,9 +64,20 @@ def open_sockets() -> int:
 
 
 def is_network_unused() -> bool:
-    """Return whether no socket exists, and no packet has ever crossed the loopback."""
+    """Return whether the network has no socket, no past packet and no altered table."""
     counts = read("net/dev").partition(b" lo:")[2].partition(b"\n")[0].split()
-    return set(counts) == {b"0"} and not open_sockets()
+    return (
+        set(counts) == {b"0"} and not open_sockets() and not any(map(_is_altered, NETWORK_TABLES))
+    )
+
+
+def _is_altered(table: str) -> bool:
+    """The network itself keeps the mode and owner that `chmod -R` or `chown -R` gives a table."""
+    try:
+        status = os.stat(f"/proc/net/{table}")
+    except FileNotFoundError:
+        return False
+    return (status.st_mode & 0o7777, status.st_uid, status.st_gid) != (0o444, 0, 0)
 
 
 def last_pid() -> int:
