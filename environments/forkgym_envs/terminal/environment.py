@@ -53,6 +53,7 @@ class Terminal(Environment):
     volatile_patterns = (
         r"\b\d+(?:\.\d+)? ?(?:[mµun]?s|sec|seconds|[kKMG]i?B/s)\b",
         r"\b\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?|\d{4}-\d\d-\d\d[T ]\d\d:[\d:.,]+",
+        r"\b[12]\d{9}\.\d+",
     )
 
     Options = TerminalOptions
@@ -177,6 +178,6 @@ class Terminal(Environment):
             if volatile.sub("", shell_actions.describe(again)) != volatile.sub("", shown):
                 return False
         own = self._container
-        if await own.background_differences(twin, volatile_patterns=[volatile]):
+        if await own._background_differences(twin, [volatile]):
             return False
         return sorted(await twin.processes()) == sorted(await own.processes())

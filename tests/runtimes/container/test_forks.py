@@ -221,13 +221,13 @@ async def test_changes_are_listed_and_a_copy_reverts_some(box, closing, bulk):
 async def test_background_differences_ignore_volatile_text_and_commands(start):
     pair = await start(), await start()
     for number, each in enumerate(pair):
-        job = f"until [ -e /go ]; do sleep 0.01; done; sleep 0.02; echo took {number}s > /log"
-        await said(each, f"echo {number} > /by-command; ({job}) &")
+        job = f"until [ -e /go ]; do sleep 0.01; done; sleep 0.02; echo took {number}s > /tmp/log"
+        await said(each, f"echo {number} > /tmp/by-command-{number}; ({job}) &")
         await each.write_file("/go", "")
         while await each.processes():
             await asyncio.sleep(0.01)
-    assert await pair[0].background_differences(pair[1]) == ["/log"]
-    assert await pair[0].background_differences(pair[1], volatile_patterns=[r"\ds"]) == []
+    assert await pair[0]._background_differences(pair[1], []) == ["/tmp/log"]
+    assert await pair[0]._background_differences(pair[1], [r"\ds"]) == []
 
 
 async def test_copy_to_keeps_modes_and_links_and_follows_only_the_top_one(start):

@@ -183,12 +183,6 @@ class Container:
         target = _another(self, other)._file_request
         await two_containers.copy(self._file_request, target, self._path(path), skip)
 
-    async def background_differences(
-        self, other: Container, *, volatile_patterns: Sequence[str | re.Pattern[str]] = ()
-    ) -> list[str]:
-        """List the paths that changed between the commands of either container, and now differ."""
-        return await self._background_differences(other, VolatileText(volatile_patterns))
-
     async def fork(self) -> Container:
         """Return a container with the same files and shell state, but no background process."""
         return await self._branch(revert=None)
@@ -362,7 +356,11 @@ class Container:
                 raise OSError(reply["errno"], reply["error"], str(path))
             return check(reply)
 
-    async def _background_differences(self, other: Container, volatile: VolatileText) -> list[str]:
+    async def _background_differences(
+        self, other: Container, volatile: VolatileText | Sequence[re.Pattern[str]]
+    ) -> list[str]:
+        """List the paths that changed between the commands of either container, and now differ."""
+        volatile = volatile if isinstance(volatile, VolatileText) else VolatileText(volatile)
         paths: set[str] = set()
         for each in (self, _another(self, other)):
             await each._background.settled()

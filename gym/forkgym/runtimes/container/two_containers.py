@@ -54,7 +54,9 @@ async def _content(ask: AskAbout, path: str) -> object:
     except OSError:
         return object()  # Nothing shows that it is the same.
     if isinstance(content := entry["content"], list):
-        content = [name for name in content if name != BYTECODE_FOLDER]
+        # A job's new files have paths of their own, so this only has to show what it removed.
+        # Names would also show those that a command chose at random, as mktemp does.
+        content = sorted(len(name) for name in content if name != BYTECODE_FOLDER)
     elif isinstance(content, bytes):
         with contextlib.suppress(UnicodeDecodeError):
             content = content.decode()
