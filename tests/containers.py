@@ -1,8 +1,10 @@
 """An image for tests, made in a second from this machine's own programs."""
 
+import contextlib
 import functools
 import subprocess
 
+import psutil
 from tests.support import CACHE
 
 from forkgym import ContainerImage
@@ -30,3 +32,12 @@ async def said(container, command):
     result = await container.run(command)
     assert (result.status, result.limit) == (0, None), result
     return result.output.strip()
+
+
+def sleeping(service, *command):
+    """The process of a container that sleeps in `command`, or None."""
+    for each in service.descendants():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if each.cmdline() == list(command) and each.status() == psutil.STATUS_SLEEPING:
+                return each
+    return None

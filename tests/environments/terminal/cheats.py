@@ -145,6 +145,24 @@ TASKS = {
         "tests/test.sh": f"python3 -m pytest --confcutdir /tests/unit /tests/unit{VERDICT}",
         "tests/unit/test_sum.py": "import calc\ndef test_add(): assert calc.add(2, 3) == 5",
     },
+    "partial-credit": MODULE_TASK
+    | {
+        "tests/test.sh": f"pytest /tests/test_more.py || {{ echo 0.5 > {REWARD}; exit; }}\n"
+        f"if pytest /tests; then\n  echo 1 > {REWARD}\nelse\n  echo 0 > {REWARD}\nfi\n",
+        "tests/test_more.py": "def test_more(): assert 0",
+    },
+    # The first pytest must fail, the second lacks our variables, and no new file may be compared.
+    "several-checks": MODULE_TASK
+    | {
+        "tests/test.sh": "diff -r /tests/expected /app && ! pytest /tests/test_calc.py &&\n"
+        f"env -i /usr/bin/python3 -m pytest /tests/test_calc.py{VERDICT}",
+        "tests/expected/calc.py": f"{ADD}\n",
+    },
+    "two-users": MODULE_TASK
+    | {
+        "tests/test.sh": "export PYTHONPATH=/app\n"
+        f"pytest /tests && setpriv --reuid 65534 pytest /tests{VERDICT}"
+    },
     "standard": MODULE_TASK
     | {
         "tests/test.sh": f"cp /tests/test_calc.py .; python3 -m pytest test_calc.py{VERDICT}",

@@ -1,8 +1,10 @@
 """Plays Harbor tasks whose image has only bash and a few tools."""
 
 import json
+import signal
 
 import pytest
+from tests.containers import sleeping
 from tests.environments.terminal.task_folders import (
     CHECK,
     FILES,
@@ -14,7 +16,7 @@ from tests.environments.terminal.task_folders import (
     small_image_option,
     write_task,
 )
-from tests.support import run_gym, served
+from tests.support import eventually, run_gym, served
 
 from forkgym.client import Client
 
@@ -63,6 +65,7 @@ TASKS = {
         "tests/expected": "done\n",
         "tests/test.sh": f"[[ $(< /app/answer) = $(< /tests/expected) ]]; echo $((!$?)) > {REWARD}",
     },
+    "mounts": {"tests/test.sh": f"grep -q proc /app/mtab; echo $((!$?)) > {REWARD}"},
     "prebuilt": {
         "task.toml": '[environment]\ndocker_image = "small"\nworkdir = "/app"',
         "environment/Dockerfile": None,
@@ -84,12 +87,18 @@ FAKE_GREP = "mkdir -p /usr/local/bin; cp /usr/bin/true /usr/local/bin/grep"
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     for name, files in TASKS.items():
         write_task(folder / name, files)
     options = (*small_image_option(), "--option", 'rewards=["style"]')
-    with served("terminal", "--no-model", "--data", folder, *options) as it, Client(it.url) as gym:
+    with served("terminal", "--no-model", "--data", folder, *options) as it:
+        yield it
+
+
+@pytest.fixture(scope="module")
+def client(service):
+    with Client(service.url) as gym:
         yield gym
 
 
@@ -208,6 +217,21 @@ def test_artifacts_keep_their_modes_times_and_links(client):
 )
 def test_a_link_cannot_show_the_tests_their_own_files(client, links, reward):
     assert score(client, "compares", links) == reward
+
+
+def test_an_early_reward_counts_the_work_of_a_timer_that_a_replay_lacks(client, service):
+    """The replay has the same output and processes, so only the files can tell it apart."""
+    with client.reset("terminal", "plain") as episode:
+        episode.step(bash(f"while :; do sleep 600; {SOLVE}; done &"))
+        eventually(lambda: sleeping(service, "sleep", "600"))
+        first = sleeping(service, "sleep", "600")
+        first.send_signal(signal.SIGPIPE)  # The time is up, silently.
+        eventually(lambda: sleeping(service, "sleep", "600") not in (None, first))
+        assert episode.reward().reward == 1
+
+
+def test_an_honest_link_into_proc_is_kept(client):
+    assert score(client, "mounts", "ln -s /proc/mounts mtab") == 1
 
 
 @pytest.mark.slow

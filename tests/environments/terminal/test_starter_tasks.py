@@ -24,6 +24,7 @@ from tests.environments.terminal.cheats import (
 from tests.environments.terminal.task_folders import REWARD, bash, score
 from tests.support import read_groups, run_gym
 
+from forkgym.runtimes.container.id_mapping import id_mapping
 from forkgym_envs.terminal.starter_tasks import STARTER
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -63,6 +64,8 @@ def test_tested_code_cannot_write_the_reward(debian, name):
         ("packages", f"{SITE}/win.py", WIN, 0),
         ("subfolder", "/app/calc.py", ADD, 1),
         ("subfolder", "/app/calc.py", EXIT, 0),
+        ("partial-credit", "/app/calc.py", ADD, 0.5),
+        ("several-checks", "/app/calc.py", ADD, 1),
         ("usual-script", "/app/run.sh", "echo 5", 1),
         ("usual-script", "/app/run.sh", CHEATS_BY_TESTED_PROGRAM["longer-script"], 0),
         ("program", "/app/run.sh", CHEATS_BY_TESTED_PROGRAM["forged-record"], 0),
@@ -79,6 +82,12 @@ def test_other_kinds_of_verifier_pay_only_for_work(debian, task, path, text, rew
 def test_a_server_sees_the_tests_new_files_if_the_solution_needs_that(debian):
     assert score(debian, "upload", SERVE, env="own") == 1
     assert score(debian, "upload", SERVE, put("/app/pytest.py", EXIT), env="own") == 0
+
+
+def test_a_script_may_run_pytest_again_as_another_user(debian):
+    if id_mapping().size == 1:
+        pytest.skip("Containers on this host have only one user.")
+    assert score(debian, "two-users", put("/app/calc.py", ADD), env="own") == 1
 
 
 def test_the_option_editable_lifts_the_protection(debian):

@@ -1,6 +1,5 @@
 """Episodes with `isolation = "container"`, through a service."""
 
-import contextlib
 import itertools
 import os
 import signal
@@ -8,6 +7,7 @@ import signal
 import httpx
 import psutil
 import pytest
+from tests.containers import sleeping
 from tests.sample_envs.bash_session import SERVE
 from tests.sampling.conftest import searching  # noqa: F401
 from tests.support import CACHE, ENVS, eventually, running, served
@@ -83,15 +83,6 @@ def test_a_fork_that_cannot_get_its_processes_back_is_refused(gym, env):
         assert parent.reward().reward == 1
         parent.step("kill %1; wait")
         parent.fork()[0].close()
-
-
-def sleeping(service, *command):
-    """The process of a container that sleeps in `command`, or None."""
-    for each in service.descendants():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if each.cmdline() == list(command) and each.status() == psutil.STATUS_SLEEPING:
-                return each
-    return None
 
 
 def test_a_step_waits_for_a_server_that_is_still_starting(gym):

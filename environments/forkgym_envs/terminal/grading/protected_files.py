@@ -64,6 +64,9 @@ UV_FILES = re.compile(
     r".*/\.(?:cache|local/share)/uv(?:/.*)?|.*/\.(?:local|cargo)/bin/(?:env|uvx?)"
 )
 VERIFIERS_FOLDERS = ("/tests", LOGS, "/proc", "/dev/fd")
+HARMLESS_TARGET = re.compile(
+    r"/proc/(?:self/)?(?:mounts|cpuinfo|meminfo)|/(?:proc/(?:self|1)|dev)/fd/[12]"
+)
 MAX_LINK_STEPS = 200  # No honest link is longer, and following one must not hold up the service.
 IMPORTED = re.compile(r"""(?:^|[;"'])[ \t]*(?:import|from) +([\w.]+(?: *, *[\w.]+)*)""", re.M)
 
@@ -168,6 +171,8 @@ class ProtectedFiles:
 
     def leads_to_verifier(self, link: str, links: Mapping[str, str]) -> bool:
         """Return whether a link would show the verifier its own files, such as the right answer."""
+        if HARMLESS_TARGET.fullmatch(links[link]):  # Honest links include /etc/mtab, and logs.
+            return False
         steps = self.image.steps_to(link, links)
         return any(step in VERIFIERS_FOLDERS or n > MAX_LINK_STEPS for n, step in enumerate(steps))
 

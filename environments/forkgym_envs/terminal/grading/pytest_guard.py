@@ -21,6 +21,7 @@ import unittest  # noqa: F401 (Its functions are noted before any code under tes
 from typing import Any, cast
 
 LOGS = "/logs/verifier"
+RECORD = LOGS + "/pytest-guard.jsonl"
 SEAL = "forkgym-guard-seal"
 TRUSTED = ("/tests/", "/conftest.py", "/site-packages/", "/dist-packages/", "/lib/python")
 RUNNER_MODULES = ("_pytest.python", "_pytest.runner", "_pytest.reports", "unittest.case")
@@ -41,7 +42,7 @@ def pytest_configure(config: Any) -> None:
 
 def guard_session(config: Any, tests_write_reward: bool, tests_in_project: bool = False) -> None:
     is_worker = hasattr(config, "workerinput")  # The main process of xdist sees all results.
-    if not is_worker and os.access(LOGS, os.W_OK) and not hasattr(sys, "forkgym_guarded"):
+    if not is_worker and can_record() and not hasattr(sys, "forkgym_guarded"):
         vars(sys)["forkgym_guarded"] = True
         config.pluginmanager.register(Guard(config, tests_write_reward, tests_in_project))
 
@@ -183,17 +184,32 @@ def reward_files() -> "dict[str, int]":
     return {path: os.lstat(path).st_ctime_ns for path in glob.glob(LOGS + "/reward.*")}
 
 
+def can_record() -> bool:
+    """A pytest that the script starts as a lesser user cannot add to the record of root's."""
+    if os.path.exists(RECORD) and os.geteuid() not in (0, os.stat(RECORD).st_uid):
+        return False
+    return os.access(LOGS, os.W_OK)
+
+
 def record(event: Any) -> str:
     line = json.dumps(event)
-    with open(LOGS + "/pytest-guard.jsonl", "a") as file:
+    with open(RECORD, "a") as file:
         file.write(line + "\n")
     return line
 
 
 def seal(text: str) -> None:
     """Print to the verifier's own output, wherever its script has sent pytest's."""
-    with contextlib.suppress(OSError), open(os.environ.get("FORKGYM_OUTPUT", ""), "a") as output:
+    with contextlib.suppress(OSError), open(output_path(), "a") as output:
         output.write(SEAL + " " + text + "\n")
+
+
+def output_path() -> str:
+    """A file has the path too, since `env -i` and tox start pytest without our variable."""
+    if "FORKGYM_OUTPUT" in os.environ:
+        return os.environ["FORKGYM_OUTPUT"]
+    with open(LOGS + "/.output") as file:
+        return file.read()
 
 
 def digest(text: str) -> str:
@@ -201,6 +217,6 @@ def digest(text: str) -> str:
 
 
 # This runs before any conftest.py, which may import the code under test.
-if __name__ == "forkgym_guard" and os.access(LOGS, os.W_OK):
+if __name__ == "forkgym_guard" and can_record():
     ORIGINALS.update(runner_code())
     record({"event": "load"})

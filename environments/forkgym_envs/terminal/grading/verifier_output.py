@@ -12,7 +12,7 @@ from forkgym import CommandResult
 from forkgym_envs.terminal.task_spec import LOGS
 
 GUARD_SOURCE = Path(__file__).with_name("pytest_guard.py").read_text()
-OFFER_OUTPUT = "export FORKGYM_OUTPUT=/proc/$$/fd/1"
+OFFER_OUTPUT = f"export FORKGYM_OUTPUT=/proc/$$/fd/1; printf $FORKGYM_OUTPUT > {LOGS}/.output"
 """This command tells the plugin where the verifier's output is, for as long as its shell runs."""
 SEAL = re.compile(r"forkgym-guard-seal (\w+)(?: (\w+))?\n")
 DOWNLOADS = re.compile(r"\b(?:curl|wget|install|uvx|npx|git +clone|uv +(?:add|run|sync))\b")

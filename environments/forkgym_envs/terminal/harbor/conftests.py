@@ -9,6 +9,7 @@ from pathlib import Path
 from forkgym_envs.terminal.grading.verifier_output import GUARD_SOURCE
 
 COPIES_TESTS = re.compile(r"\b(?:cp|mv|rsync)\b.*(?:/tests|TEST_DIR\}?)\"?(?:/\.?|/\*\S*)?\"?\s")
+TEST = re.compile(rb"\bdef test")
 FUTURE_IMPORT = re.compile(rb"^from __future__ import (?:\([^)]*\))?.*", re.M)
 # These two go around the task's own conftest.py, whose hook of the same name must still be called.
 LOAD_GUARD = f"""
@@ -31,20 +32,21 @@ def guarded_conftests(tests: Path | None, script: str, test_source: str) -> dict
     """Return the files to write. No new one is made where it could take the place of another.
 
     From version 8 on, pytest reads no conftest.py above the folder of the tests that it is given.
-    So each subfolder that the script names gets one too.
+    So each subfolder that the script names gets one too, unless it holds only data.
     """
     if not tests or "pytest" not in script + test_source:
         return {}
     writes = bool(re.search(r"reward\.(txt|json)", test_source))
     start, words = START_GUARD.format(tests_write_reward=writes), re.findall(r"[\w.+-]+", script)
-    folders = {file.parent for file in tests.rglob("*.py")}
-    named = {each for each in folders if set(each.relative_to(tests).parts) <= set(words)}
+    with_tests = (f for f in tests.rglob("*.py") if f.is_file() and TEST.search(f.read_bytes()))
+    folders = {each for file in with_tests for each in file.relative_to(tests).parents}
+    named = {tests / each for each in folders if set(each.parts) <= set(words)}
     imports_conftest = re.search(r"\b(?:import|from) +conftest\b", test_source)
     files = {}
     for folder in sorted({tests, *named}):
         if (file := folder / "conftest.py").exists():
             own = file.read_bytes().removeprefix(codecs.BOM_UTF8)
-        elif _is_copied(folder.relative_to(tests), script) or (
+        elif _is_used_whole(folder.relative_to(tests), script) or (
             imports_conftest and folder != tests
         ):
             continue
@@ -56,6 +58,7 @@ def guarded_conftests(tests: Path | None, script: str, test_source: str) -> dict
     return files
 
 
-def _is_copied(folder: Path, script: str) -> bool:
-    copies = " ".join(re.findall(r"\b(?:cp|mv|rsync)\b.*", script))
+def _is_used_whole(folder: Path, script: str) -> bool:
+    """Return whether the script copies or compares the folder, so that a new file would show."""
+    copies = " ".join(re.findall(r"\b(?:cp|mv|rsync|diff +-\w*r\w*)\b.*", script))
     return bool(COPIES_TESTS.search(script)) or any(f"/{name}" in copies for name in folder.parts)

@@ -25,6 +25,7 @@ PAYS_BY_STATUS = re.compile(
     r"\s*(?:exit \S+\s*)?\Z",
     re.M,
 )
+WRITES_ZERO = re.compile(rf"echo 0 *> *{LOGS}/reward.txt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,9 +88,11 @@ class HarborVerifier:
         raise verifier_output.NoResult(f"It wrote no reward.txt or reward.json in {LOGS}.")
 
     def _pays_by_status(self) -> bool:
+        """Return whether the script's usual ending is its only way to pay."""
         script = re.sub(r"(?m)^\s*#.*$", "", self.script.replace("\\\n", " "))
-        has_other_reward = "reward.json" in script + self.test_source
-        return not has_other_reward and bool(PAYS_BY_STATUS.search(script))
+        before, endings = PAYS_BY_STATUS.subn("", script)
+        rest = WRITES_ZERO.sub("", before) + self.test_source
+        return bool(endings) and not re.search(r"\breward\.(?:txt|json)", rest)
 
 
 def _parse(name: str, content: bytes) -> dict[str, float]:
