@@ -151,7 +151,11 @@ async def test_a_group_is_the_same_whoever_finishes_it(monkeypatch):
         assert worker.ray_calls == ["exchange"] * 3
         delivered = group_packing.unpack(group.packed, 1)["rollouts"]
         assert delivered == [each | {"advantage": each["reward"] - 1} for each in rollouts]
-        worker.actor.give_up("was cut off")
+        monkeypatch.setattr(callee, "finish", lambda *_: stuck.hold())
+        stuck, finishing = Echo(), asyncio.create_task(finished())
+        await stuck.held.wait()
+        worker.actor.give_up("was cut off while it packed the group")
+        assert await finishing == group
         assert await finished() == group
         pool.members.clear()
         assert await finished() == group

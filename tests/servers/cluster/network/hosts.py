@@ -93,15 +93,17 @@ class Partition:
     outside: set[str]
     trigger: bytes
     began: threading.Event = field(default_factory=threading.Event)
+    """This is set once a packet has been dropped, so it proves that the partition had an effect."""
+    triggered: bool = False
     healed: bool = False
 
     def drops(self, source, destination, packet):
-        if self.trigger in packet:
-            self.began.set()
+        self.triggered = self.triggered or self.trigger in packet
         ends = {source, destination}
-        return (
-            self.began.is_set() and not self.healed and ends & self.inside and ends & self.outside
-        )
+        if self.triggered and not self.healed and ends & self.inside and ends & self.outside:
+            self.began.set()
+            return True
+        return False
 
     def heal(self):
         self.healed = True

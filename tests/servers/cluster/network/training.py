@@ -11,6 +11,7 @@ from tests.servers.cluster.network.revealing_engine import versions_in
 from tests.support import TALLY, eventually, served
 
 from forkgym.client import Client
+from forkgym.engines.scripted import byte_tokenizer
 
 KEY = "the-trainers-key"
 BATCH, GROUP_SIZE, TOKENS, STALENESS = 6, 2, 12, 2
@@ -79,6 +80,7 @@ class Trainer:
         seen = set()
         for group in self.groups:
             assert [rollout["failure"] for rollout in group["rollouts"]] == [None] * GROUP_SIZE
+            mean = sum(rollout["reward"] for rollout in group["rollouts"]) / GROUP_SIZE
             for rollout in group["rollouts"]:
                 versions = versions_in(rollout)
                 assert len(versions) == 2 * TOKENS
@@ -86,6 +88,9 @@ class Trainer:
                 (sequence,) = rollout["sequences"]
                 said = list(itertools.compress(sequence["token_ids"], sequence["loss_mask"]))
                 assert rollout["reward"] == sum(map(DIGITS.index, said[::TOKENS])) / 18
+                assert abs(rollout["advantage"] - (rollout["reward"] - mean)) < 1e-12
+                text = byte_tokenizer().decode(list(map(int, sequence["token_ids"])))
+                assert f"{group['task_id']} {group['seed']}<" in text
         assert len(seen) > 1
         status = self.run.status()
         assert (status["status"], status["rollouts_failed"]) == ("done", 0)

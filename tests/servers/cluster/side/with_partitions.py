@@ -80,8 +80,9 @@ class TestWithRaysOwnPatience:
 
     def test_a_worker_that_cannot_reach_one_replica_uses_the_other(self, cluster, tmp_path):
         with under_way(cluster, tmp_path) as trainer:
-            cluster.network.cut(["gpu2"], ["cpu1", "cpu2"], at=b'"finish_reason"')
+            partition = cluster.network.cut(["gpu2"], ["cpu1", "cpu2"], at=b'"finish_reason"')
             trainer.finish()
+            assert partition.began.is_set()
 
     def test_an_update_that_a_server_missed_does_not_arrive_after_a_later_one(
         self, cluster, tmp_path
