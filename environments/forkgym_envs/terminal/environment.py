@@ -178,6 +178,6 @@ class Terminal(Environment):
             if volatile.sub("", shell_actions.describe(again)) != volatile.sub("", shown):
                 return False
         own = self._container
-        if await own._background_differences(twin, [volatile]):
+        if await own.background_differences(twin, [volatile]):
             return False
         return sorted(await twin.processes()) == sorted(await own.processes())

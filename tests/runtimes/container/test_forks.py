@@ -226,8 +226,8 @@ async def test_background_differences_ignore_volatile_text_and_commands(start):
         await each.write_file("/go", "")
         while await each.processes():
             await asyncio.sleep(0.01)
-    assert await pair[0]._background_differences(pair[1], []) == ["/tmp/log"]
-    assert await pair[0]._background_differences(pair[1], [r"\ds"]) == []
+    assert await pair[0].background_differences(pair[1], []) == ["/tmp/log"]
+    assert await pair[0].background_differences(pair[1], [r"\ds"]) == []
 
 
 async def test_copy_to_keeps_modes_and_links_and_follows_only_the_top_one(start):

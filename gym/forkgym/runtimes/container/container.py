@@ -173,6 +173,19 @@ class Container:
         """Map each symbolic link among the `changes` to its target."""
         return dict((await self._request({"do": "links"}))["links"])
 
+    async def background_differences(
+        self, other: Container, volatile_patterns: Sequence[str | re.Pattern[str]] = ()
+    ) -> list[str]:
+        """List the paths that changed between the commands of either container, and now differ."""
+        volatile = VolatileText(volatile_patterns)
+        paths: set[str] = set()
+        for each in (self, _another(self, other)):
+            await each._background.settled()
+            paths.update((await each._request({"do": "background_writes"}))["paths"])
+        return await two_containers.differing(
+            self._file_request, other._file_request, paths, volatile
+        )
+
     async def copy_to(
         self, other: Container, path: str, *, skip: Callable[[str], bool] = lambda path: False
     ) -> None:
@@ -355,19 +368,6 @@ class Container:
             if "errno" in reply and reply["errno"] not in HOST_TROUBLE:
                 raise OSError(reply["errno"], reply["error"], str(path))
             return check(reply)
-
-    async def _background_differences(
-        self, other: Container, volatile: VolatileText | Sequence[re.Pattern[str]]
-    ) -> list[str]:
-        """List the paths that changed between the commands of either container, and now differ."""
-        volatile = volatile if isinstance(volatile, VolatileText) else VolatileText(volatile)
-        paths: set[str] = set()
-        for each in (self, _another(self, other)):
-            await each._background.settled()
-            paths.update((await each._request({"do": "background_writes"}))["paths"])
-        return await two_containers.differing(
-            self._file_request, other._file_request, paths, volatile
-        )
 
     async def _command(self, request: Message, seconds: float | None) -> CommandResult:
         check_positive("seconds", seconds := self._limits.seconds if seconds is None else seconds)

@@ -154,8 +154,9 @@ class ContainerInstance(InProcessInstance):
 
     async def _compare_background_work(self, twin: ContainerInstance) -> None:
         """A job that follows the clock has had less time in the replay, and no step may show it."""
+        patterns = self._runtime.rules.volatile.patterns
         for ours, theirs in zip(self._scope.containers, twin._scope.containers, strict=False):
-            if paths := await ours._background_differences(theirs, self._runtime.rules.volatile):
+            if paths := await ours.background_differences(theirs, patterns):
                 raise Diverged(
                     f"at its end: background processes left {list_some(paths)} different."
                 )

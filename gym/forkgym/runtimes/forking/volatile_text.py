@@ -18,7 +18,7 @@ class VolatileText:
     def __init__(self, patterns: Sequence[str | re.Pattern[str]] = (), env_name: str = "") -> None:
         try:
             listed = [patterns] if isinstance(patterns, str | re.Pattern) else patterns
-            self._patterns = [re.compile(pattern) for pattern in listed]
+            self.patterns = [re.compile(pattern) for pattern in listed]
             self.removed_from("")
         except (re.error, TypeError) as error:
             raise BadRequest(
@@ -26,7 +26,7 @@ class VolatileText:
             ) from None
 
     def __bool__(self) -> bool:
-        return bool(self._patterns)
+        return bool(self.patterns)
 
     def removed_from(self, value: Any) -> Any:
         r"""Return a copy of a text, or of messages, without the matches.
@@ -34,10 +34,10 @@ class VolatileText:
         >>> VolatileText([r"\d+ms"]).removed_from([{"role": "user", "content": "3 passed in 41ms"}])
         [{'role': 'user', 'content': '3 passed in '}]
         """
-        if not self._patterns:
+        if not self.patterns:
             return value
         if isinstance(value, str):
-            for pattern in self._patterns:
+            for pattern in self.patterns:
                 value = pattern.sub("", value)
         elif isinstance(value, list | tuple):
             return [self.removed_from(each) for each in value]
@@ -50,7 +50,7 @@ class VolatileText:
     def removed_from_json(self, text: str) -> str:
         """Remove the matches from evidence, which is JSON unless a sandbox has forged it."""
         try:
-            return json.dumps(self.removed_from(json.loads(text))) if self._patterns else text
+            return json.dumps(self.removed_from(json.loads(text))) if self.patterns else text
         except (ValueError, RecursionError):
             return text
 
