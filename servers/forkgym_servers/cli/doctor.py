@@ -42,8 +42,8 @@ def doctor(
         bool,
         typer.Option(
             "--disturb-servers",
-            help="Also update, pause and sleep the servers at --model-url. They lose any weights "
-            "that a trainer has sent them.",
+            help="Also load-test, update, pause and sleep the servers at --model-url. They lose "
+            "any weights that a trainer has sent them.",
         ),
     ] = False,
     shared_dir: Annotated[

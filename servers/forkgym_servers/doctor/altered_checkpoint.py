@@ -1,4 +1,4 @@
-"""Writes a checkpoint that differs from a model in one tensor, and copies only one of its files."""
+"""Writes a checkpoint that differs from a model in a few norms, and copies only their files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from forkgym.checking.environment_under_test import NotApplicable
 from forkgym.storage.sqlite_store import RESERVED_BYTES
 
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
-NORM = re.compile(r"(norm|ln_f|norm_f)\.weight$")
+NORM = re.compile(r"(norm|ln_f|norm_f|ln_\d)\.weight$")
+FIRST_LAYER = re.compile(r"^\D*\.0\.")
 NOT_FOR_TEXT = re.compile(r"vis(ion|ual)|audio|projector|mtp\.")
 
 
@@ -29,27 +30,49 @@ def weight_bytes(folder: Path) -> int:
 
 
 def write_altered(model: Path, target: Path) -> str:
-    """Fill `target` with the altered checkpoint, and return the name of the tensor that differs.
+    """Fill `target` with the altered checkpoint, and return the name of the tensor it replaces.
 
-    Every other file is a link to the model's own.
+    That tensor changes every logit. The first layer's norms are negated too, which changes what an
+    engine caches of a prompt. A file with none of these is a link to the model's own.
     """
     tensors = [tensor for file in _weight_files(model) for tensor in _float_tensors(file)]
     if not tensors:
         raise NotApplicable("The model's weights are not on this machine.")
     tensor = max(tensors, key=_effect_on_text)
-    if (size := tensor.file.stat().st_size) + RESERVED_BYTES > shutil.disk_usage(target).free:
+    early = [each for each in tensors if each != tensor and _is_an_early_norm(each.name)]
+    copied = {each.file for each in (tensor, *early)}
+    size = sum(file.stat().st_size for file in copied)
+    if size + RESERVED_BYTES > shutil.disk_usage(target).free:
         raise NotApplicable(f"It needs {size / 1e9:.1f} GB of disk. Pass --shared-dir with room.")
     for file in model.iterdir():
-        if file != tensor.file:
+        if file not in copied:
             (target / file.name).symlink_to(file.resolve())
-    shutil.copyfile(tensor.file, copy := target / tensor.file.name)
+    for file in copied:
+        shutil.copyfile(file, target / file.name)
+    for each in early:
+        _negate(each, target / each.file.name)
     # These bytes are 2 and -2 in each of the four types.
     zeros, length = bytes(tensor.item_bytes - 1), tensor.end - tensor.start
     pair = zeros + b"\x40" + zeros + b"\xc0"
-    with copy.open("r+b") as opened:
+    with (target / tensor.file.name).open("r+b") as opened:
         opened.seek(tensor.start)
         opened.write((pair * (length // len(pair) + 1))[:length])
     return tensor.name
+
+
+def _is_an_early_norm(name: str) -> bool:
+    return bool(FIRST_LAYER.search(name) and NORM.search(name) and not NOT_FOR_TEXT.search(name))
+
+
+def _negate(tensor: Tensor, copy: Path) -> None:
+    """Flip each sign bit. Larger values could make the later layers overflow."""
+    with copy.open("r+b") as opened:
+        opened.seek(tensor.start)
+        values = bytearray(opened.read(tensor.end - tensor.start))
+        for at in range(tensor.item_bytes - 1, len(values), tensor.item_bytes):
+            values[at] ^= 0x80
+        opened.seek(tensor.start)
+        opened.write(values)
 
 
 def _effect_on_text(tensor: Tensor) -> tuple[bool, ...]:

@@ -23,6 +23,7 @@ NAMES = ("driver", "gpus")
 
 OLDEST_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 VLLM_MEMORY_SHARE = 0.92  # This is vLLM's default gpu_memory_utilization.
+OVERHEAD_MIB = 1536  # `nvidia-smi` shows the driver's reserve and vLLM's future context as free.
 REPAIR_DRIVER = (
     "Make `nvidia-smi` work. After a driver upgrade that takes a reboot, and a container must be "
     "started with its GPUs, as with `docker run --gpus all`."
@@ -73,8 +74,26 @@ def require_gpus(setup: SetupUnderTest) -> None:
         raise NotApplicable("CUDA_VISIBLE_DEVICES hides every GPU.")
 
 
+def _warn_of_a_fall_back(settings: ModelSettings, reason: str) -> None:
+    """A container that was started without its GPUs would otherwise pass every check."""
+    if (
+        settings.engine == "auto"
+        and hardware.installed("vllm")
+        and not hardware.vllm_is_cpu_build()
+    ):
+        raise warning(
+            f"{reason} The installed vLLM needs one, so transformers would serve on the CPU.",
+            f"{REPAIR_DRIVER} If the CPU is what you want, pass --engine transformers.",
+        )
+
+
 async def _driver(setup: SetupUnderTest) -> str:
-    require_gpus(setup)
+    setup.require_local_engines()
+    try:
+        require_gpus(setup)
+    except NotApplicable as reason:
+        _warn_of_a_fall_back(setup.settings.inference, str(reason))
+        raise
     if not nvidia_smi.is_installed():
         raise warning(
             "There is a GPU, but nvidia-smi is not on PATH.",
@@ -110,6 +129,8 @@ async def _gpus(setup: SetupUnderTest) -> str:
             f"GPU {', '.join(damaged)} has had memory errors that it could not correct.",
             "Have an administrator reset or replace it, or leave it out of CUDA_VISIBLE_DEVICES.",
         )
+    if parallelism.has_own_layout(settings.vllm_args):
+        raise NotApplicable("No GPU has memory errors, but vllm_args leaves their choice to vLLM.")
     # On a cluster, Ray decides how many of a node's GPUs the engines get, and which.
     needed = len(gpus) if setup.is_ray_node else gpus_needed(settings)
     if len(gpus) < needed:
@@ -138,9 +159,10 @@ async def _gpus(setup: SetupUnderTest) -> str:
 def _check_free_memory(gpus: list[nvidia_smi.Gpu], share: float, *, only_warns: bool) -> None:
     for gpu in gpus:
         if (free := gpu.total - gpu.used) < share * gpu.total:
+            fitting = math.floor(100 * (free - OVERHEAD_MIB) / gpu.total) / 100
+            lower = f", or set gpu_memory_utilization in vllm_args to {fitting:g} or less"
             raise (warning if only_warns else Broken)(
                 f"GPU {gpu.number} has {free / 1024:.1f} GiB free, and vLLM asks for "
                 f"{share * gpu.total / 1024:.1f} GiB.",
-                "End the programs that `nvidia-smi` lists on it, or set gpu_memory_utilization in "
-                f"vllm_args below {math.floor(100 * free / gpu.total) / 100:g}.",
+                f"End the programs that `nvidia-smi` lists on it{lower if fitting > 0 else ''}.",
             )

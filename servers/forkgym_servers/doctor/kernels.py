@@ -23,8 +23,9 @@ FIXES = {
     "vllm": f"vLLM's kernels must be built for the installed torch and this GPU. {REINSTALL}",
     "triton": "Triton compiles a launcher in C. Install gcc and Python's headers, which Debian "
     "has in gcc and python3-dev, and let it write to ~/.triton.",
-    "flashinfer": "FlashInfer needs compiled kernels. Run `vllm download-kernels` (vLLM 0.25 has "
-    "no such command), or put the CUDA toolkit's nvcc on PATH so that it can compile them.",
+    "flashinfer": "FlashInfer needs compiled kernels. Run `vllm download-kernels` (on vLLM 0.25, "
+    "install flashinfer-jit-cache), or put the CUDA toolkit's nvcc on PATH so that it can compile "
+    "them. On Blackwell GPUs, vLLM's attention uses FlashInfer by default.",
 }
 
 
@@ -50,8 +51,9 @@ async def _kernels(setup: SetupUnderTest) -> str:
         said[unfinished[0]] = last_words(code, output)
     if not (faults := {part: what for part, what in said.items() if what != "ok"}):
         return f"Kernels of {', '.join(parts)} ran, and gave the right results."
-    backend = str(gpus.vllm_argument(settings, "attention_backend")).upper()
-    is_optional = [*faults] == ["flashinfer"] and "FLASHINFER" not in backend
+    spellings = ("attention_backend", "attention_config", "attention_config.backend")
+    backend = str([gpus.vllm_argument(settings, name) for name in spellings]).upper()
+    is_optional = [*faults] == ["flashinfer"] and not re.search(r"\bFLASHINFER", backend)
     raise (warning if is_optional else Broken)(
         "\n".join(f"{part}: {what}" for part, what in faults.items()),
         FIXES["torch"] if "torch" in faults else " ".join(FIXES[part] for part in faults),

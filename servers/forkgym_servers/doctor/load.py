@@ -39,6 +39,7 @@ def recommended(rates: Mapping[int, float]) -> int:
 
 async def _load(setup: SetupUnderTest) -> str:
     model, replicas = await setup.serving()
+    setup.require_own_engines()
     pool, shorter = model.replica_pool, ON_A_CPU if setup.starts_engines and not model.on_gpu else 1
     prompt_tokens = max(PROMPT_TOKENS, setup.rollout_tokens) // shorter
     load = _Load(pool, min(prompt_tokens, pool.max_model_len // 2), REPLY_TOKENS // shorter)

@@ -46,11 +46,8 @@ async def _against_rescoring(setup: SetupUnderTest) -> str:
     numbers, errors = [*replicas], {}
     for number, judge in zip(numbers, [*numbers[1:], numbers[0]], strict=True):
         await _check_sampling_values(replicas[number].backend, setup)
-        token_ids, sampled = await _sample(replicas[number].backend, 1.0)
-        scoring = Sampling(max_tokens=1, prompt_logprobs=True)
-        rows = (await replicas[judge].backend.generate(token_ids, scoring)).prompt_logprobs or []
-        pairs = zip(rows[-len(sampled) :], token_ids[-len(sampled) :], strict=True)
-        rescored = [row[token] for row, token in pairs]
+        token_ids, sampled = await sample(replicas[number].backend, 1.0)
+        rescored = await rescore(replicas[judge].backend, token_ids, len(sampled))
         who = "its own rescoring" if judge == number else f"replica {judge}"
         errors[f"Replica {number} and {who}"] = _error(sampled, rescored)
     other_weights = "Give every server the same weights. " if len(numbers) > 1 else ""
@@ -74,7 +71,7 @@ async def _against_transformers(setup: SetupUnderTest) -> str:
     number, replica = next(iter(replicas.items()))
     # A running server may ignore the temperature, which the other check reports if it matters.
     temperature = 1.0 if setup.uses_running_servers else setup.settings.sampling.rollout.temperature
-    token_ids, sampled = await _sample(replica.backend, temperature := temperature or 1.0)
+    token_ids, sampled = await sample(replica.backend, temperature := temperature or 1.0)
     job = json.dumps([str(folder), dtype, token_ids, len(sampled), temperature])
     variables = os.environ | engine_commands.NO_TELEMETRY
     variables |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
@@ -102,9 +99,18 @@ def _affordable_dtype(folder: Path) -> str:
     return "float32" if size < min(LARGEST_IN_FLOAT32, free / 5) else "auto"
 
 
-async def _sample(backend: ServerClient, temperature: float) -> tuple[list[int], list[float]]:
+async def rescore(backend: ServerClient, token_ids: list[int], count: int) -> list[float]:
+    """Return the logprobs of a prompt's last tokens. An engine computes them without its cache."""
+    scoring = Sampling(max_tokens=1, prompt_logprobs=True)
+    rows = (await backend.generate(token_ids, scoring)).prompt_logprobs or []
+    return [row[token] for row, token in zip(rows[-count:], token_ids[-count:], strict=True)]
+
+
+async def sample(
+    backend: ServerClient, temperature: float, prompt: list[int] | None = None
+) -> tuple[list[int], list[float]]:
     """Return a prompt with its reply, and the logprobs of the reply. It is the longest of a few."""
-    prompt = backend.tokenizer.framed(backend.tokenizer.encode(PROMPT))
+    prompt = prompt or backend.tokenizer.framed(backend.tokenizer.encode(PROMPT))
     prompt, replies = prompt[: max(backend.max_model_len // 2, 1)], []
     count = max(min(TOKENS, backend.max_model_len - len(prompt) - 1), 1)
     for seed in range(4):

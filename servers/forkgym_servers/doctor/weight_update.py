@@ -14,6 +14,7 @@ from forkgym.errors import GymError
 from forkgym_servers.doctor.altered_checkpoint import write_altered
 from forkgym_servers.doctor.engines import READ_THE_LOG
 from forkgym_servers.doctor.greedy_replies import GreedyReplies, replicas_named
+from forkgym_servers.doctor.prefix_cache import PrefixCaches
 from forkgym_servers.doctor.protocol import Check
 from forkgym_servers.doctor.setup_under_test import SetupUnderTest
 from forkgym_servers.model.weights import updates
@@ -26,6 +27,10 @@ SHARED_DIR = "Pass --shared-dir with a folder that the engines' machines have at
 UNTRUSTED = (
     "Do not train with updates from a folder on this engine. Turn off any quantization, or try "
     "another version of the engine."
+)
+NO_CACHE = (
+    "Turn off any external KV cache, or try another version of the engine. Or turn off prefix "
+    "caching, with `enable_prefix_caching: false` in vllm_args or SGLang's --disable-radix-cache."
 )
 
 
@@ -42,6 +47,8 @@ async def _update_and_return(setup: SetupUnderTest) -> str:
     if setup.uses_running_servers and not Path(model.origin).is_dir():
         raise NotApplicable(f"The servers loaded {model.origin}, which is not a folder here.")
     await (replies := GreedyReplies(replicas)).remember()
+    caches = PrefixCaches(replicas, on_a_cpu=setup.starts_engines and not model.on_gpu)
+    await caches.measure_noise()
     folder = tempfile.TemporaryDirectory(prefix="gym-doctor-", dir=shared or setup.scratch)
     setup.cleanup.callback(folder.cleanup)
     tensor = await _write_to_the_end(weights.folder, Path(folder.name))
@@ -49,6 +56,7 @@ async def _update_and_return(setup: SetupUnderTest) -> str:
     try:
         await _load(weights, folder.name)
         seconds, changed = time.monotonic() - began, await replies.changed()
+        await caches.fill()
     except BaseException as error:
         # An engine of our own needs no way back after Ctrl-C, since it is about to be stopped.
         if weights.remote or (weights.current.path and isinstance(error, Exception)):
@@ -69,9 +77,12 @@ async def _update_and_return(setup: SetupUnderTest) -> str:
     if astray := await replies.changed():
         finding = f"does not reply as before, after loading {weights.folder} again."
         raise Broken(f"{replicas_named(astray)} {finding}", UNTRUSTED)
+    if stale := await caches.stale():
+        finding = "still reads prompts from a cache that its earlier weights computed."
+        raise Broken(f"{replicas_named(stale)} {finding}", NO_CACHE)
     return (
         f"A new {tensor} changed the replies in {seconds:.1f} s. The old weights brought the "
-        f"logprobs back to within {replies.largest_drift:.1g}."
+        f"logprobs back to within {replies.largest_drift:.1g}, with no stale cache."
     )
 
 

@@ -12,12 +12,13 @@ CONTEXT = 4096
 
 
 def save_sharded_model(folder):
-    """The last norm is in the second of two files."""
+    """The last norm is in the second of three files."""
     save_model(folder)
     (folder / "model.safetensors").unlink()
     ones = np.ones(4, np.float16)
     save_file({"model.layers.0.norm.weight": ones, "embed": ones}, folder / "1.safetensors")
     save_file({"model.norm.weight": ones, "visual.norm.weight": ones}, folder / "2.safetensors")
+    save_file({"model.layers.10.norm.weight": ones}, folder / "3.safetensors")
     return folder
 
 
@@ -28,6 +29,7 @@ class Engine(FakeVllm):
         super().__init__(root)
         self.faults, self.gpu, self.loaded = set(), gpu, []
         self.logprob, self.in_flight, self.is_paused = -1.0, 0, False
+        self.early_norm, self.prefixes = 1.0, {}
 
     def _get(self, request):
         if request.path == "/is_paused" and self.is_paused:
@@ -40,6 +42,8 @@ class Engine(FakeVllm):
             self.controls.append(request.path)
             return web.json_response({})
         reply = await super()._handle(request)
+        if request.path == "/reset_prefix_cache" and "keeps its cache" not in self.faults:
+            self.prefixes.clear()
         if self.gpu and request.path == "/sleep" and "keeps memory" not in self.faults:
             self.gpu.set(used=1000)
         if request.path == "/wake_up" and "wakes changed" in self.faults:
@@ -52,6 +56,7 @@ class Engine(FakeVllm):
         if ("stays changed" if is_original else "ignores weights") not in self.faults:
             norm = load_file(folder / "2.safetensors")["model.norm.weight"]
             self.logprob = -float(abs(norm).mean())
+            self.early_norm = load_file(folder / "1.safetensors")["model.layers.0.norm.weight"][0]
 
     async def _complete(self, request, body):
         prompt = body["prompt"]
@@ -71,6 +76,9 @@ class Engine(FakeVllm):
             self.in_flight -= 1
         count = body["max_tokens"]
         logprob = 0.0 if body["top_k"] == 1 and not self.raw_logprobs else self.logprob
+        if len(prompt) > 16:  # Like vLLM, it caches only whole blocks.
+            cached = self.prefixes.setdefault(tuple(prompt[:16]), self.early_norm)
+            logprob -= float(cached != self.early_norm)
         choice = {"token_ids": [100] * count, "logprobs": {"token_logprobs": [logprob] * count}}
         if body.get("prompt_logprobs") is not None:
             error = 0.7 * ("rescores badly" in self.faults) + 0.1 * ("is noisy" in self.faults)

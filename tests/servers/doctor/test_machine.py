@@ -90,7 +90,8 @@ def test_the_cuda_of_torch_is_read_without_importing_it(tmp_path, monkeypatch, t
     [
         ({"count": 2}, None, 4, "FAIL", "need 4 GPUs, and 2 are visible", "--replicas"),
         ({"count": 4}, "1,GPU-3", 4, "FAIL", "2 are visible", "CUDA_VISIBLE_DEVICES"),
-        ({"used": 100_000}, None, 1, "FAIL", "81.4 GiB free", "below 0.45"),
+        ({"used": 100_000}, None, 1, "FAIL", "81.4 GiB free", "to 0.44 or less"),
+        ({"used": 183_000}, None, 1, "FAIL", "0.4 GiB free", "lists on it."),
         ({"errors": 2}, None, 1, "FAIL", "memory errors", "replace"),
         ({"count": 8}, None, 4, "ok", "8 x", ""),
         ({"count": 8}, None, 3, "warn", "use 6 of 8", "--replicas"),
@@ -104,9 +105,23 @@ async def test_gpus(doctor, smi, monkeypatch, values, visible, replicas, verdict
     (await doctor("gpus", replicas=replicas)).assert_says("gpus", verdict, detail, fix)
 
 
+async def test_an_engine_over_two_machines_does_not_need_all_its_gpus_here(doctor, smi):
+    smi.set(count=8)
+    report = await doctor("gpus", vllm_args={"nnodes": 2, "tensor_parallel_size": 16})
+    report.assert_says("gpus", "skip", "leaves their choice to vLLM")
+
+
+@pytest.mark.parametrize(("engine", "verdict"), [("auto", "warn"), ("transformers", "skip")])
+async def test_a_vllm_for_gpus_that_sees_none(doctor, smi, monkeypatch, engine, verdict):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(hardware, "installed", lambda module: True)
+    monkeypatch.setattr(hardware, "vllm_is_cpu_build", lambda: False)
+    (await doctor("driver", engine=engine)).assert_says("driver", verdict, "hides every GPU")
+
+
 async def test_the_advised_share_of_memory_passes(doctor, smi):
     smi.set(used=100_000)
-    (await doctor("gpus", vllm_args={"gpu_memory_utilization": 0.45})).assert_says("gpus", "ok")
+    (await doctor("gpus", vllm_args={"gpu_memory_utilization": 0.44})).assert_says("gpus", "ok")
 
 
 @pytest.mark.parametrize(

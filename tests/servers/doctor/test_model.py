@@ -32,8 +32,8 @@ async def test_a_sound_engine_passes_every_check(doctor, embedded, engine, model
     report.assert_says("sleep", "ok", "freed 96.7 of 97.7 GiB")
     report.assert_says("overflow", "ok", f"{CONTEXT - 8:,} tokens")
     assert report.concurrency in (1, 2, 4)
-    # Only the file with the last norm was copied, and the model's own folder is as it was.
-    assert engine.loaded[0] == {"1.safetensors": True, "2.safetensors": False}
+    # Only the files with the first and last norms were copied, and the model is as it was.
+    assert [name for name, is_link in engine.loaded[0].items() if is_link] == ["3.safetensors"]
     assert {file: file.read_bytes() for file in model.iterdir()} == before
 
 
@@ -42,7 +42,7 @@ async def test_running_servers_are_only_sampled_and_a_paused_one_is_left_alone(d
     report = await doctor(EVERYTHING, model_url=urls(engines), max_episodes=2)
     report.assert_says("replica 1", "skip", "a trainer may be using it")
     report.assert_says("rollout counter", "ok")
-    for label in ("weights", "sleep"):
+    for label in ("weights", "sleep", "load"):
         report.assert_says(label, "skip", "--disturb-servers")
     assert [engine.controls for engine in engines] == [[], []]
 
@@ -105,6 +105,7 @@ async def test_a_format_that_cannot_read_the_calls_of_an_environment_with_tools(
         ("short context", "overflow", "FAIL", "which fits", "--max-model-len"),
         ("ignores weights", "weights", "FAIL", "still replies as before", "Do not train"),
         ("stays changed", "weights", "FAIL", "does not reply as before", "Do not train"),
+        ("keeps its cache", "weights", "FAIL", "earlier weights", "enable_prefix_caching"),
         ("keeps memory", "sleep", "FAIL", "freed 0.0 of 97.7 GiB", "enable_sleep_mode"),
         ("wakes changed", "sleep", "FAIL", "before it slept", "Do not put"),
     ],
@@ -193,7 +194,7 @@ async def test_an_agent_that_cannot_load_hides_no_check_of_the_model(doctor, eng
     report = await doctor(EVERYTHING, model_url=engine.url, agent=agent, max_episodes=1)
     report.assert_says("service", "FAIL", "missing.py")
     report.assert_says("rollout counter", "skip", "It needs service")
-    report.assert_says("load", "ok")
+    report.assert_says("overflow", "ok")
 
 
 async def test_a_context_that_is_too_short_for_the_first_prompt(doctor, engine):
@@ -205,13 +206,13 @@ async def test_a_context_that_is_too_short_for_the_first_prompt(doctor, engine):
 async def test_an_engine_that_fails_under_load(doctor, engine, monkeypatch):
     clocked(engine, monkeypatch, batch=64)
     engine.faults = {"overloads"}
-    report = await doctor(START + "load", model_url=engine.url)
+    report = await doctor(START + "load", options={"disturb_servers": True}, model_url=engine.url)
     report.assert_says("load", "FAIL", "With 8 calls at once", "max_num_seqs")
 
 
 async def test_the_load_test_finds_the_size_of_an_engines_batch(doctor, engine, monkeypatch):
     clocked(engine, monkeypatch, batch=8)
-    report = await doctor(START + "load", model_url=engine.url)
+    report = await doctor(START + "load", options={"disturb_servers": True}, model_url=engine.url)
     report.assert_says("load", "ok", "Set concurrency to 8. It is 64 now.")
     assert report.concurrency == 8 and "32: 1,024." in report["load"].detail
 
