@@ -108,7 +108,7 @@ async def _data(spec: str, setup: SetupUnderTest) -> str:
         await env.start(setup.settings.plan.split)
         listed = await env.tasks(split := env.split(setup.settings.plan.split))
         if not listed:
-            raise Broken(f"The split {split} has no tasks.", "Choose another --split.")
+            raise Broken(f"The split {split} has no tasks.", "Give it tasks, or set another split.")
         subject = subject_of(env, split, listed, setup)
         subject.references = await subject.references_of(subject.tasks)
         async with subject.episode(first := subject.tasks[0]):

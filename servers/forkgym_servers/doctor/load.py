@@ -62,6 +62,8 @@ async def _load(setup: SetupUnderTest) -> str:
         calls = min(2 * calls, most)
     curve = ", ".join(f"{calls}: {rate:,.0f}" for calls, rate in rates.items())
     more = " or more, since the throughput was still rising" if setup.concurrency == calls else ""
+    if setup.concurrency == most:
+        more = ", which is all that max_episodes allows"
     given = setup.settings.plan.concurrency
     return (
         f"Set concurrency to {setup.concurrency}{more}. It is {given} now.\n"

@@ -217,6 +217,12 @@ async def test_the_load_test_finds_the_size_of_an_engines_batch(doctor, engine, 
     assert report.concurrency == 8 and "32: 1,024." in report["load"].detail
 
 
+async def test_the_load_test_stops_at_max_episodes(doctor, embedded, engine, monkeypatch):
+    clocked(engine, monkeypatch, batch=8)
+    report = await doctor(START + "load", **embedded, max_episodes=2)
+    report.assert_says("load", "ok", "to 2, which is all that max_episodes allows.")
+
+
 def clocked(engine, monkeypatch, batch):
     """Let each batch take a second of a pretended clock, once all of a step's calls have come."""
     now, barriers = [0], []
