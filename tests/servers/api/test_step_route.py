@@ -1,4 +1,4 @@
-"""A plain step skips FastAPI's routing, and must not answer differently for it."""
+"""A plain step or fork skips FastAPI's routing, and must not answer differently for it."""
 
 import json
 
@@ -39,3 +39,20 @@ def test_a_long_body_is_read_to_its_end(step, key, status):
     reply = step(iter(pieces), PLAIN)
     assert reply[0] == status
     assert reply == step(json.dumps({key: "7"}), ROUTED)
+
+
+@pytest.mark.parametrize("key", [None, "k" * 300])
+@pytest.mark.parametrize("body", ["", "null", "[]", '{"count": 2}', '{"count": 257}', '{"cnt": 1}'])
+def test_both_ways_fork_alike(counter, body, key):
+    def fork(content_type):
+        headers = {"Content-Type": content_type} | ({"Idempotency-Key": key} if key else {})
+        reply = http.post(f"/v1/episodes/{episode}/fork", content=body, headers=headers)
+        forks = reply.json().get("episodes", [])
+        for state in forks:
+            http.delete(f"/v1/episodes/{state.pop('episode_id')}").raise_for_status()
+        return reply.status_code, forks or reply.json()
+
+    with httpx.Client(base_url=counter.url, trust_env=False) as http:
+        episode = http.post("/v1/envs/counter/reset", json={"task_id": "ten"}).json()["episode_id"]
+        assert fork(PLAIN) == fork(ROUTED)
+        http.delete(f"/v1/episodes/{episode}")
