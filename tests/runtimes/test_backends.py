@@ -277,6 +277,16 @@ def test_a_lost_step_leaves_no_reply_in_what_its_standby_shares(gym, prepare, le
     assert value(episode, f"({read}) == b'peeked'") is False
 
 
+@pytest.mark.parametrize("flag", ["os.O_APPEND", "os.O_NONBLOCK"])
+@pytest.mark.parametrize("null", ["0", "os.open(os.devnull, os.O_RDONLY)"])
+def test_a_lost_step_leaves_nothing_in_the_flags_of_dev_null(gym, null, flag):
+    episode = gym.reset("ledger", "a")
+    assert value(episode, f"from fcntl import *\nnull = {null}\n0") == 0
+    lost = episode.step(f"fcntl(null, F_SETFL, {flag})\nos._exit(0)")
+    assert lost.info == {"lost": "crash"}
+    assert value(episode, f"fcntl(null, F_GETFL) & {flag}") == 0
+
+
 def test_a_step_that_cannot_be_replayed_is_restored_from_its_standby(gym):
     episode = gym.reset("ledger", "a")
     drawn = value(episode, "drawn = os.urandom(8).hex()\ndrawn")
