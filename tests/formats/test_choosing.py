@@ -20,7 +20,7 @@ from tests.tokens.chat_templates import user
 import forkgym
 from forkgym import GymError, ScriptedEngine, Tokenizer
 from forkgym.formats import registry
-from forkgym.formats.plain_text import split_thought
+from forkgym.formats.thoughts_as_text import split_thought
 from forkgym.tokens.tokenizer import format_of, require_readable
 from forkgym.trainers.from_trainer_types import load_tokenizer
 from forkgym_servers.cluster.tokenizer_files import TokenizerFiles

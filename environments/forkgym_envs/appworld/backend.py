@@ -67,8 +67,8 @@ class AppWorldBackend(Backend):
         """Return the evidence from which `AppWorld.grade` computes the rewards."""
         return Evidence(self._simulation, self.world)
 
-    def saved_state(self) -> dict[str, str]:
+    def stock_output_files(self) -> dict[str, str]:
         """Return the files that stock would have saved of the world, for an export."""
-        from forkgym_envs.appworld.simulator import saved_state
+        from forkgym_envs.appworld.simulator import stock_output_files
 
-        return saved_state.files(self._task_folders / self.task.id / "dbs", self.world)
+        return stock_output_files.files(self._task_folders / self.task.id / "dbs", self.world)

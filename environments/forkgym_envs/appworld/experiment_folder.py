@@ -43,7 +43,7 @@ class ExperimentFolder:
     async def files(
         self, task: Task, turns: Sequence[Turn], ask_backend: Callable[..., Awaitable[Any]]
     ) -> dict[str, str]:
-        files = await ask_backend("saved_state") | {"logs/environment_io.md": _io_log(turns)}
+        files = await ask_backend("stock_output_files") | {"logs/environment_io.md": _io_log(turns)}
         return {f"tasks/{task.id}/{name}": text for name, text in files.items()}
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from forkgym.agents.outside_agent_traces import Caller, outside_traces, without_subagents
+from forkgym.agents.outside_call_attribution import Caller, outside_traces, without_subagents
 from forkgym.agents.rollout import build_rollout
 from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.endings import FailureKind, StopReason

@@ -14,7 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from forkgym.agents.outside_agent_recording import AgentRequest, RecordedCall, Recording
-from forkgym.agents.outside_agent_traces import Caller
+from forkgym.agents.outside_call_attribution import Caller
 from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.errors import BadRequest, Conflict, GymError, NotFound

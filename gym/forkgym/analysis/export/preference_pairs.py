@@ -18,7 +18,7 @@ from forkgym.analysis.export.rollout_rows import with_parsed_arguments
 from forkgym.analysis.saved_groups import Saved, SavedGroups
 from forkgym.errors import BadRequest
 from forkgym.formats.base import Format
-from forkgym.formats.plain_text import format_that_wrote, text_format
+from forkgym.formats.thoughts_as_text import format_that_wrote, text_format
 from forkgym.sampling.search.delivered_tree import path
 from forkgym.sampling.search.preference_pairs import preference_pairs
 from forkgym.tokens.prompt_building import arguments_of, text_of

@@ -1,4 +1,4 @@
-"""Keeps the inits of closed containers for new ones. `launcher/init_process.py` says why."""
+"""Keeps the inits of closed containers for new ones. `launcher/reusable_init.py` says why."""
 
 from __future__ import annotations
 

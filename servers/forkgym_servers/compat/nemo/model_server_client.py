@@ -10,7 +10,7 @@ from forkgym.engines.hosted_api import HostedModel, HostedOverflow
 from forkgym.engines.http_connection import KEEPALIVE, Connection, HttpReply
 from forkgym.engines.protocol import EngineError
 from forkgym.errors import GymError
-from forkgym.formats.plain_text import split_thought
+from forkgym.formats.thoughts_as_text import split_thought
 from forkgym_servers.compat.nemo import token_fields
 from forkgym_servers.compat.nemo.response_items import Item
 from forkgym_servers.model.settings import ModelSettings

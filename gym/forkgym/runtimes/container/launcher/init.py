@@ -1,7 +1,7 @@
 """Runs as the first process of a container, and serves the service's requests one at a time.
 
 The kernel kills every process of the container when this one ends, which it does as soon as the
-service closes its channel or the zygote dies. `init_process` runs it.
+service closes its channel or the zygote dies. `reusable_init` runs it.
 """
 
 from __future__ import annotations

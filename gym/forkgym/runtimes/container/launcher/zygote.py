@@ -22,7 +22,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from . import file_trees, init, init_process, linux, messages, mounts, seccomp
+from . import file_trees, init, linux, messages, mounts, reusable_init, seccomp
 from .linux import FOLDER, closing, step
 from .messages import Message
 
@@ -107,7 +107,7 @@ class Zygote:
             pid = linux.clone(linux.NEW_PIDS)
         if not pid:
             try:
-                init_process.main(channel, self._inherited)
+                reusable_init.main(channel, self._inherited)
             finally:
                 os._exit(0)
         self._inits[request["init"]] = pid
