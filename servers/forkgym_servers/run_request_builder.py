@@ -5,7 +5,7 @@ from typing import Any
 
 from forkgym.agents.hosted_model import check_needs_no_tokens
 from forkgym.engines.hosted_api import HostedModel
-from forkgym.episodes.environment_lookup import Environments, environment_named
+from forkgym.episodes.served_environment_by_name import Environments, environment_named
 from forkgym.errors import BadRequest, suggest
 from forkgym.run_data.settings import RunRequest
 from forkgym_servers.agents.settings import BUILT_IN, function_name

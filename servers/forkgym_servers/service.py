@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 
 from forkgym.agents.outside_agent_recording import Recording
 from forkgym.engines.protocol import TrainerWanted
-from forkgym.episodes.environment_lookup import environment_named
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
+from forkgym.episodes.served_environment_by_name import environment_named
 from forkgym.errors import GymError, Unavailable
 from forkgym.runs.manager import RunManager
 from forkgym.runs.model_protocol import HostedPolicy

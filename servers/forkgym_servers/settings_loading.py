@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from forkgym.data.settings import PROMPT_SETTINGS, DataSettings
 from forkgym.episodes.served_environment import EnvironmentSettings
 from forkgym.errors import BadRequest
-from forkgym.runtimes.environment_options import split_assignment
+from forkgym.runtimes.option_flag_parsing import split_assignment
 from forkgym_servers.settings import Settings
 
 

@@ -10,7 +10,7 @@ from tests.support import COUNTER, read_groups, refusal, run_gym, served
 
 from forkgym import Environment, GymError
 from forkgym.client import Client
-from forkgym.runtimes.environment_options import options_for
+from forkgym.runtimes.option_flag_parsing import options_for
 from forkgym_servers.settings_loading import load_settings
 from forkgym_servers.setup_from_settings import load_environments
 

@@ -32,10 +32,10 @@ from forkgym.runtimes.env_adapter.plain_results import (
     plain_error,
     plain_rewards,
 )
-from forkgym.runtimes.environment_options import options_for
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.forkserver.pickled_tasks import is_sealed, unsealed
 from forkgym.runtimes.inprocess.executor import EpisodeExecutor
+from forkgym.runtimes.option_flag_parsing import options_for
 from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure
 from forkgym.runtimes.registry import runtime_for
 from forkgym.runtimes.service_calls.instance import InstanceWithCalls

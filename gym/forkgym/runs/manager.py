@@ -13,7 +13,7 @@ from collections import Counter
 from forkgym import log_context
 from forkgym.engines.hosted_api import HostedModel
 from forkgym.engines.protocol import Engine
-from forkgym.episodes.environment_lookup import Environments, environment_named
+from forkgym.episodes.served_environment_by_name import Environments, environment_named
 from forkgym.errors import Conflict, GymError, NotFound, Unavailable
 from forkgym.records import RunStatus
 from forkgym.run_data.metadata import RunMetadata

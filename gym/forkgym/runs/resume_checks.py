@@ -6,7 +6,7 @@ import hashlib
 
 from forkgym.engines.hosted_api import HostedModel
 from forkgym.engines.protocol import Engine
-from forkgym.episodes.environment_lookup import Environments
+from forkgym.episodes.served_environment_by_name import Environments
 from forkgym.errors import NotFound
 from forkgym.runs.model_protocol import Policy
 from forkgym.runs.resume_errors import NotServed, run_changed

@@ -11,8 +11,8 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 
 from forkgym.environment import Task
-from forkgym.episodes.environment_lookup import Environments, environment_named
 from forkgym.episodes.served_environment import ServedEnvironment
+from forkgym.episodes.served_environment_by_name import Environments, environment_named
 from forkgym.errors import BadRequest
 from forkgym.run_data.settings import Part, RunRequest
 from forkgym.runs.task_fingerprint_bytes import canonical_bytes

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import Field, field_validator
 
 from forkgym.composed_settings import SettingsPart
-from forkgym.runtimes.environment_options import split_assignment
+from forkgym.runtimes.option_flag_parsing import split_assignment
 
 
 class RuntimeSettings(SettingsPart):

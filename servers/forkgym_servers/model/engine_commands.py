@@ -104,7 +104,7 @@ def engine_environment(engine: str, command: Sequence[str], *, gpu: bool) -> dic
     if "--enable-lora" in command:
         updates["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if _receives_by_ipc(command):
-        # The handles come as a pickle, which weights/ipc_handles.py checks on its way in.
+        # The handles come as a pickle, which weights/ipc_pickle_check.py checks on its way in.
         defaults["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
     # FlashInfer compiles kernels with the `ninja` on PATH, and vLLM's is in our own environment.
     path = [sysconfig.get_path("scripts"), *os.get_exec_path()]

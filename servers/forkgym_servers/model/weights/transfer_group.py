@@ -9,7 +9,7 @@ from forkgym.engines.http_connection import LISTING_TIMEOUT, TransientError
 from forkgym.engines.replica import Replica
 from forkgym.engines.replica_pool import ReplicaPool
 from forkgym.errors import BadRequest, Conflict
-from forkgym_servers.model.weights import ipc_handles
+from forkgym_servers.model.weights import ipc_pickle_check
 from forkgym_servers.model.weights.loading import engine_gone, on_replicas
 
 INIT, SHUTDOWN = "init_weight_transfer_engine", "shutdown_weight_transfer_engine"
@@ -40,7 +40,7 @@ class TransferGroup:
                 code="transfer_group_changed",
             )
         if route == "update_weights" and "update_info" in (request := _parse(body)):
-            info = ipc_handles.checked(request["update_info"])
+            info = ipc_pickle_check.checked(request["update_info"])
             if isinstance(info, list) and len(replicas) > 1:
                 return _encode("update_info", await _sliced(info, replicas))
             return dict.fromkeys(replicas, json.dumps(request | {"update_info": info}).encode())
