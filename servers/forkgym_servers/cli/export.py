@@ -110,7 +110,11 @@ def export(
     *,
     settings: Settings,
 ) -> None:
-    """Write rollouts as JSONL, Parquet, shards, conversations, pairs or a leaderboard's folder."""
+    """Write rollouts as JSONL, Parquet, shards, conversations, pairs or a leaderboard's folder.
+
+    The format swift writes a model's thinking in the way that --model-format names. A leaderboard's
+    folder is made by replaying the episodes, so it takes the settings of their environment too.
+    """
     if not sources:
         if out:
             raise BadRequest("Name a file or run to export. `gym report` lists the stored runs.")
