@@ -29,6 +29,8 @@ from forkgym_servers.cluster.worker_pool import WorkerHandle, WorkerPool
 log = logging.getLogger("forkgym")
 
 WORKER_WAIT_SECONDS = 60.0
+# Nodes often die together, and are found dead one by one. But a reset may itself be what kills.
+MAX_LOST_WORKERS = 4
 CANCELLED_STEP = "A step was cancelled, or outlasted step_timeout."
 
 
@@ -50,10 +52,7 @@ class ClusterRuntime(Runtime):
 
     async def open(self, split: str, task: Task, seed: int) -> tuple[EnvInstance, list[Message]]:
         instance = ClusterInstance(self._worker_pool, self._env, split, task, seed, self._volatile)
-        try:
-            return instance, await instance.reset()
-        except NodeLost:
-            return instance, await instance.reset()
+        return instance, await instance.reset()
 
     async def stop(self) -> None:
         await self._local.stop()
@@ -178,8 +177,8 @@ class ClusterInstance:
         return _outcome(step, digest)
 
     async def _open(self) -> list[Message]:
-        """Reset a new instance on a worker. If that worker is full, try one more."""
-        full = None
+        """Reset a new instance on a worker. If that worker is full or lost, try another."""
+        full, lost = None, 0
         while True:
             task = (self._env, self._start[1].id)
             worker = self._worker = await self._worker_pool.choose(task, WORKER_WAIT_SECONDS, full)
@@ -191,9 +190,10 @@ class ClusterInstance:
                 return list(opening)
             except BaseException as error:
                 self._abandon()
-                if full or not isinstance(error, Full):
+                if isinstance(error, Full) and not full:
+                    full = worker
+                elif not isinstance(error, NodeLost) or (lost := lost + 1) == MAX_LOST_WORKERS:
                     raise
-                full = worker
 
     def _abandon(self) -> None:
         """Tell the worker to close the instance, without waiting for it."""
