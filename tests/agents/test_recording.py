@@ -145,14 +145,17 @@ async def test_thinking_tells_apart_choices_that_read_the_same(scripted, echo, e
 
 async def test_the_trainer_and_not_the_agent_chooses_the_distribution(scripted):
     def reply(_, s):
-        return f"{s.temperature} {s.top_p} {s.top_k} {s.seed} {s.max_tokens} {s.logprobs}"
+        seeds.append(s.seed)
+        return f"{s.temperature} {s.top_p} {s.top_k} {s.max_tokens} {s.logprobs}"
 
+    seeds = []
     async with scripted(reply, temperature=0.7) as client:
         asked = {"temperature": 0, "top_p": 0.9, "seed": 1, "max_tokens": 99}
         for settings, used in (({}, "0.7 1.0 -1"), ({"top_k": 20}, "0.7 1.0 20")):
             _, endpoint = await recorded(client, **settings)
             said = await ask(endpoint, user("Go."), **asked, extra_body={"top_k": 5})
-            assert said.content == f"{used} None 99 True"
+            assert said.content == f"{used} 99 True"
+    assert len({*seeds, asked["seed"], None}) == 4
 
 
 @pytest.mark.parametrize("stream", [False, True])
