@@ -247,6 +247,12 @@ class Group(TypedDict):
     """This counts the bad rows of the split's data that `--skip-bad-rows` left out, if any."""
     labels: NotRequired[dict[str, str]]
     """This is what the environment's `report_labels` says of the task, if anything."""
+    prefix_turns: NotRequired[int]
+    """If present, each rollout began after this many given turns of a known good trajectory.
+
+    Their replies are in `messages`, but were not sampled, and `turns` leaves them out. A group
+    that began at the task's true start lacks this field.
+    """
     rollouts: list[Rollout]
     tree: NotRequired[Tree]
 

@@ -199,5 +199,6 @@ class GroupSchema(TypedDict):
     task_id: str
     seed: NotRequired[int]
     skipped_rows: NotRequired[int]
+    prefix_turns: NotRequired[Annotated[int, Field(ge=0, lt=2**31)]]
     rollouts: list[Annotated[_Rollout, AfterValidator(_check_references)]]
     tree: NotRequired[Annotated[_Tree, AfterValidator(_check_tree)] | None]
