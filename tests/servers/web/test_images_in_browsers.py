@@ -7,8 +7,8 @@ import pytest
 from playwright.async_api import expect
 from tests.analysis.groups import group, rollout, save
 from tests.images.samples import SHAPES, noise, saved
+from tests.servers.web.browser import button, link
 from tests.servers.web.serving import site
-from tests.servers.web.test_in_chromium import button, link, page  # noqa: F401
 from tests.support import served
 
 from forkgym.images.parts import data_url, url_part
@@ -16,25 +16,23 @@ from forkgym.images.parts import data_url, url_part
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
 
-async def expect_images(page, count, width=96):  # noqa: F811
+async def expect_images(page, count, width=96):
     await expect(images := page.locator("main img")).to_have_count(count)
     for image in await images.all():
         await expect(image).to_have_js_property("naturalWidth", width)
 
 
-async def test_images_are_in_conversations_tokens_trees_and_play(page, tmp_path):  # noqa: F811
+async def test_images_are_in_conversations_tokens_trees_and_play(page, tmp_path):
     async with site(tmp_path, [SHAPES], lambda _, s: str((s.seed or 0) % 5), images=True) as web:
         run, _ = await web.finished("shapes", limit=1, group_size=1)
         await page.goto(f"{web.url}/#group?run={run}&number=0")
         await expect_images(page, 2)
-        await page.screenshot(path=tmp_path / "conversation.png")
         await button(page, "Tokens").click()
         await expect(folds := button(page, "Show 9 image tokens")).to_have_count(2)
         await expect_images(page, 2)
         await expect(page.locator(".tokens")).not_to_contain_text("<|image_pad|>")
         await folds.first.click()
         await expect(page.locator(".image").first).to_have_text("<|image_pad|>" * 9)
-        await page.screenshot(path=tmp_path / "tokens.png")
 
         await link(page, "Replay in Play").click()
         await expect(button(page, "Fork at turn 1")).to_be_visible()
@@ -49,10 +47,9 @@ async def test_images_are_in_conversations_tokens_trees_and_play(page, tmp_path)
         await page.goto(f"{web.url}/#tree?run={run}&number=0")
         await expect(page.locator(".diagram")).to_be_visible()
         await expect_images(page, 2)
-        await page.screenshot(path=tmp_path / "tree.png")
 
 
-async def test_only_raster_data_is_shown(page, tmp_path):  # noqa: F811
+async def test_only_raster_data_is_shown(page, tmp_path):
     svg = b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>'
     refused = [data_url(svg, "image/svg+xml"), data_url(svg, "image/png"), "/web/icon.svg?mine"]
     shown = [data_url(saved(noise(), kind)) for kind in ("PNG", "JPEG", "WEBP", "GIF")]

@@ -7,13 +7,11 @@ import re
 
 import pytest
 from playwright.async_api import expect
-from tests.agents.test_hosted_model import KEY, provider, says  # noqa: F401
 from tests.agents.test_parallel_threads import block, splitting
-from tests.sampling.credit import NIM
-from tests.servers.web.browser import chromium
+from tests.servers.web.browser import button, fact, link
 from tests.servers.web.serving import site
 from tests.storage.damaging import change_group, sql
-from tests.support import COUNTER, ENVS, PROBES, TALLY, served
+from tests.support import ENVS, TALLY, served
 
 from forkgym.engines.scripted import byte_tokenizer
 
@@ -22,32 +20,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;</b>"
 
 
-@pytest.fixture
-async def page():
-    async with chromium() as page:
-        yield page
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def link(page, name):
-    return page.get_by_role("link", name=name, exact=True).first
-
-
-def fact(within, name):
-    return within.locator(f"dt:text-is('{name}') + dd")
-
-
 def digit(prompt, sampling):
     return f"{sampling.seed % 10}\n```python\nprint('hi')  # no\n```"
-
-
-async def act(page, text):
-    await page.get_by_label("Action").fill(text)
-    await button(page, "Step").click()
-    await expect(page.locator("fieldset:disabled")).to_have_count(0)
 
 
 async def test_a_run_is_started_watched_and_cancelled_with_a_key(page, tmp_path):
@@ -161,7 +135,9 @@ async def test_a_large_tree_unfolds_along_the_chosen_path(page, tmp_path):
         await page.goto(f"{web.url}/#group?run={run}&number=0&members={last}")
         await expect(link(page, f"Member {last}")).to_be_in_viewport()
         await page.set_viewport_size({"width": 375, "height": 700})
-        assert await page.evaluate("document.documentElement.scrollWidth") == 375
+        widths = "(root) => [root.scrollWidth, root.clientWidth]"
+        whole, visible = await page.locator("html").evaluate(widths)
+        assert whole == visible <= 375
 
 
 async def test_threads_stand_side_by_side(page, tmp_path):
@@ -172,105 +148,6 @@ async def test_threads_stand_side_by_side(page, tmp_path):
         await expect(threads).to_contain_text(["part 1", "part 2"])
         left, right = [await thread.bounding_box() for thread in await threads.all()]
         assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
-
-
-async def test_play_forks_the_live_world_at_any_turn_and_leaves_nothing(page, tmp_path):
-    async with site(tmp_path, [PROBES["plain"]], ["self.x + 1"]) as web:
-        await page.goto(f"{web.url}/#play")
-        await button(page, "Reset").click()
-        last = page.locator(".message .text").last
-        await act(page, "self.x = int.from_bytes(os.urandom(6)); self.x")  # No replay gives this.
-        secret = int(await last.text_content())
-        await act(page, "self.rewards = {'reward/success': 1.0}; Step('won', done=True)")
-        await expect(fact(page, "reward")).to_have_text("1")
-        await button(page, "Fork at turn 1").click()
-        await button(page, "Let the model act").click()
-        await expect(last).to_have_text(str(secret + 1))
-        await button(page, "Score now").click()
-        branches = ["Branch 1 · reward 1", "Branch 2 · from 1 at turn 1 · reward 0"]
-        await expect(page.locator(".branches button")).to_have_text(branches)
-
-        await web.service.pool.discard(list(web.service.pool._leased))  # As when they expire.
-        await act(page, "typed with care")
-        await expect(page.get_by_role("alert")).to_contain_text("Reset a new one")
-        await expect(page.get_by_label("Action")).to_have_value("typed with care")
-        await button(page, "Fork at turn 1").click()
-        await expect(page.locator(".notice")).to_contain_text("not the one that it had before")
-        assert len(web.service.pool) == 2
-        await page.goto("about:blank")
-        async with asyncio.timeout(10):
-            while len(web.service.pool):
-                await asyncio.sleep(0.05)
-
-
-async def test_each_player_and_each_turns_reward_is_shown(page, tmp_path):
-    async with site(tmp_path, [NIM], ["1", "I resign."]) as web:
-        run, _ = await web.finished("nim", limit=1)
-        await page.goto(f"{web.url}/#group?run={run}&number=0")
-        await page.get_by_text("turn rewards").click()
-        await expect(fact(page, "turn 2, by second")).to_have_text(re.compile(r"0\.5"))
-        await page.get_by_text("second (second)").click()
-        second = page.locator("details.agent").last
-        await expect(second.locator("[data-role=assistant] .text")).to_have_text("I resign.")
-        await expect(fact(second, "reward")).to_have_text("0")
-
-
-async def test_play_forks_a_container_at_an_earlier_turn(page, tmp_path):
-    env = f"{ENVS / 'bash_session.py'}:Bash"
-    async with site(tmp_path, [env], ["echo $x; ls /file"], cache_dir=tmp_path) as web:
-        await page.goto(f"{web.url}/#play")
-        await button(page, "Reset").click()
-        last = page.locator(".message .text").last
-        await act(page, "x=$(date +%N); touch /file; echo $x")
-        secret = (await last.text_content()).strip()
-        await act(page, "x=0; rm /file; echo removed")
-        await button(page, "Fork at turn 1").click()
-        await button(page, "Let the model act").click()
-        await expect(last).to_have_text(f"{secret}\n/file")
-
-
-async def test_play_calls_tools_and_replays_a_rollout(page, tmp_path):
-    buy = '<tool_call>{"name": "buy", "arguments": {"item": "tea"}}</tool_call>'
-    async with site(tmp_path, [COUNTER, f"{ENVS / 'shop.py'}:Shop"], [buy]) as web:
-        run, _ = await web.finished("shop", max_turns=1)
-        await page.goto(f"{web.url}/#group?run={run}&number=0")
-        await link(page, "Replay in Play").click()
-        await button(page, "Let the model act").click()
-        await expect(page.locator("[data-role=tool]")).to_have_count(2)
-        await page.get_by_label("Send as").select_option("buy")
-        await act(page, '{"item": "jam"}')
-        assert await page.locator("[data-role=tool] .text").last.text_content() in (
-            '["tea", "tea", "jam"]',
-            '["tea","tea","jam"]',
-        )
-        await expect(page.locator(".notice")).to_have_count(0)
-        await expect(page.get_by_label("Send as")).to_have_value("buy")
-
-
-async def test_play_sends_a_hosted_model_what_a_run_would(page, provider, tmp_path):  # noqa: F811
-    provider.replies = [
-        says("7", reasoning="Hm.", tool_calls=[], annotations=[], extra_content={"a": 1})
-    ]
-    model = {"engine": "openai", "model_url": provider.url, "model": "big", "model_api_key": KEY}
-    async with site(tmp_path, [TALLY], **model) as web:
-        await web.finished("tally", limit=1)
-        await page.goto(f"{web.url}/#play")
-        for name in ("Reset", "Let the model act", "Let the model act"):
-            await button(page, name).click()
-        await expect(page.locator(".thought")).to_have_text(["Hm."] * 2)
-        _, in_a_run, _, in_play = provider.bodies
-        assert in_play == in_a_run
-
-
-async def test_appworld_is_played_in_the_browser(page, appworld_service):
-    await page.goto(f"{appworld_service.url}/#play")
-    await button(page, "Reset").click()
-    for code in ("x = 6", "x = 0"):
-        await act(page, f"```python\n{code}\n```")
-    await button(page, "Fork at turn 1").click()
-    await act(page, "```python\nprint(x * 7)\n```")
-    await expect(page.locator(".message .text").last).to_contain_text("42")
-    await expect(button(page, "Let the model act")).to_have_count(0)
 
 
 async def test_gym_view_shows_every_text_of_a_file_as_text(page, tmp_path):
