@@ -18,18 +18,20 @@ export function query(values) {
   );
 }
 
-async function call(path, options) {
+/** Throw an `ApiError`, whose status is 0 if no whole reply came. */
+async function call(path, { key, ...options }) {
   const headers = { "Content-Type": "application/json" };
   if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
+  if (key) headers["Idempotency-Key"] = key;
   let reply;
   try {
     // Paths are relative, so the page works behind a proxy.
     reply = await fetch(path, { ...options, headers });
+    if (reply.ok) return await reply.json();
   } catch (error) {
     if (error.name === "AbortError") throw error;
     throw new ApiError("The service does not answer. Check that it is running.", 0);
   }
-  if (reply.ok) return reply.json();
   const error = (await reply.json().catch(() => null))?.error;
   if (reply.status === 401) dispatchEvent(new Event("keyneeded"));
   throw new ApiError(
@@ -47,6 +49,21 @@ export const post = (path, body = {}, options = {}) =>
     body: typeof body === "string" ? body : JSON.stringify(body),
     ...options,
   });
+
+const unansweredKeys = new Map();
+
+/**
+ * Post a request that creates something. Until it succeeds, a repeat carries the same idempotency
+ * key, and so gets whatever a request with a lost reply has already created.
+ */
+export async function postOnce(path, body = {}) {
+  const request = JSON.stringify([path, body]);
+  if (!unansweredKeys.has(request))
+    unansweredKeys.set(request, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+  const reply = await post(path, body, { key: unansweredKeys.get(request) });
+  unansweredKeys.delete(request);
+  return reply;
+}
 
 /** Call `refresh` until it returns false. A slow one is called less often, to spare the service. */
 export async function poll(signal, refresh, showError) {
