@@ -11,7 +11,7 @@ in the frame's body. The group is the same as in JSON, except for the following:
 - A sequence's `token_ids` is the number of its row, from 0.
 - `loss_mask` lists the `[start, end]` spans that are 1.
 - `logprobs` is `{dtype, data}` for those spans only, in `float32`, or in `float64` if a value would
-  be rounded.
+  be rounded. So is `teacher_logprobs`.
 - `routed_experts.data` is a byte range in place of base64.
 - `advantages` and `weights` are run-length pairs of `[value, count]`.
 - `arrays` holds rows of bytes, laid out like `tokens`. Only a group with a tree has them, and the
@@ -43,6 +43,7 @@ assert sys.byteorder == "little", "Arrays are written as they lie in memory."
 
 LENGTHS = struct.Struct("<II")
 TYPECODES = {"uint16": "H", "uint32": "I", "float32": "f", "float64": "d"}
+LOGPROBS = ("logprobs", "teacher_logprobs")
 PER_TOKEN = {"advantages", "weights"}
 _ONES = re.compile(b"\x01+")
 
@@ -90,10 +91,12 @@ def pack(group: Mapping[str, Any], *, share_images: bool = True) -> bytes:
     arrays = []
     for sequence, number in zip(sequences, numbers, strict=True):
         spans = [match.span() for match in _ONES.finditer(bytes(sequence["loss_mask"]))]
-        kind, values = _pack_logprobs(sequence["logprobs"], spans)
         sequence["token_ids"], sequence["loss_mask"] = number, spans
-        sequence["logprobs"] = {"dtype": kind, "data": values}
-        arrays.append(sequence["logprobs"])
+        for name in LOGPROBS:
+            if name in sequence:
+                kind, values = _pack_logprobs(sequence[name], spans)
+                sequence[name] = {"dtype": kind, "data": values}
+                arrays.append(sequence[name])
         if "data" in (experts := sequence["routed_experts"] or {}):
             sequence["routed_experts"] = experts | {"data": base64.b64decode(experts["data"])}
             arrays.append(sequence["routed_experts"])
@@ -206,11 +209,13 @@ def unpack_parts(
             rollout["sequences"] = []
         for sequence in rollout["sequences"]:
             tokens = sequence["token_ids"] = decoder.numbers(rows[sequence["token_ids"]], dtype)
-            logprobs = sequence["logprobs"]
-            values = decoder.numbers(data(logprobs["data"]), logprobs["dtype"])
-            sequence["loss_mask"], sequence["logprobs"] = decoder.mask_and_logprobs(
-                values, sequence["loss_mask"], len(tokens)
-            )
+            spans = sequence["loss_mask"]
+            for name in LOGPROBS:
+                if logprobs := sequence.get(name):
+                    values = decoder.numbers(data(logprobs["data"]), logprobs["dtype"])
+                    sequence["loss_mask"], sequence[name] = decoder.mask_and_logprobs(
+                        values, spans, len(tokens)
+                    )
             if "data" in (experts := sequence["routed_experts"] or {}):
                 experts["data"] = decoder.routed_experts(data(experts["data"]), experts)
             for name in PER_TOKEN & sequence.keys():

@@ -34,6 +34,7 @@ class _Sequence(TypedDict):
     token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]]
     loss_mask: list[Annotated[int, Field(ge=0, le=1)]]
     logprobs: list[float]
+    teacher_logprobs: NotRequired[list[float]]
     policy_versions: NotRequired[list[_VersionSpan]]
     constrained: NotRequired[list[_Span]]
     images: NotRequired[list[_Image]]
@@ -96,6 +97,7 @@ class _Agent(TypedDict):
     role: str
     turn: int | None
     reward: float | None
+    env_reward: NotRequired[float]
     advantage: float
     messages: list[_Message]
     earlier_conversations: list[list[_Message]]
@@ -106,6 +108,8 @@ class _Rollout(TypedDict):
     id: NotRequired[str]
     messages: list[_Message]
     reward: float
+    env_reward: NotRequired[float]
+    masked: NotRequired[bool]
     rewards: dict[str, float]
     advantage: NotRequired[float]
     stop_reason: str
@@ -128,6 +132,8 @@ def _check_references(rollout: _Rollout) -> _Rollout:
         if agent["name"] in names or agent["parent"] not in (None, *names):
             raise ValueError("Each agent needs a name of its own, and must come after its parent")
         names.append(agent["name"])
+    if rollout.get("masked") and not all("policy_versions" in each for each in sequences):
+        raise ValueError("A masked rollout needs policy_versions, which locate its sampled tokens")
     turns = rollout.get("turns", ())
     named = {each.get("agent", MAIN_AGENT) for each in sequences} | {t["agent"] for t in turns}
     if unknown := named - set(names or [MAIN_AGENT]):
@@ -190,6 +196,13 @@ def _check_tree(tree: _Tree) -> _Tree:
 
 
 @with_config(_ALLOW_EXTRA)
+class _Shaping(TypedDict):
+    reward_weights: dict[str, float]
+    length_penalty: float
+    mask_truncated: bool
+
+
+@with_config(_ALLOW_EXTRA)
 class GroupSchema(TypedDict):
     seq: NotRequired[int]
     run_id: NotRequired[str]
@@ -200,5 +213,6 @@ class GroupSchema(TypedDict):
     seed: NotRequired[int]
     skipped_rows: NotRequired[int]
     prefix_turns: NotRequired[Annotated[int, Field(ge=0, lt=2**31)]]
+    shaping: NotRequired[_Shaping]
     rollouts: list[Annotated[_Rollout, AfterValidator(_check_references)]]
     tree: NotRequired[Annotated[_Tree, AfterValidator(_check_tree)] | None]

@@ -145,7 +145,13 @@ class SavedGroups:
                     "message": "No cause was recorded.",
                 }
             for sequence in rollout["sequences"]:
-                if len({len(sequence[key]) for key in ("token_ids", "loss_mask", "logprobs")}) > 1:
+                arrays = sequence.keys() & {
+                    "token_ids",
+                    "loss_mask",
+                    "logprobs",
+                    "teacher_logprobs",
+                }
+                if len({len(sequence[key]) for key in arrays}) > 1:
                     problem = "A sequence's token_ids, loss_mask and logprobs differ in length."
                     raise _not_a_group(where, problem)
         return group
