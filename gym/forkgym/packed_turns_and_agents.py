@@ -1,8 +1,8 @@
 """Shortens a rollout's `turns` and `agents` for a packed group, and restores them.
 
 - A turn is `[agent, reward, info, model seconds, environment seconds, *spans]`, where each span is
-  three numbers: its sequence, start and end. Its `info` is null if it equals the rollout's. A turn
-  that has other fields stays an object.
+  three numbers: its sequence, start and end. Its `info` is null if it equals the rollout's. Any
+  `tool_names` come last, as one list. A turn that has other fields stays an object.
 - An agent's `messages`, and then each of its `earlier_conversations`, start with a number. That
   many messages are the same as in the conversation before, which at first is the rollout's.
 """
@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 _TURN_FIELDS = {"agent", "reward", "info", "timings", "spans"}
+_SHORTENED = (_TURN_FIELDS, {*_TURN_FIELDS, "tool_names"})
 _TIMINGS = {"model", "environment"}
 
 
@@ -32,7 +33,7 @@ def restore(rollout: dict[str, Any]) -> None:
 
 
 def _short_turn(turn: Mapping[str, Any], last_info: object) -> Any:
-    if turn.keys() != _TURN_FIELDS or turn["timings"].keys() != _TIMINGS:
+    if turn.keys() not in _SHORTENED or turn["timings"].keys() != _TIMINGS:
         return turn
     info, timings = turn["info"], turn["timings"]
     # A repr tells 1 from 1.0 and True, which are equal.
@@ -41,22 +42,27 @@ def _short_turn(turn: Mapping[str, Any], last_info: object) -> Any:
     row += timings["model"], timings["environment"]
     for span in turn["spans"]:
         row += span["sequence"], span["start"], span["end"]
+    if "tool_names" in turn:
+        row.append(turn["tool_names"])
     return row
 
 
 def _whole_turn(row: Any, last_info: Any) -> Any:
     if not isinstance(row, list):
         return row
-    return {
+    turn = {
         "agent": row[0],
         "reward": row[1],
         "info": dict(last_info) if row[2] is None else row[2],
         "timings": {"model": row[3], "environment": row[4]},
         "spans": [
             {"sequence": row[at], "start": row[at + 1], "end": row[at + 2]}
-            for at in range(5, len(row), 3)
+            for at in range(5, len(row) - 2, 3)
         ],
     }
+    if isinstance(row[-1], list):
+        turn["tool_names"] = row[-1]
+    return turn
 
 
 def _convert_conversations(

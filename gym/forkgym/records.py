@@ -98,6 +98,8 @@ class Turn(TypedDict):
     """These are the seconds spent on the `model` before the step, and on the `environment`."""
     spans: list[SequenceSpan]
     """These are the tokens that the agent sampled since its previous turn, call by call."""
+    tool_names: NotRequired[list[str]]
+    """If the action called tools, these are their names, in order."""
 
 
 class AgentRecord(TypedDict):
@@ -151,7 +153,10 @@ class Rollout(TypedDict):
     info: dict[str, Any]
     """This is the `info` of the last step. Its `answer`, if any, is what majority@k counts."""
     timings: dict[str, float]
-    """These are the seconds spent on the `model` and on the `environment`, including scoring."""
+    """These are the seconds spent on the `model` and on the `environment`, including scoring.
+
+    A run adds the `reset`, and an outside agent adds its own time as `agent`.
+    """
     has_tokens: bool
     """This is False if there is nothing to train on, as with a hosted model or the reference."""
     tokens: NotRequired[dict[str, int]]
@@ -229,6 +234,8 @@ class Tree(TypedDict):
     correct: list[int]
     incorrect: list[int]
     pairs: list[Pair]
+    timings: NotRequired[dict[str, float]]
+    """A search has these seconds as a rollout does, with shared turns once and with `forks`."""
 
 
 class Group(TypedDict):
@@ -271,6 +278,19 @@ class Attempt(TypedDict):
     failure: Failure | None
 
 
+class RunSeconds(TypedDict):
+    """Divides the time for which a run was running. The first three fields add up to that time."""
+
+    sampling: float
+    trainer: float
+    """The run waited for new weights or an acknowledgement, or the weights were being changed."""
+    other: float
+    engines_idle: float | None
+    """This is a replica's mean time without a call. It is None if the service has no engines."""
+    complete: bool
+    """This is false if the run began under a version of forkgym that did not time it."""
+
+
 class RunStatus(TypedDict):
     """Reports a run's progress, its recent failures and its settings."""
 
@@ -301,4 +321,6 @@ class RunStatus(TypedDict):
     """These are the attempts that have been running longest."""
     consumers: dict[str, int]
     pruned: int
+    seconds: RunSeconds | None
+    """This is None if the run has not begun to sample, or if an older forkgym sampled it."""
     settings: dict[str, Any]

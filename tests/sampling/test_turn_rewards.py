@@ -33,8 +33,8 @@ async def test_a_rollout_keeps_each_turn(searching, name, caplog):
         decode(sequence["token_ids"][s["start"] : s["end"]]) for t in turns for s in t["spans"]
     ]
     assert texts == ["4<|im_end|>", "no<|im_end|>", "0<|im_end|>"]
-    for part, total in rollout["timings"].items():
-        assert sum(turn["timings"][part] for turn in turns) <= total + 0.001
+    for part in ("model", "environment"):
+        assert sum(turn["timings"][part] for turn in turns) <= rollout["timings"][part] + 0.001
     assert rollout["reward"] == 1.0 and "advantages" not in sequence
     assert "set the advantage to turn_returns" in caplog.text
 

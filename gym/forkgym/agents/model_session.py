@@ -19,7 +19,7 @@ from forkgym.endings import FailureKind, StopReason
 from forkgym.engines.image_support import images_for
 from forkgym.engines.pausable_deadline import RolloutDeadline, off_the_clock
 from forkgym.engines.protocol import ContextOverflow, Engine, EngineError, Generation, Sampling
-from forkgym.environment import Message
+from forkgym.environment import Action, Message
 from forkgym.episode import PlayedTurn, State
 from forkgym.errors import BadRequest
 from forkgym.images.parts import image_urls
@@ -111,10 +111,11 @@ class ModelSession(ABC):
         twin.seed = seed
         return twin
 
-    def note_turn(self, state: State, began: float, seconds: float) -> None:
-        """Record that the agent's step led to `state`. `began` is from `time.monotonic`."""
+    def note_turn(self, action: Action, state: State, began: float, seconds: float) -> None:
+        """Record that the agent's `action` led to `state`. `began` is from `time.monotonic`."""
         waited, self._seconds_before_turn = self.seconds - self._seconds_before_turn, self.seconds
-        self.turns += (PlayedTurn(began, seconds, state.turn_reward, state.info, None, waited),)
+        played = PlayedTurn(began, seconds, state.turn_reward, state.info, None, waited, action)
+        self.turns += (played,)
 
     def model_calls(self) -> Sequence[ModelCall]:
         """Return the calls to train on. There are none if the model gives no tokens."""

@@ -91,7 +91,7 @@ class LimitedEpisode:
         finally:
             self.seconds += (seconds := time.monotonic() - began)
         if self._agent:
-            self._agent.model.note_turn(state, began, seconds)
+            self._agent.model.note_turn(action, state, began, seconds)
             if state.done or not self._turns_left:
                 self._agent.model.out_of_turns = True
         return state

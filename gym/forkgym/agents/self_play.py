@@ -120,8 +120,8 @@ class GameSession(ModelSession):
         self.seconds = sum(session.seconds for session in sessions)
         self.incidents = dict(sum((Counter(each.incidents) for each in sessions), Counter()))
 
-    def note_turn(self, state: State, began: float, seconds: float) -> None:
-        self.mover.model.note_turn(state, began, seconds)
+    def note_turn(self, action: Action, state: State, began: float, seconds: float) -> None:
+        self.mover.model.note_turn(action, state, began, seconds)
 
     def model_calls(self) -> Sequence[ModelCall]:
         return self._calls

@@ -280,7 +280,7 @@ class _Subagent(_Agent):
             return []
         began = time.monotonic()
         state = await self.act(action)
-        self.model.note_turn(state, began, time.monotonic() - began)
+        self.model.note_turn(action, state, began, time.monotonic() - began)
         if (tools := self._current_tools(self.tool_names)) != self.model.setup.tools:
             self.model.offer(tools)
         return state.observation

@@ -94,7 +94,7 @@ def agent_records(traces: Sequence[AgentTrace], failed: bool) -> list[AgentRecor
 
 
 def _turn(agent: str, played: PlayedTurn) -> Turn:
-    return {
+    turn: Turn = {
         "agent": agent,
         "reward": played.reward,
         "info": dict(played.info),
@@ -104,6 +104,9 @@ def _turn(agent: str, played: PlayedTurn) -> Turn:
         },
         "spans": [],
     }
+    if played.action and played.action.tool_calls:
+        turn["tool_names"] = [call.name for call in played.action.tool_calls]
+    return turn
 
 
 def _enclosing_turn(trace: AgentTrace, turns: list[tuple[str, PlayedTurn]]) -> int | None:

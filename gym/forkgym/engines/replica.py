@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import TypeVar
 
 from forkgym.engines.base_server_client import ServerClient
+from forkgym.engines.busy_time import BusyTime
 from forkgym.engines.coalesced_check import CoalescedCheck
 from forkgym.engines.http_connection import Overloaded, TransientError
 from forkgym.engines.pausable_deadline import off_the_clock
@@ -39,6 +40,8 @@ class Replica:
         self.starting = False
         """Whether a server is on its way up, so that it will soon be marked up or down."""
         self.calls = 0
+        self.busy = BusyTime()
+        """The time in which the server had at least one call."""
         self.finished_turns = self.start_count = self.halts = 0
         self.on_halt: Callable[[], Awaitable[None]] | None = None
         """This hook makes other processes that call the server drain their calls too."""
@@ -122,6 +125,7 @@ class Replica:
         """Yield the pieces of one call. None has a finish if it is aborted or hung up on."""
         hang_ups, backend, verified = self._hang_ups, self.backend, False
         self.calls += 1
+        self.busy.begin()
         try:
             pieces = backend.pieces(prompt_ids, sampling, stream=stream)
             async with contextlib.aclosing(pieces):
@@ -145,6 +149,8 @@ class Replica:
             raise
         finally:
             self.calls -= 1
+            if not self.calls:
+                self.busy.end()
 
     async def verify_weights(self) -> bool:
         """Return whether all that the server has sent so far came from the expected weights."""

@@ -16,6 +16,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TYPE_CHECKING
 
 from forkgym import metrics
+from forkgym.engines.busy_time import BusyTime
 from forkgym.engines.http_connection import TransientError
 from forkgym.engines.join_partial_generations import concatenate_experts, cut, join_pieces
 from forkgym.engines.pausable_deadline import off_the_clock
@@ -49,6 +50,8 @@ class ReplicaPool:
         self.version = 0
         self.patience = patience
         self.holds: frozenset[str] = frozenset()
+        self.held = BusyTime()
+        """The time in which the pool had a hold, because of the trainer or its weights."""
         self.on_change: Callable[[], None] = lambda: None
         self._holds_made = 0
         self.failure: str | None = None
@@ -66,10 +69,13 @@ class ReplicaPool:
         """Admit no call until `release` is given the same `reason`, a sentence shown in errors."""
         self.holds |= {reason}
         self._holds_made += 1
+        self.held.begin()
         self.on_change()
 
     def release(self, reason: str) -> None:
         self.holds -= {reason}
+        if not self.holds:
+            self.held.end()
         self._wake()
 
     def fail(self, message: str) -> None:

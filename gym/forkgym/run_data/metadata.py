@@ -67,5 +67,6 @@ class RunMetadata(BaseModel):
             "slowest": [],
             "consumers": dict(progress.consumers),
             "pruned": progress.pruned,
+            "seconds": progress.seconds,
             "settings": self.request.flat(mode="json"),
         }

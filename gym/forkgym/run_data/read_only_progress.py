@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from forkgym.records import Attempt
+from forkgym.records import Attempt, RunSeconds
 from forkgym.run_data.seq_ranges import SeqRanges
 
 
@@ -59,6 +59,8 @@ class ProgressView(Protocol):
     def interrupted(self) -> int: ...
     @property
     def failures(self) -> Sequence[Attempt]: ...
+    @property
+    def seconds(self) -> RunSeconds | None: ...
     @property
     def consumers(self) -> Mapping[str, int]: ...
     @property

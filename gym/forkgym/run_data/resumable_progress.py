@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import orjson
 
-from forkgym.records import Attempt
+from forkgym.records import Attempt, RunSeconds
 from forkgym.run_data.seq_ranges import SeqRanges
 
 
@@ -54,6 +54,7 @@ class Progress:
     retries: int = 0
     interrupted: int = 0
     failures: list[Attempt] = field(default_factory=list)
+    seconds: RunSeconds | None = None
 
     consumers: dict[str, int] = field(default_factory=dict)
     pruned: int = 0

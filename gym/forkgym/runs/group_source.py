@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from forkgym.engines.busy_time import Span
 from forkgym.episode import Failure
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.finished_group import FinishedGroup, GroupHeading, finish_group
@@ -30,6 +31,8 @@ class Member(Generic[Content]):
     content: Content
     failure: Failure | None
     endings: list[Ending]
+    busy: Sequence[list[Span]] = ()
+    """From a cluster's worker, this says when it had calls at each replica since it last told."""
 
 
 def member_of(sample: Sample, content: Content) -> Member[Content]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -89,14 +90,19 @@ class Sampler:
         if settings.group.searches:
             return await self._search(assignment, seed, settings)
         env, split, task = assignment.env, assignment.split, assignment.task
+        began = time.monotonic()
         async with self._registry.borrowed(env, split, task, seed) as episode:
+            reset = round(time.monotonic() - began, 4)
             if self._outside_agent:
                 setup = AgentSetup(
                     episode.state, episode.tools, settings.rollout, self._engine, self.rate_limiter
                 )
-                return Sample([await self._outside_agent(episode, setup)])
+                rollout = await self._outside_agent(episode, setup)
+                rollout["timings"]["reset"] = reset
+                return Sample([rollout])
             agent = self._new_agent(assignment, episode, settings)
             sample = Sample([rollout := await run_rollout(agent, episode, settings.rollout)])
+        rollout["timings"]["reset"] = reset
         if isinstance(model := agent.model, ThreadedSession):
             sample.tree = tree = thread_tree(model)
             rollout["tokens"] = {"total": tree["tokens"], "critical_path": model.critical_path}
@@ -111,10 +117,11 @@ class Sampler:
 
     async def _search(self, assignment: Assignment, seed: int, settings: SamplerSettings) -> Sample:
         env, task, scorer = assignment.env, assignment.task, self._process_reward
-        name = settings.group.sampler
+        name, began = settings.group.sampler, time.monotonic()
         async with self._registry.reserved(env, settings.search.max_forks) as reservation:
             episode = reservation.episode()
             await episode.reset(assignment.split, task, seed)
+            reset = time.monotonic() - began
             pauses = [*filter(None, settings.search.step_stop or env.step_stop)]
             agent = self._new_agent(assignment, episode, settings, pauses)
             if not isinstance(agent, ForkableAgent):
@@ -134,7 +141,10 @@ class Sampler:
         if failure:
             return failed_sample(env, settings, failure)
         nodes, rollouts = tree.export()
-        return Sample(rollouts, new_tree(name, nodes, stopped, tree.calls, tree.tokens))
+        delivered = new_tree(name, nodes, stopped, tree.calls, tree.tokens)
+        seconds = tree.seconds | {"reset": reset}
+        delivered["timings"] = {part: round(spent, 4) for part, spent in seconds.items()}
+        return Sample(rollouts, delivered)
 
     def _new_agent(
         self,

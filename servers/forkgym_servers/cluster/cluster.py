@@ -51,6 +51,7 @@ class Cluster:
             settings.cluster.ray_workers, self._prepare, self._broadcast.deliver
         )
         self._worker_pool.on_report = self._broadcast.record_report
+        self._worker_pool.on_busy = self._broadcast.record_busy
         self._experts_store = new_experts_store()
         self._envs: Mapping[str, ServedEnvironment] = {}
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
+from forkgym.engines.busy_time import Span
 from forkgym.engines.replica_pool import ReplicaPool
 from forkgym.errors import GymError
 from forkgym.tokens.tokenizer import format_of
@@ -71,6 +73,13 @@ class EngineBroadcast:
         replicas = self._replica_pool.replicas if self._replica_pool else ()
         for replica, turns in zip(replicas, report.finished_turns, strict=False):
             replica.finished_turns += turns
+        self.record_busy(report.busy)
+
+    def record_busy(self, busy: Sequence[list[Span]]) -> None:
+        """Add the times at which a worker had calls at each replica."""
+        replicas = self._replica_pool.replicas if self._replica_pool else ()
+        for replica, spans in zip(replicas, busy, strict=False):
+            replica.busy.merge(spans)
 
     async def _verify_for(self, member: WorkerHandle) -> None:
         """Verify weights for a worker, on servers that have no version label that it could read."""

@@ -65,6 +65,7 @@ class ClusterSampler:
             return member_of(sample, PickledSample.of(sample))
         finally:
             worker.load -= sampling.lines
+        self._worker_pool.on_busy(member.busy)
         if member.failure and member.failure["kind"] not in TOO_LONG:
             self._worker_pool.suspect([worker])
         return member

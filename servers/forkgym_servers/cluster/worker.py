@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from forkgym import log_context, metrics
+from forkgym.engines.busy_time import Span
 from forkgym.environment import Action, Message, Step, Task
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.errors import GymError
@@ -77,6 +78,8 @@ class Report:
     families: bytes
     """These Prometheus metric families stay pickled until someone asks for the metrics."""
     log: list[dict[str, Any]]
+    busy: Sequence[list[Span]] = ()
+    """This says when the worker had calls at each replica since it last told."""
 
 
 class Worker(BatchCallee):
@@ -141,7 +144,7 @@ class Worker(BatchCallee):
         metrics.QUEUED.labels("episode").set(self._episodes.waiting)
         metrics.QUEUED.labels("model").set(self._replica_pool.waiting if self._replica_pool else 0)
         families = pickle.dumps(list(metrics.REGISTRY.collect()))
-        return Report(len(self._episodes), finished, families, log)
+        return Report(len(self._episodes), finished, families, log, self._take_busy_spans())
 
     async def follow(self, snapshot: Snapshot, tokenizer: TokenizerFiles | None) -> None:
         """Apply a snapshot of the replica pool. Only the first comes with the tokenizer's files."""
@@ -171,11 +174,18 @@ class Worker(BatchCallee):
                 self._experts_store, job.run_id, job.seed, sample.rollouts
             )
         if job.heading:
-            return member_of(sample, finish_group(job.heading, [sample], request))
-        pickled = PickledSample.of(sample)
-        if not assignment.env.scores_groups:  # The service finishes the groups that it scores.
-            self.recent_samples.add(pickled)
-        return member_of(sample, pickled)
+            content: Content = finish_group(job.heading, [sample], request)
+        else:
+            content = PickledSample.of(sample)
+            if not assignment.env.scores_groups:  # The service finishes the groups that it scores.
+                self.recent_samples.add(content)
+        member = member_of(sample, content)
+        member.busy = self._take_busy_spans()  # The next report may come after the run has ended.
+        return member
+
+    def _take_busy_spans(self) -> list[list[Span]]:
+        replicas = self._replica_pool.replicas if self._replica_pool else ()
+        return [replica.busy.take() for replica in replicas]
 
     async def finish_own(
         self, heading: GroupHeading, keys: Sequence[str], pickled_request: bytes

@@ -8,11 +8,12 @@ import logging
 import pickle
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any
 
 import ray
 
+from forkgym.engines.busy_time import Span
 from forkgym.errors import GymError, Unavailable
 from forkgym_servers.cluster.actor_calls import Actor, NodeLost, on_node
 from forkgym_servers.cluster.batched_calls import BatchCaller
@@ -77,6 +78,7 @@ class WorkerPool:
     def __init__(self, per_node: int | None, prepare: Hook, attend: Hook) -> None:
         self.members: list[WorkerHandle] = []
         self.on_report: Callable[[Report], None] = lambda _: None
+        self.on_busy: Callable[[Sequence[list[Span]]], None] = lambda _: None
         self._per_node, self._prepare, self._attend = per_node, prepare, attend
         self._supervisors: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._start_errors: dict[tuple[str, int], GymError] = {}

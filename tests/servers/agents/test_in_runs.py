@@ -267,7 +267,7 @@ def test_reports_and_the_page_read_the_run_and_rescoring_refuses_it(gym, tmp_pat
     (group,) = run.groups()
     (report := Report(None)).add(group)
     (summary,) = report.summaries()
-    assert summary["timings"].keys() == {"model", "environment", "agent"}
+    assert summary["timings"].keys() == {"model", "environment", "agent", "reset"}
     page, asked = gym.url + "/page/", {"run": run.id, "number": 0}
     shown = httpx.get(page + "group", params=asked, trust_env=False).raise_for_status().json()
     assert [r["messages"] for r in shown["rollouts"]] == [r["messages"] for r in group["rollouts"]]

@@ -60,6 +60,7 @@ KNOWN_SHAPES: dict[str, Shape] = {
 OPTIONAL_SHAPES: dict[str, Shape] = {
     "tool_calls": [{"id": str, "type": str, "function": {"name": str}}],
     "parent": str,
+    "tool_names": [str],
     "constrained": [{"start": int, "end": int}],
     "images": [{"start": int, "end": int, "url": str}],
 }

@@ -7,7 +7,9 @@ end of the next step.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from forkgym.agents.model_session import TokenSession
 from forkgym.agents.protocol import ForkableAgent
@@ -23,6 +25,8 @@ from forkgym.sampling.search.delivered_tree import new_node
 from forkgym.sampling.search.live_episode_limit import LiveForks
 from forkgym.sampling.search.node import Node
 from forkgym.seeds import derive_seed
+
+T = TypeVar("T")
 
 Priority = Callable[[Node], float]
 """Given a new node, this returns how much the search wants to keep a fork of its parent."""
@@ -46,6 +50,8 @@ class TreeExpansion:
         self.forks = LiveForks(reservation, self.root, episode, settings.rollout.step_timeout)
         self.leaves: list[Node] = []
         self.calls = self.tokens = 0
+        self.seconds = {"model": 0.0, "environment": 0.0, "forks": 0.0}
+        """These add up the work of all branches. `forks` includes the replays of lost states."""
 
     @property
     def has_scored_leaf(self) -> bool:
@@ -62,6 +68,7 @@ class TreeExpansion:
                 await node.agent.query()
             except Exception as error:
                 node.failure = failure_from(error)
+            self.seconds["model"] += node.agent.model.seconds - parent.agent.model.seconds
             return node
 
         node = await with_retries(query, lambda node: node.failure)
@@ -96,7 +103,7 @@ class TreeExpansion:
                 node, more = await self.sample_child(node), more and more - 1
             if episode and not node.rollout:
                 node.last_turn.priority = max(node.last_turn.priority, priority_of(node))
-                await self.forks.offer(node, episode)
+                await self._timed("forks", self.forks.offer(node, episode))
         finally:
             if episode:
                 await episode.discard()
@@ -149,9 +156,9 @@ class TreeExpansion:
             earlier = node.rollout["failure"] if node.rollout else None
             node.rollout, failure = None, None
             try:
-                episode = episode or await self.forks.take(parent)
+                episode = episode or await self._timed("forks", self.forks.take(parent))
                 if agent.action:
-                    await self.forks.offer(parent, episode)
+                    await self._timed("forks", self.forks.offer(parent, episode))
                     await self._step(node, episode)
                     node.service_calls = episode.last_calls
             except Diverged as error:  # If only the retry diverged, report the first failure.
@@ -178,18 +185,30 @@ class TreeExpansion:
 
     async def _step(self, node: Node, episode: LiveEpisode) -> None:
         limited = LimitedEpisode(episode, self._settings, node.agent)
+        before = node.agent.model.subagents.waited
         try:
             await node.agent.step(limited)
         finally:
             node.environment_seconds += limited.seconds
+            waited = node.agent.model.subagents.waited - before
+            self.seconds["model"] += waited
+            self.seconds["environment"] += limited.seconds - waited
 
     async def _finish(
         self, node: Node, episode: LiveEpisode | None, failure: Failure | None
     ) -> Rollout:
         first, agent = self.root.agent.state, node.agent
-        return await finish_rollout(
+        finishing = finish_rollout(
             first, agent.model, episode, agent.stop_reason, failure, node.environment_seconds
         )
+        return await self._timed("environment", finishing)
+
+    async def _timed(self, part: str, work: Awaitable[T]) -> T:
+        began = time.monotonic()
+        try:
+            return await work
+        finally:
+            self.seconds[part] += time.monotonic() - began
 
 
 def _partial_text(node: Node) -> str:
