@@ -157,7 +157,7 @@ async def test_more_fork_points_than_forks_fail_no_leaf(searching, tmp_path):
 async def test_the_leaves_follow_from_the_seed_however_few_forks_are_kept(searching):
     async with searching(DIGITS, option=["turns=5"]) as gym:
         few, many = [await gym.group("tree", group_size=9, rounds=2, max_forks=n) for n in (3, 40)]
-    assert few["tree"] == many["tree"]
+    assert few["tree"] | {"timings": None} == many["tree"] | {"timings": None}
 
 
 async def test_fork_points_make_room_for_their_branches_to_run_at_once(searching):
