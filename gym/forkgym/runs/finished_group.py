@@ -16,6 +16,7 @@ from forkgym.sampling.advantages.agents_and_turns import can_teach, has_turn_rew
 from forkgym.sampling.group_assembly import assemble_group
 from forkgym.sampling.retries import TOO_LONG
 from forkgym.sampling.sampler import Sample
+from forkgym.storage.group_totals import Totals, group_totals
 from forkgym.storage.rollout_summaries import Summary, summaries
 
 
@@ -48,6 +49,7 @@ class FinishedGroup(NamedTuple):
     packed: bytes | Drop
     summaries: list[Summary]
     """These have no `ended` time yet, because that must come from the service's clock."""
+    totals: list[Totals]
     failures: list[Failure]
     """These count towards `max_failure_rate`."""
     has_turn_rewards: bool
@@ -66,9 +68,11 @@ def finish_group(
     elif request.plan.drop_zero_variance and not can_teach(rollouts):
         unscored = len(rollouts) - len(failures) < 2
         drop = Drop("failed", failures[-1]["message"]) if unscored else NO_VARIANCE
+    rows = summaries(heading.number, group, None, kept=not drop)
     return FinishedGroup(
         drop or group_packing.pack(group),
-        summaries(heading.number, group, None, kept=not drop),
+        rows,
+        group_totals(heading.number, group, rows),
         failures,
         any(map(has_turn_rewards, rollouts)),
     )

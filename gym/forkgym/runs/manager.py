@@ -20,7 +20,7 @@ from forkgym.run_data.metadata import RunMetadata
 from forkgym.run_data.resumable_progress import Progress
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.model_protocol import Policy
-from forkgym.runs.resume_checks import check_and_bind_model, rebuild_plan
+from forkgym.runs.resume_checks import check_and_bind_model, check_model, rebuild_plan
 from forkgym.runs.resume_errors import NotServed
 from forkgym.runs.run_state import RunState
 from forkgym.runs.run_status import status_of
@@ -160,18 +160,8 @@ class RunManager:
     async def resume(self, run_id: str) -> None:
         """Continue a run that was cancelled, has failed, or was left paused."""
         run_state = self.get(run_id)
-        run_state.check_intact()
-        run_state.catch_up_version()
-        is_done = run_state.progress.status == "done" and not run_state.lacks_routed_experts
-        if run_id in self._sampling_tasks or is_done:
+        if (plan := await self._plan_to_resume(run_state)) is None:
             return
-        if run_state.progress.exhausted and not run_state.lacks_routed_experts:
-            raise Conflict(
-                f"Run {run_id} has sampled all its groups, and failed ones are not sampled again. "
-                "Start a new run.",
-                code="run_over",
-            )
-        plan = await rebuild_plan(run_state, self._envs)
         await self._checked_engine(run_state, resumed=True)
         self._samplers.check_served(run_id, run_state.request)
         async with self._changing:
@@ -180,6 +170,31 @@ class RunManager:
                 await run_state.resample_lost_groups()
                 await run_state.set_status("running")
                 self._start_sampling(run_state, plan)
+
+    async def can_resume(self, run_id: str) -> bool:
+        """Return whether `resume` would start sampling, or raise what it would raise."""
+        run_state = self.get(run_id)
+        if await self._plan_to_resume(run_state) is None:
+            return False
+        await self._checked_engine(run_state, resumed=True, bind=False)
+        self._samplers.check_served(run_id, run_state.request)
+        return True
+
+    async def _plan_to_resume(self, run_state: RunState) -> TaskPlan | None:
+        """Return the plan that a run would go on with, or None if it is sampling or done."""
+        run_id = run_state.id
+        run_state.check_intact()
+        run_state.catch_up_version()
+        is_done = run_state.progress.status == "done" and not run_state.lacks_routed_experts
+        if run_id in self._sampling_tasks or is_done:
+            return None
+        if run_state.progress.exhausted and not run_state.lacks_routed_experts:
+            raise Conflict(
+                f"Run {run_id} has sampled all its groups, and failed ones are not sampled again. "
+                "Start a new run.",
+                code="run_over",
+            )
+        return await rebuild_plan(run_state, self._envs)
 
     async def cancel(self, run_id: str) -> None:
         async with self._changing:
@@ -265,7 +280,7 @@ class RunManager:
             log_context.event("run done", groups=run_state.progress.released)
 
     async def _checked_engine(
-        self, run_state: RunState, resumed: bool
+        self, run_state: RunState, resumed: bool, *, bind: bool = True
     ) -> Engine | HostedModel | None:
         """Wait for the run's model, check that it has not changed, and return its engine."""
         if run_state.request.plan.policy != "model":
@@ -280,6 +295,9 @@ class RunManager:
                 raise NotServed(f"Run {run_state.id} needs its model. {error}") from None
             raise
         self._require_readable(run_state.request, engine)
+        if not bind:
+            check_model(run_state, policy, engine)
+            return engine
         check_and_bind_model(run_state, policy, engine)
         if not isinstance(engine, HostedModel):
             with contextlib.suppress(StoreError):  # The writer reports a full disk itself.

@@ -36,6 +36,12 @@ async def rebuild_plan(run_state: RunState, envs: Environments) -> TaskPlan:
 
 def check_and_bind_model(run_state: RunState, policy: Policy, engine: Engine | HostedModel) -> None:
     """Make `policy` the run's model. Raise if the run has sampled from a different one."""
+    check_model(run_state, policy, engine)
+    run_state.bind_model(policy.name, policy.origin, _tokenizer_fingerprint(engine), policy.version)
+
+
+def check_model(run_state: RunState, policy: Policy, engine: Engine | HostedModel) -> None:
+    """Raise if the run has sampled from another model than `policy`."""
     progress, tokenizer = run_state.progress, _tokenizer_fingerprint(engine)
     if progress.model is not None:
         # Updated weights come from their own folder, so the origin matters only at version 0.
@@ -54,7 +60,6 @@ def check_and_bind_model(run_state: RunState, policy: Policy, engine: Engine | H
             )
         if progress.tokenizer != tokenizer:
             raise run_changed(run_state.id, "the model's tokenizer or chat template has changed.")
-    run_state.bind_model(policy.name, policy.origin, tokenizer, policy.version)
 
 
 def _same_model(stored: str | None, served: str) -> bool:

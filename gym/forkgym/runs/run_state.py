@@ -204,10 +204,11 @@ class RunState:
     def end_group(self, index: int, attempts: Sequence[Attempt], group: FinishedGroup) -> None:
         """Store a finished group, and release it as soon as the staleness bound allows.
 
-        Of a dropped group, only the summaries of its rollouts are stored.
+        Of a dropped group, only the summaries and totals of its rollouts are stored.
         """
         now = time.time()
         self._writer.changes.summaries += [row._replace(ended=now) for row in group.summaries]
+        self._writer.changes.totals += group.totals
         del self._progress.running[index]
         if isinstance(group.packed, Drop):
             self._count_drop(group.packed.reason)

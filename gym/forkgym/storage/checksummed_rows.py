@@ -11,9 +11,10 @@ import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_type_hints
 
 from forkgym.storage.errors import is_damage
+from forkgym.storage.group_totals import Totals
 from forkgym.storage.rollout_summaries import Summary
 
 Row = tuple[Any, ...]
@@ -64,10 +65,11 @@ SUMMARIES = Table(
     | dict.fromkeys(("run", "number", "member", "turns", "tokens", "new_tokens"), int),
     copied=False,
 )
+TOTALS = Table("totals", {"run": int, **get_type_hints(Totals)}, copied=False)
 TOKEN_BYTES = Table("spellings", {"tokenizer": str, "spellings": bytes}, copied=False)
 
 COPIED_TABLES = (RUN_METADATA, PROGRESS, VERSIONS, STREAM, STALE, GROUP_CRCS)
-RUN_TABLES = (RUN_METADATA, PROGRESS, STREAM, STALE, GROUP_CRCS, ATTEMPTS, SUMMARIES)
+RUN_TABLES = (RUN_METADATA, PROGRESS, STREAM, STALE, GROUP_CRCS, ATTEMPTS, SUMMARIES, TOTALS)
 
 
 def crc(data: bytes, value: int = 0) -> int:

@@ -7,8 +7,15 @@ import sqlite3
 
 from forkgym.run_data import damage_messages
 from forkgym.run_data.seq_ranges import SeqRanges, with_seq
-from forkgym.storage import checksummed_rows, shared_images
-from forkgym.storage.checksummed_rows import PROGRESS, RUN_METADATA
+from forkgym.storage import checksummed_rows, schema, shared_images
+from forkgym.storage.checksummed_rows import (
+    ATTEMPTS,
+    PROGRESS,
+    RUN_METADATA,
+    SUMMARIES,
+    TOTALS,
+    RowReader,
+)
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader, windows
 from forkgym.storage.slow_reader_spool import Spool
 
@@ -81,6 +88,23 @@ class RowCopier:
 
     def _copy_attempts_and_summaries(self, run: int) -> None:
         rows = self._source.rows
-        for table in (checksummed_rows.ATTEMPTS, checksummed_rows.SUMMARIES):
-            for numbers in windows(rows.keys(table, run)):
-                checksummed_rows.write(self._db, table, rows.intact(table, numbers, run))
+        for numbers in windows(rows.keys(ATTEMPTS, run)):
+            checksummed_rows.write(self._db, ATTEMPTS, rows.intact(ATTEMPTS, numbers, run))
+        copy_summaries(rows, run, self._db)
+
+
+def copy_summaries(rows: RowReader, run: int, db: sqlite3.Connection) -> None:
+    """Copy a run's intact summaries and totals.
+
+    Only a group's totals say whether it started from the middle. Where some are damaged, the
+    summaries that lack totals are left out, so that they cannot pass for true starts.
+    """
+    has_totals = schema.has_totals(rows.db)
+    for numbers in windows(rows.keys(SUMMARIES, run)):
+        summaries, faults = rows.intact(SUMMARIES, numbers, run), rows.faults
+        totals = rows.intact(TOTALS, numbers, run) if has_totals else []
+        if rows.faults > faults:
+            known = {row[1] for row in totals}
+            summaries = [row for row in summaries if row[1] in known]
+        checksummed_rows.write(db, SUMMARIES, summaries)
+        checksummed_rows.write(db, TOTALS, totals)

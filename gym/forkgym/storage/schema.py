@@ -64,6 +64,13 @@ CREATE TABLE IF NOT EXISTS image_uses (
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS uses_of_images ON image_uses (sha256)
 """
+# A store that was last written without this table gets it when a service opens it.
+TOTALS_TABLE = """
+CREATE TABLE IF NOT EXISTS totals (
+    run, number, part, env, version, prefix_turns, scored, sums, checksum,
+    PRIMARY KEY (run, number, part)
+) WITHOUT ROWID
+"""
 
 MAGIC = b"SQLite format 3\0"
 HEADER_BYTES = 100
@@ -86,7 +93,7 @@ def connect(target: Path | str) -> sqlite3.Connection:
 def begin_format(db: sqlite3.Connection, version: int) -> None:
     """Begin a transaction that takes the tables from format `version` to the current one."""
     db.execute("BEGIN IMMEDIATE")
-    for statement in ";".join(STEPS[version:]).split(";"):
+    for statement in ";".join([*STEPS[version:], TOTALS_TABLE]).split(";"):
         db.execute(statement)
     checksummed_rows.keep_copies(db)
 
@@ -103,7 +110,8 @@ def check_format(db: sqlite3.Connection, path: Path) -> int:
             )
         roots = [root for (root,) in db.execute("SELECT rootpage FROM sqlite_master") if root]
         has_images = db.execute("SELECT 1 FROM sqlite_master WHERE name LIKE 'image%'").fetchall()
-        expected = _expected_layout(max(version, 0), bool(has_images))
+        optional = (IMAGE_TABLES * bool(has_images), TOTALS_TABLE * has_totals(db))
+        expected = _expected_layout(max(version, 0), optional)
         fits = _layout(db, list(expected)) == expected and len(set(roots)) == len(roots)
         if fits and (version > 0 or not roots):
             return int(version)
@@ -119,6 +127,10 @@ def check_format(db: sqlite3.Connection, path: Path) -> int:
         f"The header of {path}, or the list of tables that follows it, is damaged, so no run in "
         f"it can be read. {RESTORE}"
     )
+
+
+def has_totals(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'totals'").fetchall())
 
 
 def check_header(path: Path) -> None:
@@ -158,9 +170,11 @@ def _header(path: Path) -> bytes:
 
 
 @functools.cache
-def _expected_layout(version: int, has_images: bool) -> dict[str, list[checksummed_rows.Row]]:
+def _expected_layout(
+    version: int, optional: tuple[str, ...]
+) -> dict[str, list[checksummed_rows.Row]]:
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
-        db.executescript(";".join([*STEPS[:version], IMAGE_TABLES * has_images]))
+        db.executescript(";".join([*STEPS[:version], *optional]))
         names = db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
         return _layout(db, [name for (name,) in names])
 

@@ -29,6 +29,7 @@ from forkgym.storage import (
 from forkgym.storage.damage_tolerant_reader import StoreReader
 from forkgym.storage.errors import StoreDamaged, StoreError, is_damage
 from forkgym.storage.group_reader import StreamEntry
+from forkgym.storage.group_totals import Totals
 from forkgym.storage.rollout_summaries import Summary
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Changes:
     stale: list[tuple[int]] = field(default_factory=list)
     attempts: dict[int, Attempt] = field(default_factory=dict)
     summaries: list[Summary] = field(default_factory=list)
+    totals: list[Totals] = field(default_factory=list)
     resampled: list[int] = field(default_factory=list)
     prune: int = 0
 
@@ -118,9 +120,8 @@ class Store:
             if changes.prune:  # Pruning comes first, so that new groups reuse the pages.
                 self._prune(run, changes.prune)
             for number in changes.resampled:
-                checksummed_rows.delete(
-                    db, checksummed_rows.SUMMARIES, "run = ? AND number = ?", run, number
-                )
+                for table in (checksummed_rows.SUMMARIES, checksummed_rows.TOTALS):
+                    checksummed_rows.delete(db, table, "run = ? AND number = ?", run, number)
             shared_images.write_groups(db, run, changes.groups)
             for table, rows in (
                 (
@@ -128,6 +129,7 @@ class Store:
                     [(n, checksummed_rows.crc(packed)) for n, packed in changes.groups],
                 ),
                 (checksummed_rows.SUMMARIES, changes.summaries),
+                (checksummed_rows.TOTALS, changes.totals),
                 (checksummed_rows.STREAM, changes.stream),
                 (checksummed_rows.STALE, changes.stale),
                 (checksummed_rows.ATTEMPTS, attempts),
@@ -214,9 +216,12 @@ class Store:
         if not version:
             with db:
                 schema.begin_format(db, 0)
-        elif version == 1:
+        elif version == 1 or not schema.has_totals(db):
             try:
-                migration.migrate(db, self.path)
+                if version == 1:
+                    migration.migrate(db, self.path)
+                else:
+                    db.execute(schema.TOTALS_TABLE)
             except sqlite3.DatabaseError:
                 self._rebuild()
                 return

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from forkgym.storage import checksummed_rows, schema
-from forkgym.storage.checksummed_rows import SUMMARIES
-from forkgym.storage.damage_tolerant_reader import StoreReader, windows
+from forkgym.storage import schema
+from forkgym.storage.checksummed_rows import SUMMARIES, TOTALS
+from forkgym.storage.damage_tolerant_reader import StoreReader
 from forkgym.storage.errors import is_damage
+from forkgym.storage.row_copier import copy_summaries
 
 MAX_UNCACHED_ROWS = 5000
 # The page polls, so the check of a larger run is cached, for one second per this many rows.
@@ -33,8 +34,7 @@ def query_intact(
             raise
     with contextlib.closing(sqlite3.connect(":memory:")) as intact:
         schema.begin_format(intact, 0)
-        for numbers in windows(store.rows.keys(SUMMARIES, run)):
-            checksummed_rows.write(intact, SUMMARIES, store.rows.intact(SUMMARIES, numbers, run))
+        copy_summaries(store.rows, run, intact)
         note = (
             f"Some summaries of this run's rollouts in {store.path} are damaged, so the charts "
             "and lists leave those rollouts out. `gym report` reads the groups themselves."
@@ -54,7 +54,8 @@ def _are_intact(store: StoreReader, run: int) -> bool:
     if time.monotonic() < _trusted_until.get((store.path, run), 0):
         return True
     faults = store.rows.faults
-    count = sum(1 for _ in store.rows.matching(SUMMARIES, "run = ?", run))
+    tables = [SUMMARIES, TOTALS] if schema.has_totals(store.rows.db) else [SUMMARIES]
+    count = sum(1 for table in tables for _ in store.rows.matching(table, "run = ?", run))
     if store.rows.faults == faults and count > MAX_UNCACHED_ROWS:
         _trusted_until[store.path, run] = time.monotonic() + count / ROWS_PER_CACHED_SECOND
     return store.rows.faults == faults

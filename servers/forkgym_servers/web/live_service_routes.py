@@ -1,7 +1,8 @@
-"""Serves the two routes that the page needs from a live service, beyond the public ones."""
+"""Serves the routes that the page needs from a live service, beyond the public ones."""
 
 from fastapi import APIRouter, Request, Response
 
+from forkgym.errors import GymError
 from forkgym_servers.api.request_limits import Items
 from forkgym_servers.api.request_schemas import Body
 from forkgym_servers.api.route_helpers import JsonReply, service_of
@@ -25,10 +26,20 @@ async def about(request: Request) -> Response:
         {
             "envs": [env.describe() for env in service.envs.values()],
             "has_model": bool(service.model or service.hosted),
+            "agents": list(service.settings.outside_agents()),
             "is_hosted": bool(service.hosted),
             "sampling": service.settings.sampling.rollout.model_dump(include=sent),
         }
     )
+
+
+@router.get("/resumable")
+async def resumable(request: Request, run: str) -> Response:
+    """Say whether resuming a run would sample more. If it would be refused, give the reason."""
+    try:
+        return JsonReply({"resumable": await service_of(request).runs.can_resume(run)})
+    except GymError as error:
+        return JsonReply({"resumable": False, "refusal": str(error)})
 
 
 @router.post("/discard")

@@ -10,6 +10,7 @@ from typing import Any
 
 from forkgym import group_packing
 from forkgym.analysis.saved_groups import Saved, SavedGroups
+from forkgym.storage.group_totals import group_totals
 from forkgym.storage.rollout_summaries import summaries
 from forkgym.storage.sqlite_store import Changes, Store
 from forkgym_servers.web.run_catalog import CatalogRun
@@ -62,7 +63,9 @@ def _read_batch(groups: Iterator[tuple[int, Saved]]) -> Changes:
                 # Routed experts are large, and the page does not show them.
                 sequence["routed_experts"] = None
         changes.groups.append((number, group_packing.pack(group)))
-        changes.summaries += summaries(number, group, None)
+        rows = summaries(number, group, None)
+        changes.summaries += rows
+        changes.totals += group_totals(number, group, rows)
         if time.monotonic() > deadline:
             break
     return changes

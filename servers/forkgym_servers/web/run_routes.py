@@ -13,14 +13,14 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 
 from forkgym.errors import NotFound
 from forkgym.run_data import damage_messages
-from forkgym.storage.checksummed_rows import STREAM
+from forkgym.storage.checksummed_rows import ATTEMPTS, STREAM
 from forkgym.storage.damage_tolerant_reader import StoreReader
 from forkgym.storage.errors import StoreDamaged
 from forkgym.storage.read_only_store import ReadOnlyStore
 from forkgym.storage.slow_reader_spool import unpack_spooled
 from forkgym.tokens import token_bytes
 from forkgym_servers.api.route_helpers import JsonReply, spooled_reply
-from forkgym_servers.web import damaged_summary_filter, summary_queries
+from forkgym_servers.web import damaged_summary_filter, reward_totals, summary_queries
 from forkgym_servers.web.run_catalog import CatalogRun
 
 router = APIRouter(prefix="/page", include_in_schema=False)
@@ -60,7 +60,16 @@ async def status(run: Run) -> Response:
 @router.get("/charts")
 async def charts(run: Run) -> Response:
     now = time.time() if run.status["status"] in ("running", "paused") else None
-    return await _query_summaries(run, summary_queries.charts, run.status["created"], now)
+
+    def query(store: StoreReader) -> dict[str, Any]:
+        found = damaged_summary_filter.query_intact(
+            store, run.number, summary_queries.charts, run.status["created"], now
+        )
+        if run.status.get("interrupted"):
+            found["interrupted_failures"] = _count_interrupted_failures(store, run.number)
+        return reward_totals.with_older_groups(store, run.number, run.status["run_id"], found)
+
+    return await read(run, query)
 
 
 @router.get("/rollouts")
@@ -76,14 +85,14 @@ async def trees(run: Run, wanted: Wanted) -> Response:
 @router.get("/group")
 async def group(run: Run, number: Number) -> Response:
     """Return a group without its token sequences."""
-    return await _read(run, lambda store: _read_group(store, run, number, None), _group_opener)
+    return await read(run, lambda store: _read_group(store, run, number, None), _group_opener)
 
 
 @router.get("/tokens")
 async def tokens(request: Request, run: Run, number: Number, member: Number) -> Response:
     """Return one rollout's sequences, each with the `texts` of its tokens if they are known."""
 
-    def read(store: StoreReader) -> list[dict[str, Any]]:
+    def query(store: StoreReader) -> list[dict[str, Any]]:
         members = _read_group(store, run, number, member)["rollouts"]
         if member >= len(members):
             raise NotFound(f"Group {number} has only {len(members)} rollouts.")
@@ -102,7 +111,7 @@ async def tokens(request: Request, run: Run, number: Number, member: Number) -> 
             for s in members[member]["sequences"]
         ]
 
-    return await _read(run, read, _group_opener)
+    return await read(run, query, _group_opener)
 
 
 def _read_group(store: StoreReader, run: CatalogRun, number: int, member: int | None) -> Any:
@@ -120,15 +129,21 @@ def _read_group(store: StoreReader, run: CatalogRun, number: int, member: int | 
     )
 
 
+def _count_interrupted_failures(store: StoreReader, run: int) -> int:
+    """Count the attempts that failed in groups that never finished, which no other count has."""
+    rows = store.rows.matching(ATTEMPTS, "run = ? AND outcome = 'interrupted'", run)
+    return sum(b'"failure":null' not in attempt for *_, attempt in rows)
+
+
 async def _query_summaries(
     run: CatalogRun, query: Callable[..., dict[str, Any]], *arguments: Any
 ) -> Response:
-    return await _read(
+    return await read(
         run, lambda store: damaged_summary_filter.query_intact(store, run.number, query, *arguments)
     )
 
 
-async def _read(
+async def read(
     run: CatalogRun, query: Callable[[StoreReader], Any], threads: Executor | None = None
 ) -> Response:
     """Run a query on a separate connection, so that a slow one never blocks a run's writer."""

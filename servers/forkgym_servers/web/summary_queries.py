@@ -7,6 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from forkgym.storage import schema
+from forkgym_servers.web import reward_totals
+
 PAGE = 50
 BARS = 24
 ORDERS = {
@@ -21,6 +24,8 @@ FAILURE = "'failed: ' || failure"  # This lets the filter treat a kind of failur
 CONDITIONS = {
     "env": "env = :env",
     "task": "instr(task_id, :task)",
+    "task_id": "task_id = :task_id",
+    "start": "(:start = 'middle') = (prefix_turns > 0)",
     "min_reward": "reward >= :min_reward",
     "max_reward": "reward <= :max_reward",
     "stop_reason": f":stop_reason IN (stop_reason, {FAILURE})",
@@ -37,6 +42,9 @@ class Filter(BaseModel):
 
     env: str | None = None
     task: str | None = None
+    """This matches any part of a task's id."""
+    task_id: str | None = None
+    start: Literal["true", "middle"] | None = None
     min_reward: float | None = None
     max_reward: float | None = None
     stop_reason: str | None = None
@@ -48,11 +56,13 @@ class Filter(BaseModel):
 def charts(db: sqlite3.Connection, run: int, began: float, now: float | None) -> dict[str, Any]:
     """Return the data of the charts for reward, endings and throughput.
 
-    `now` is given while the run is in progress, so that a stall shows as empty bars.
+    `now` is given while the run is in progress, so that a stall shows as empty bars. `versions`
+    has the groups that began at their tasks' true starts, and `middle` has the others.
     """
     query = (
         "SELECT env, version, count(reward) AS rollouts, avg(reward) AS reward, "
-        "max(ended) AS ended FROM summaries WHERE run = ? GROUP BY env, version"
+        "max(ended) AS ended, avg(CASE WHEN reward NOT NULL THEN prefix_turns END) AS prefix_turns "
+        f"FROM {_summaries(db, run)} WHERE run = ? GROUP BY env, version, prefix_turns > 0"
     )
     versions = _rows(db, query, (run,))
     query = (
@@ -69,7 +79,9 @@ def charts(db: sqlite3.Connection, run: int, began: float, now: float | None) ->
     )
     counts = {bar: rest for bar, *rest in db.execute(query, (began, seconds, bars - 1, run))}
     return {
-        "versions": [row for row in versions if row["rollouts"]],
+        "versions": [row for row in versions if row["prefix_turns"] == 0],
+        "middle": [row for row in versions if row["prefix_turns"]],
+        **reward_totals.stored_sums(db, run, sum(row["rollouts"] for row in versions)),
         "endings": endings,
         "bar_seconds": seconds,
         "bars": [counts.get(bar, (0, 0)) for bar in range(bars if counts else 0)],
@@ -78,13 +90,14 @@ def charts(db: sqlite3.Connection, run: int, began: float, now: float | None) ->
 
 def rollouts(db: sqlite3.Connection, run: int, wanted: Filter) -> dict[str, Any]:
     """Return one page of the matching rollouts."""
-    rows, values = _filter_sql(run, wanted)
+    rows, values = _filter_sql(db, run, wanted)
     query = f"SELECT * {rows} ORDER BY {ORDERS[wanted.order]} LIMIT {PAGE} OFFSET :offset"
     endings = f"SELECT DISTINCT stop_reason, {FAILURE} FROM summaries WHERE run = ? AND kept"
     return {
         "rows": _rows(db, query, values),
         "total": db.execute(f"SELECT count(*) {rows}", values).fetchone()[0],
         "page": PAGE,
+        "has_middle": _has_middle(db, run),
         "stop_reasons": sorted(
             {each for row in db.execute(endings, (run,)) for each in row if each}
         ),
@@ -93,21 +106,43 @@ def rollouts(db: sqlite3.Connection, run: int, wanted: Filter) -> dict[str, Any]
 
 def trees(db: sqlite3.Connection, run: int, wanted: Filter) -> dict[str, Any]:
     """Return one page of the matching groups that have a search tree."""
-    rows, values = _filter_sql(run, wanted)
+    rows, values = _filter_sql(db, run, wanted)
     query = (
-        "SELECT number, env, task_id, count(*) AS leaves, max(reward) AS best, "
+        "SELECT number, env, task_id, prefix_turns, count(*) AS leaves, max(reward) AS best, "
         f"avg(reward) AS mean, sum(new_tokens) AS tokens {rows} AND has_tree GROUP BY number "
         f"ORDER BY number DESC LIMIT {PAGE} OFFSET :offset"
     )
     total = db.execute(f"SELECT count(DISTINCT number) {rows} AND has_tree", values).fetchone()[0]
-    return {"rows": _rows(db, query, values), "total": total, "page": PAGE}
+    return {
+        "rows": _rows(db, query, values),
+        "total": total,
+        "page": PAGE,
+        "has_middle": _has_middle(db, run),
+    }
 
 
-def _filter_sql(run: int, wanted: Filter) -> tuple[str, dict[str, Any]]:
+def _has_middle(db: sqlite3.Connection, run: int) -> bool:
+    """Return whether any of the run's groups started from the middle of a known trajectory."""
+    query = "SELECT 1 FROM totals WHERE run = ? AND prefix_turns LIMIT 1"
+    return schema.has_totals(db) and bool(db.execute(query, (run,)).fetchall())
+
+
+def _summaries(db: sqlite3.Connection, run: int) -> str:
+    """Return the SQL of the summaries with their groups' `prefix_turns`. Most runs need no join."""
+    if not _has_middle(db, run):
+        return "(SELECT *, 0 AS prefix_turns FROM summaries)"
+    return (
+        "(SELECT summaries.*, coalesce(totals.prefix_turns, 0) AS prefix_turns FROM summaries "
+        "LEFT JOIN totals ON (totals.run, totals.number, part) = "
+        "(summaries.run, summaries.number, 0))"
+    )
+
+
+def _filter_sql(db: sqlite3.Connection, run: int, wanted: Filter) -> tuple[str, dict[str, Any]]:
     """Return the FROM and WHERE clauses of a filter, and their parameters."""
     values = wanted.model_dump(exclude_none=True)
     conditions = ["run = :run", "kept", *(sql for key, sql in CONDITIONS.items() if key in values)]
-    return "FROM summaries WHERE " + " AND ".join(conditions), values | {"run": run}
+    return f"FROM {_summaries(db, run)} WHERE " + " AND ".join(conditions), values | {"run": run}
 
 
 def _rows(db: sqlite3.Connection, query: str, values: Any) -> list[dict[str, Any]]:
