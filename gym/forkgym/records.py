@@ -1,6 +1,6 @@
 """Defines the records that the stream delivers, as typed JSON objects."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 from forkgym.environment import MAIN_AGENT as MAIN_AGENT
@@ -69,6 +69,8 @@ class TokenSequence(TypedDict):
     policy_versions: list[VersionSpan]
     routed_experts: RoutedExperts | None
     images: NotRequired[list[SequenceImage]]
+    teacher_logprobs: NotRequired[list[float]]
+    """In a run with a teacher, these are its logprobs at temperature 1, laid out as `logprobs`."""
     advantages: NotRequired[list[float]]
     """If present, this gives each token an advantage that replaces the rollout's `advantage`."""
     weights: NotRequired[list[float]]
@@ -113,6 +115,8 @@ class AgentRecord(TypedDict):
     """This is the index of the parent's turn during which the agent ran, if there is one."""
     reward: float | None
     """This is the agent's own reward. If it is None, its parent's or the rollout's counts."""
+    env_reward: NotRequired[float]
+    """If the run shaped `reward`, this is what the environment gave."""
     advantage: float
     stop_reason: str | None
     info: dict[str, Any]
@@ -143,8 +147,14 @@ class Rollout(TypedDict):
     id: str
     messages: list[Message]
     reward: float
+    """This is the reward to train on, after any shaping. Advantages are computed from it."""
+    env_reward: NotRequired[float]
+    """If the run shaped `reward`, this is what the environment gave. Reports use this one."""
     rewards: dict[str, float]
+    """These are the environment's scores, which a run never changes."""
     advantage: float
+    masked: NotRequired[bool]
+    """If present, `mask_truncated` cleared the loss masks. The rollout is still scored."""
     stop_reason: str
     """This is one of the values of `forkgym.endings.StopReason`."""
     failure: Failure | None
@@ -171,16 +181,36 @@ class Rollout(TypedDict):
     subagent_steps: NotRequired[list[SubagentStep]]
 
 
-def is_solved(rollout: Mapping[str, Any], min_reward: float | None = None) -> bool:
-    """Return whether `reward` reaches `min_reward`, or by default whether `reward/success` is 1.
+def env_reward(record: Mapping[str, Any]) -> float:
+    """Return what the environment gave a rollout, or an agent that has a reward of its own."""
+    reward: float = record.get("env_reward", record["reward"])
+    return reward
 
-    The default avoids `reward` because reward weights can move a correct answer's total off 1.
+
+def is_trained(rollout: Mapping[str, Any]) -> bool:
+    """Return whether a rollout counts in the loss and in its group's baseline."""
+    return not (rollout["failure"] or rollout.get("masked"))
+
+
+def sampled_tokens(rollout: Mapping[str, Any], agents: Container[str] | None = None) -> int:
+    """Count the tokens that `agents`, or all, sampled in a scored rollout, even a masked one."""
+    own = (s for s in rollout["sequences"] if not agents or s.get("agent", MAIN_AGENT) in agents)
+    if rollout.get("masked"):
+        return sum(span["end"] - span["start"] for s in own for span in s["policy_versions"])
+    return sum(sequence["loss_mask"].count(1) for sequence in own)
+
+
+def is_solved(rollout: Mapping[str, Any], min_reward: float | None = None) -> bool:
+    """Return whether the reward reaches `min_reward`, or by default whether `reward/success` is 1.
+
+    The reward is the environment's. The default avoids it because reward weights can move a
+    correct answer's total off 1.
     """
     if rollout["failure"]:
         return False
     if min_reward is not None:
-        return bool(rollout["reward"] >= min_reward)
-    return bool(rollout["rewards"].get("reward/success", rollout["reward"]) >= 1)
+        return env_reward(rollout) >= min_reward
+    return bool(rollout["rewards"].get("reward/success", env_reward(rollout)) >= 1)
 
 
 def players_of(rollout: Mapping[str, Any]) -> list[AgentRecord]:
@@ -238,6 +268,23 @@ class Tree(TypedDict):
     """A search has these seconds as a rollout does, with shared turns once and with `forks`."""
 
 
+class Shaping(TypedDict):
+    """Holds the settings that turned a group's `env_reward` values into its `reward` values."""
+
+    reward_weights: dict[str, float]
+    length_penalty: float
+    mask_truncated: bool
+
+
+class TeacherInfo(TypedDict):
+    """Says which model gave a group's `teacher_logprobs`."""
+
+    name: str
+    """This is the run's setting `teacher`."""
+    model: str
+    temperature: float
+
+
 class Group(TypedDict):
     """Holds the rollouts of one task and environment seed."""
 
@@ -260,6 +307,8 @@ class Group(TypedDict):
     Their replies are in `messages`, but were not sampled, and `turns` leaves them out. A group
     that began at the task's true start lacks this field.
     """
+    shaping: NotRequired[Shaping]
+    teacher: NotRequired[TeacherInfo]
     rollouts: list[Rollout]
     tree: NotRequired[Tree]
 

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from forkgym.engines.busy_time import Span
 from forkgym.episode import Failure
+from forkgym.records import env_reward
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.finished_group import FinishedGroup, GroupHeading, finish_group
 from forkgym.sampling.sampler import Assignment, Sample, Sampler
@@ -37,7 +38,7 @@ class Member(Generic[Content]):
 
 def member_of(sample: Sample, content: Content) -> Member[Content]:
     endings = [
-        Ending(r["id"], r["stop_reason"], r["reward"], r["failure"]) for r in sample.rollouts
+        Ending(r["id"], r["stop_reason"], env_reward(r), r["failure"]) for r in sample.rollouts
     ]
     return Member(content, sample.failure, endings)
 
