@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # The model's engine: vLLM beside a GPU, transformers without one.
 EXTRA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,cpu)
+# More extras, such as TRACKERS=tensorboard,wandb. The tests install theirs in .venv-trackers.
+TRACKERS ?=
 
 BIN := .venv/bin
 PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -12,6 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: setup run lint test test-slow test-integrations bench docs pictures constraints
 
 setup: .venv/installed-$(EXTRA)
+ifneq ($(TRACKERS),)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(UV_SOURCES) \
+		--constraint constraints.txt --editable '.[$(TRACKERS)]'
+endif
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "forkgym needs Python 3.11 or newer: make PYTHON=python3.11")'

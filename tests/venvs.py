@@ -59,6 +59,13 @@ def verifiers() -> Path:
     )
 
 
+def trackers() -> Path:
+    """forkgym beside TensorBoard, W&B and MLflow."""
+    pins = ROOT / "constraints.txt"
+    install = ["--constraint", pins, "--editable", f"{ROOT}[tensorboard,wandb,mlflow,ray]"]
+    return _built(".venv-trackers", pins, {}, [install])
+
+
 def codex() -> Path:
     """The folder that holds the command `codex`."""
     folder = ROOT / f".venv-codex-{CODEX}"
