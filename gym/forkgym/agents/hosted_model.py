@@ -28,6 +28,7 @@ SETTINGS_THAT_NEED_TOKENS = (
     "routed_experts",
     "max_search_tokens",
     "step_stop",
+    "length_penalty",
 )
 CHOICES_THAT_NEED_TOKENS = (
     ("sampler", "threads"),

@@ -19,7 +19,7 @@ from forkgym.episode import Failure, PlayedTurn, State
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, GymError, NotFound
-from forkgym.records import players_of
+from forkgym.records import Shaping, players_of
 from forkgym.runtimes.forking.replay import Diverged
 from forkgym.runtimes.protocol import EnvironmentFailure
 from forkgym.runtimes.recovery import LOSSES
@@ -31,6 +31,8 @@ from forkgym.sampling.advantages.agents_and_turns import (
 from forkgym.sampling.group_scoring import mark_failed, score_group, set_rewards
 from forkgym.sampling.retries import with_retries
 from forkgym.sampling.sampler_settings import CREDIT_SETTINGS, RESCORED_ADVANTAGES, GroupSettings
+from forkgym.sampling.shaping import ShapingSettings, shape, unshaped
+from forkgym.user_input_validation import validated
 
 NOT_REPLAYED = (
     *("cut_off", "unreadable_call", "step_timeout", "rollout_timeout"),
@@ -45,7 +47,7 @@ class Rescorer:
     """Replays in `env` the groups saved under the name `saved_as`. Other groups pass unchanged.
 
     `credit` may give some of `CREDIT_SETTINGS`. For the others, a group gets what its run in `runs`
-    had.
+    had. Likewise, `shaping` may replace some of the shaping settings that a group records.
     """
 
     env: ServedEnvironment
@@ -53,6 +55,7 @@ class Rescorer:
     saved_as: str
     concurrency: int
     credit: dict[str, Any] = field(default_factory=dict)
+    shaping: dict[str, Any] = field(default_factory=dict)
     runs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     keep_going: bool = False
     new_last_observation: bool = False
@@ -96,12 +99,17 @@ class Rescorer:
             self.counts["of other environments"] += len(group["rollouts"])
             return group
         _check_replayable(group)
-        settings = self._credit_settings(group)
+        settings, shaping = self._credit_settings(group), self._shaping_of(group)
         rollouts = await gather_or_cancel(
-            self._rescore_rollout(group, each) for each in group["rollouts"]
+            self._rescore_rollout(group, unshaped(each)) for each in group["rollouts"]
         )
         if self.env.scores_groups:
             await self._score_together(group, rollouts)
+        group = {name: value for name, value in group.items() if name != "shaping"}
+        if shaping:
+            group["shaping"] = shaping
+            for rollout in rollouts:
+                shape(rollout, shaping)
         set_advantages(rollouts := [*map(_without_advantages, rollouts)], settings)
         for before, now in zip(group["rollouts"], rollouts, strict=True):
             self._count(before, now)
@@ -109,6 +117,18 @@ class Rescorer:
             _, task = await self.env.task(group["task_id"], group["split"])
             group = group | self.env.labels_field(task)
         return group | {"rollouts": rollouts}
+
+    def _shaping_of(self, group: Saved) -> Shaping | None:
+        values = group.get("shaping", {}) | self.shaping
+        settings = validated(ShapingSettings, values, where=f"The shaping of {_label(group)}")
+        if not settings.mask_truncated and any(r.get("masked") for r in group["rollouts"]):
+            raise BadRequest(
+                f"A masked rollout of {_label(group)} has lost its logprobs, so it must stay "
+                "masked. Leave mask_truncated out."
+            )
+        return settings.for_environment(
+            self.env.name, self.env.reward_defaults, has_players=bool(self.env.players)
+        )
 
     def _credit_settings(self, group: Saved) -> GroupSettings:
         """Return how to compute a group's advantages, checked against the saved values if unsure.
@@ -243,7 +263,7 @@ def _with_new_turns(rollout: Saved, played: Sequence[PlayedTurn]) -> list[Saved]
 def _scores(rollout: Saved) -> object:
     earned = [turn["reward"] for turn in rollout.get("turns", ())]
     of_agents = [agent["reward"] for agent in rollout.get("agents", ())]
-    return rollout["reward"], rollout["rewards"], earned, of_agents
+    return rollout["reward"], rollout["rewards"], rollout.get("masked"), earned, of_agents
 
 
 def _without_advantages(rollout: Saved) -> Saved:

@@ -11,7 +11,7 @@ from forkgym.client.sequence_images import images
 from forkgym.errors import BadRequest
 from forkgym.group_packing import RunLengths, Spans
 from forkgym.images.parts import data_url
-from forkgym.records import MAIN_AGENT
+from forkgym.records import MAIN_AGENT, env_reward, is_trained
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """Holds one row for each sequence, padded on the right. A failed rollout has no row.
+    """Holds one row for each sequence, padded on the right. Failed and masked rollouts have none.
 
     Unless its note says otherwise, an array has the shape `[rows, tokens]`, and column `i` is about
     token `i`.
@@ -39,7 +39,7 @@ class Batch:
     policy_versions: NDArray[Any]
     """A token that was not sampled has -1."""
     rewards: NDArray[Any]
-    """This has the shape `[rows]`, and holds the reward of each row's rollout."""
+    """This has the shape `[rows]`, and holds the reward of each row's rollout, after shaping."""
     rollout_index: NDArray[Any]
     """This gives each row's position among all rollouts of `groups`, including failed ones."""
     group_index: NDArray[Any]
@@ -56,6 +56,10 @@ class Batch:
     """This has the shape `[rows]`, and holds the reward that each row's agent is credited with."""
     turn_rewards: Any = None
     """This has each turn's own reward at the last token that was sampled for the turn."""
+    env_rewards: Any = None
+    """This is like `rewards`, but holds what the environment gave, before any shaping."""
+    teacher_logprobs: Any = None
+    """These are the teacher's logprobs at temperature 1, or None if the run has no teacher."""
 
 
 class NumpyDecoder:
@@ -117,7 +121,7 @@ def padded_batch(groups: list[dict[str, Any]], pad_id: int) -> Batch:
     rows = [
         (index, rollout, sequence)
         for index, rollout in enumerate(rollouts)
-        if not rollout["failure"]
+        if is_trained(rollout)
         for sequence in rollout["sequences"]
     ]
     lengths = numpy.array([len(sequence["token_ids"]) for *_, sequence in rows], "int64")
@@ -152,8 +156,19 @@ def padded_batch(groups: list[dict[str, Any]], pad_id: int) -> Batch:
         images=[images(sequence) for *_, sequence in rows],
         agents=[sequence.get("agent", MAIN_AGENT) for *_, sequence in rows],
         agent_rewards=numpy.array([_agent_reward(*row[1:]) for row in rows], "float32"),
-        turn_rewards=_turn_rewards([r for r in rollouts if not r["failure"]], shape),
+        turn_rewards=_turn_rewards([*filter(is_trained, rollouts)], shape),
+        env_rewards=numpy.array([env_reward(rollout) for _, rollout, _ in rows], "float32"),
+        teacher_logprobs=_teacher_logprobs(rows, shape) if "teacher" in groups[0] else None,
     )
+
+
+def _teacher_logprobs(rows: list[Any], shape: tuple[int, int]) -> NDArray[Any]:
+    import numpy
+
+    padded = numpy.zeros(shape, "float32")
+    for row, (*_, sequence) in enumerate(rows):
+        padded[row, : len(sequence["token_ids"])] = sequence["teacher_logprobs"]
+    return padded
 
 
 def _agent_reward(rollout: Mapping[str, Any], sequence: Mapping[str, Any]) -> float:

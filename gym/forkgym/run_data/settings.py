@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from forkgym.composed_settings import ComposedSettings, SettingsPart
 from forkgym.errors import BadRequest
 from forkgym.sampling.sampler_settings import MOST, SamplerSettings
+from forkgym.sampling.shaping import RewardWeights
 from forkgym.user_input_validation import at_most
 
 MAX_PARTS = 1024
@@ -114,6 +115,7 @@ class Part(BaseModel):
     split: str | None = None
     task_ids: TaskIds = []
     limit: int | None = Field(default=None, ge=1, le=MOST)
+    reward_weights: RewardWeights | None = None
 
 
 class SourceSettings(SettingsPart):
@@ -123,7 +125,7 @@ class SourceSettings(SettingsPart):
     mix: Annotated[list[Part], at_most(MAX_PARTS)] = Field(
         default=[],
         description="Take the tasks from several environments, in place of env. Each entry has an "
-        "env, and may have its own weight, split, task_ids and limit.",
+        "env, and may have its own weight, split, task_ids, limit and reward_weights.",
     )
 
 

@@ -39,7 +39,8 @@ class Drop(NamedTuple):
 
 NO_VARIANCE = Drop(
     "zero_variance",
-    "The last group had equal rewards. Turn drop_zero_variance off, or choose other tasks.",
+    "The last group had equal rewards, not counting masked rollouts. Turn drop_zero_variance off, "
+    "or choose other tasks.",
 )
 
 
@@ -59,7 +60,7 @@ def finish_group(
     heading: GroupHeading, samples: Sequence[Sample], request: RunRequest
 ) -> FinishedGroup:
     """Set the group's advantages, decide whether it is dropped, and pack it if it is not."""
-    rollouts, tree = assemble_group(samples, request.sampling)
+    rollouts, tree = assemble_group(samples, request.sampling, heading.fields.get("shaping"))
     group = {**heading.fields, "rollouts": rollouts, **({"tree": tree} if tree else {})}
     failures = [rollout["failure"] for rollout in rollouts if rollout["failure"]]
     drop = None

@@ -83,6 +83,7 @@ class Scheduler:
             **({"tools": tools} if (tools := env.first_tools(task)) else {}),
             **({"skipped_rows": skipped_rows} if skipped_rows else {}),
             **env.labels_field(task),
+            **({"shaping": assignment.shaping} if assignment.shaping else {}),
         }
         return GroupHeading(index, fields)
 

@@ -14,6 +14,7 @@ from forkgym.environment import Task
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.episodes.served_environment_by_name import Environments, environment_named
 from forkgym.errors import BadRequest
+from forkgym.records import Shaping
 from forkgym.run_data.settings import Part, RunRequest
 from forkgym.runs.task_fingerprint_bytes import canonical_bytes
 from forkgym.sampling.sampler import Assignment
@@ -91,6 +92,7 @@ async def _select_tasks(
     request.sampling.check_fits(
         env.name, has_players=bool(env.players), scores_groups=env.scores_groups
     )
+    shaping = _shaping_of(env, part, request)
     if part.task_ids:
         chosen = [await env.task(task_id, part.split) for task_id in part.task_ids]
     else:
@@ -104,9 +106,9 @@ async def _select_tasks(
             f"{env.name} has no task left for shard {request.plan.shard}. Use fewer shards."
         )
     if request.plan.policy == "model":
-        return [Assignment(env, *pair) for pair in chosen]
+        return [Assignment(env, *pair, shaping=shaping) for pair in chosen]
     solutions = await env.runtime.task_source.solutions([task for _, task in chosen])
-    found = [Assignment(env, *pair, s) for pair, s in zip(chosen, solutions, strict=True)]
+    found = [Assignment(env, *pair, s, shaping) for pair, s in zip(chosen, solutions, strict=True)]
     if unsolved := [assignment for assignment in found if not assignment.solution]:
         raise BadRequest(
             f"{len(unsolved)} of these {len(chosen)} tasks have no reference solution, such as "
@@ -115,6 +117,23 @@ async def _select_tasks(
             code="no_solution",
         )
     return found
+
+
+def _shaping_of(env: ServedEnvironment, part: Part, request: RunRequest) -> Shaping | None:
+    settings = request.sampling.shaping
+    if part.reward_weights is not None:
+        settings = settings.model_copy(update={"reward_weights": part.reward_weights})
+    try:
+        return settings.for_environment(
+            env.name, env.reward_defaults, has_players=bool(env.players)
+        )
+    except BadRequest as error:
+        if request.source.mix and part.reward_weights is None:
+            raise BadRequest(
+                f"{error} In a mix, each part can have reward_weights of its own, and {{}} keeps "
+                "its environment's reward."
+            ) from None
+        raise
 
 
 def _former_forms(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from forkgym.records import MAIN_AGENT, Rollout, Tree, is_solved
+from forkgym.records import MAIN_AGENT, Rollout, Shaping, Tree, is_solved
 from forkgym.sampling.advantages import tree_and_turn
 from forkgym.sampling.advantages.agents_and_turns import (
     Credited,
@@ -20,15 +20,19 @@ from forkgym.sampling.sampler import Sample
 from forkgym.sampling.sampler_settings import GroupSettings, SamplerSettings
 from forkgym.sampling.search.delivered_tree import average_leaves, leaf_paths, merge_trees, new_tree
 from forkgym.sampling.search.preference_pairs import preference_pairs
+from forkgym.sampling.shaping import shape
 
 PREFIX_WEIGHT_POWERS = {"once": 1.0, "sqrt": 0.5, "each": 0.0}
 
 
 def assemble_group(
-    samples: Sequence[Sample], settings: SamplerSettings
+    samples: Sequence[Sample], settings: SamplerSettings, shaping: Shaping | None
 ) -> tuple[list[Rollout], Tree | None]:
-    """Return the group's rollouts with their advantages set, and its tree if it has one."""
+    """Return the group's rollouts, shaped and with advantages, and its tree if it has one."""
     rollouts = [rollout for sample in samples for rollout in sample.rollouts]
+    if shaping:
+        for rollout in rollouts:
+            shape(rollout, shaping)
     tree = _group_tree([sample.tree for sample in samples if sample.tree], rollouts, settings)
     set_advantages(rollouts, settings.group)
     if settings.group.advantage == "gigpo":

@@ -16,6 +16,7 @@ from forkgym.runtimes import return_value_checks
 from forkgym.runtimes.env_adapter.plain_results import GroupScore
 from forkgym.runtimes.protocol import EnvironmentFailure
 from forkgym.sampling.retries import with_retries
+from forkgym.sampling.shaping import clear_loss_masks
 
 log = logging.getLogger("forkgym")
 
@@ -96,10 +97,7 @@ def mark_failed(env: ServedEnvironment, rollout: Any, failure: Failure) -> None:
     defaults = dict(env.reward_defaults)
     rollout |= {"reward": env.total(defaults), "rewards": defaults, "info": {}}
     rollout |= {"stop_reason": StopReason.FAILED.value, "failure": failure}
-    rollout["sequences"] = [
-        each | {"loss_mask": [0] * length, "logprobs": [0.0] * length}
-        for each in rollout["sequences"]
-        for length in [len(each["token_ids"])]
-    ]
+    rollout.pop("masked", None)
+    clear_loss_masks(rollout)
     if agents := rollout.get("agents"):
         rollout["agents"] = [agent | {"reward": None} for agent in agents]

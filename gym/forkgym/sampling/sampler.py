@@ -27,7 +27,7 @@ from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.episodes.subagent_world import LiveWorld
 from forkgym.errors import BadRequest
-from forkgym.records import Rollout, Tree
+from forkgym.records import Rollout, Shaping, Tree
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.sampling.sampler_settings import SamplerSettings
 from forkgym.sampling.search.delivered_tree import new_node, new_tree
@@ -46,6 +46,7 @@ class Assignment:
     split: str
     task: Task
     solution: Sequence[Action] | None = None
+    shaping: Shaping | None = None
 
 
 @dataclass
@@ -132,7 +133,9 @@ class Sampler:
             tree = TreeExpansion(agent, episode, reservation, settings)
             failure, timeout = episode.state.failure, settings.rollout.step_timeout
             score = partial(scorer.score, env.name, task, timeout=timeout) if scorer else None
-            mcts = Mcts(tree, settings.search, score) if name == "mcts" else None
+            mcts = (
+                Mcts(tree, settings.search, score, assignment.shaping) if name == "mcts" else None
+            )
             try:
                 if not failure:
                     stopped = await (mcts or TreeSampler(tree, settings)).run()

@@ -11,6 +11,7 @@ from forkgym.agents.thread_tags import Tags
 from forkgym.composed_settings import ComposedSettings, SettingsPart
 from forkgym.errors import BadRequest
 from forkgym.sampling.advantages.group_baselines import Kind
+from forkgym.sampling.shaping import ShapingSettings
 from forkgym.user_input_validation import at_most
 
 MOST = 10**9
@@ -237,6 +238,7 @@ class SamplerSettings(ComposedSettings):
     search: SearchSettings
     rollout: RolloutSettings
     group: GroupSettings
+    shaping: ShapingSettings
 
     @property
     def lines(self) -> int:

@@ -24,6 +24,7 @@ from forkgym.images.parts import image_urls
 from forkgym.records import Rollout, TokenSequence
 from forkgym.sampling.advantages.agents_and_turns import has_own_rewards
 from forkgym.sampling.retries import PERMANENT, with_retries
+from forkgym.sampling.shaping import ShapingSettings, shape
 from forkgym.user_input_validation import validated
 
 __all__: list[str] = []
@@ -31,6 +32,13 @@ __all__: list[str] = []
 log = logging.getLogger("forkgym")
 
 NOT_RETRIED = (*PERMANENT, FailureKind.ABORTED)
+SHAPING = ("reward_weights", "length_penalty")
+ONLY_FOR_RUNS = {
+    "mask_truncated": "the trainer computes the baseline and the loss, so use its own setting for "
+    "truncated replies, or train on a run's stream",
+    "teacher": "only a run asks a teacher, so use the trainer's own distillation, or train on a "
+    "run's stream",
+}
 NO_IMAGES = "Train with TRL, verl or a loop of your own, or use tasks without images."
 
 
@@ -70,13 +78,21 @@ def task_from_row(row: object, where: str) -> TaskRef:
 
 def check_settings(given: Mapping[str, Any], reserved: Mapping[str, str]) -> dict[str, Any]:
     """Validate and return `given`. `reserved` gives the reason for each setting it must omit."""
+    reserved = {**ONLY_FOR_RUNS, **reserved}
     for name in given.keys() & reserved.keys():
         raise BadRequest(f"Remove {name} from forkgym's settings: {reserved[name]}.")
     if (choice := given.get("turn_rewards")) not in (None, "sum", "ignore"):
         raise BadRequest(f"turn_rewards must be sum or ignore, not {choice!r:.40}.")
     others = {name: value for name, value in given.items() if name != "turn_rewards"}
+    _take_shaping(others)
     validated(RolloutSettings, others, where="forkgym's settings")
     return dict(given)
+
+
+def _take_shaping(settings: dict[str, Any]) -> ShapingSettings:
+    """Remove the shaping settings from `settings`, and return them."""
+    own = {name: settings.pop(name) for name in SHAPING if name in settings}
+    return validated(ShapingSettings, own, where="forkgym's settings")
 
 
 def import_from_trainer(module: str) -> Any:
@@ -96,12 +112,14 @@ async def play_task(url: str, task: TaskRef, engine: Engine, **settings: Any) ->
     A task that the service refuses is a mistake in the setup, and raises the service's error.
     So are rewards that a trainer, which takes one number for an episode, would get wrong.
     """
-    turn_rewards = settings.pop("turn_rewards", None)
+    turn_rewards, shaping = settings.pop("turn_rewards", None), _take_shaping(settings)
     timeout = validated(RolloutSettings, settings).rollout_timeout
     async with AsyncClient(url) as client:
 
         async def attempt() -> Rollout:
             result = await _run_episode(await reset(client, task, timeout), engine, settings)
+            if fitted := shaping.for_environment(task.env, result["rewards"]):
+                shape(result, fitted)
             return _with_one_reward(result, task.env, turn_rewards)
 
         try:

@@ -17,6 +17,7 @@ from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.errors import BadRequest
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.sampling.sampler_settings import CREDIT_SETTINGS, RESCORED_ADVANTAGES
+from forkgym.sampling.shaping import ShapingSettings
 from forkgym_servers.cli.output_and_signals import messages, run_to_end
 from forkgym_servers.cli.replay_support import ProgressLines, running_environment
 from forkgym_servers.cli.report_tables import show_summaries
@@ -28,6 +29,7 @@ from forkgym_servers.setup_from_settings import load_environments
 
 @with_settings(
     *CREDIT_SETTINGS,
+    *ShapingSettings.model_fields,
     "concurrency",
     "second_models",
     *DataSettings.model_fields,
@@ -87,6 +89,7 @@ def rescore(
         kinds = ", ".join(RESCORED_ADVANTAGES)
         raise BadRequest(f"Only a run can compute {group.advantage}. Use {kinds}.")
     choices["credit"] = group.model_dump(include=group.model_fields_set & {*CREDIT_SETTINGS})
+    choices["shaping"] = settings.sampling.shaping.model_dump(exclude_unset=True)
     run_to_end(_rescore(env, saved_as, groups, out, settings, report, choices))
     show_summaries(report.summaries())
     mention_gaps(groups)

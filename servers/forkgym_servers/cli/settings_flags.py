@@ -19,6 +19,7 @@ from forkgym.data.settings import DataSettings
 from forkgym.run_data.settings import PlanSettings, RunRequest
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.sampling.sampler_settings import GroupSettings, SearchSettings
+from forkgym.sampling.shaping import ShapingSettings
 from forkgym_servers.agents.settings import OutsideAgentSettings
 from forkgym_servers.model.settings import ModelSettings
 from forkgym_servers.settings import (
@@ -58,6 +59,7 @@ PANELS: dict[type[SettingsPart], str] = {
     DataSettings: "Dataset",
     RolloutSettings: "Rollouts",
     GroupSettings: "Groups and advantages",
+    ShapingSettings: "Shaping",
     SearchSettings: "Search and threads",
     ProcessRewardSettings: "Process reward",
     OutsideAgentSettings: "Outside agents",

@@ -52,6 +52,7 @@ class ClusterSampler:
             split=assignment.split,
             task=portable(task),
             solution=list(solution) if solution else None,
+            shaping=assignment.shaping,
             seed=seed,
             sampling_seed=sampling_seed,
             log_fields=log_context.current(),

@@ -18,6 +18,7 @@ from forkgym.engines.busy_time import Span
 from forkgym.environment import Action, Message, Step, Task
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.errors import GymError
+from forkgym.records import Shaping
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.finished_group import FinishedGroup, GroupHeading, finish_group
 from forkgym.runs.group_source import Member, member_of
@@ -61,6 +62,7 @@ class Job(NamedTuple):
     split: str
     task: Task
     solution: list[Action] | None
+    shaping: Shaping | None
     seed: int
     sampling_seed: int
     log_fields: dict[str, str]
@@ -167,7 +169,7 @@ class Worker(BatchCallee):
         log_context.add(**job.log_fields)
         request = _request(job.pickled_request)
         sampler = await self._sampler(job, request)
-        assignment = Assignment(self._envs[job.env], job.split, job.task, job.solution)
+        assignment = Assignment(self._envs[job.env], job.split, job.task, job.solution, job.shaping)
         sample = await sampler.sample(assignment, job.seed, job.sampling_seed)
         if request.delivery.routes_by_ref:
             await routed_experts_store.move_to_store(

@@ -20,6 +20,7 @@ SFT_COLUMNS = (
     "task_id",
     "id",
     "reward",
+    "env_reward",
     "stop_reason",
     "agent",
 )
@@ -54,7 +55,7 @@ class RolloutRows:
                 self.written += len(rows)
                 yield rows
         if not self.written:
-            filtered = self.left_out.keys() - {"failed", "without a reply"}
+            filtered = self.left_out.keys() - {"failed", "masked", "without a reply"}
             raise BadRequest(
                 f"No rollout is left to export ({self.omissions() or 'the groups are empty'}). "
                 + ("Give a lower --min-reward." if filtered else "See `gym report` for the cause.")
@@ -69,6 +70,8 @@ class RolloutRows:
             return "failed" if filtered or not self.keep_failed else None
         if filtered and not is_solved(rollout, self.min_reward):
             return "not solved" if self.min_reward is None else f"below {self.min_reward:g}"
+        if self.sft and rollout.get("masked"):
+            return "masked"
         if self.sft and not any(map(_is_reply, rollout["messages"])):
             return "without a reply"
         return None
@@ -91,6 +94,7 @@ def _by_player(rollouts: list[Saved]) -> Iterator[Saved]:
             continue
         for player in players:
             own: Saved = {"messages": player["messages"], "reward": player["reward"], "rewards": {}}
+            own |= {"env_reward": player["env_reward"]} if "env_reward" in player else {}
             yield rollout | own | {"agent": player["name"]}
 
 

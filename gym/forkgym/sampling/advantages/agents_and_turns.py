@@ -14,7 +14,7 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-from forkgym.records import MAIN_AGENT, players_of
+from forkgym.records import MAIN_AGENT, is_trained, players_of
 from forkgym.sampling.advantages.group_baselines import Rewards, advantages, has_variance
 from forkgym.sampling.advantages.tree_and_turn import turn_returns
 from forkgym.sampling.sampler_settings import GroupSettings
@@ -39,7 +39,7 @@ Estimator = Callable[[Sequence[Credited]], Sequence[float]]
 
 
 def rewards_of(rollouts: Sequence[Record]) -> Rewards:
-    return [None if rollout["failure"] else rollout["reward"] for rollout in rollouts]
+    return [rollout["reward"] if is_trained(rollout) else None for rollout in rollouts]
 
 
 def has_own_rewards(rollout: Record) -> bool:
@@ -52,7 +52,7 @@ def has_turn_rewards(rollout: Record) -> bool:
 
 def can_teach(rollouts: Sequence[Record]) -> bool:
     """Return whether some reward differs within a group whose advantages have been set."""
-    scored = [rollout for rollout in rollouts if not rollout["failure"]]
+    scored = [*filter(is_trained, rollouts)]
     if not any(map(players_of, scored)) and has_variance(rewards_of(scored)):
         return True
     if any(agent["advantage"] for rollout in scored for agent in rollout.get("agents") or ()):
@@ -80,10 +80,10 @@ def set_advantages(rollouts: Sequence[Record], settings: GroupSettings) -> None:
 
 
 def rewards_by_role(rollouts: Sequence[Record]) -> list[list[Credited]]:
-    """Return the rewards of the scored rollouts, in sets that share a baseline."""
+    """Return the rewards of the trained rollouts, in sets that share a baseline."""
     roles: dict[str | None, list[Credited]] = defaultdict(list)
     for member, rollout in enumerate(rollouts):
-        for role, credited in () if rollout["failure"] else _credited(member, rollout):
+        for role, credited in _credited(member, rollout) if is_trained(rollout) else ():
             roles[role].append(credited)
     return list(roles.values())
 

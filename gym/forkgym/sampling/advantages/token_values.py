@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 from itertools import chain, compress, count, repeat
 from typing import Literal
 
-from forkgym.records import MAIN_AGENT, Rollout
+from forkgym.records import MAIN_AGENT, Rollout, is_trained
 
 
 class TokenParts:
@@ -19,7 +19,7 @@ class TokenParts:
     def __init__(self, rollout: Rollout, sizes: Sequence[int], turn_parts: Sequence[int]) -> None:
         self._sequences = sequences = rollout["sequences"]
         self._parts = [[-1] * len(sequence["loss_mask"]) for sequence in sequences]
-        if rollout["failure"] or not sequences:
+        if not (is_trained(rollout) and sequences):
             return
         parts = chain.from_iterable(map(repeat, count(), sizes))
         for (number, position), part in zip(_in_sampled_order(rollout), parts, strict=True):

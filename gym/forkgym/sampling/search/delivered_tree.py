@@ -8,7 +8,7 @@ from statistics import fmean
 import orjson
 
 from forkgym.environment import Message
-from forkgym.records import Rollout, Tree, TreeNode
+from forkgym.records import Rollout, Tree, TreeNode, is_trained
 
 
 def new_node(
@@ -68,10 +68,10 @@ def leaf_paths(nodes: Sequence[TreeNode]) -> list[list[int]]:
 
 
 def average_leaves(nodes: Sequence[TreeNode], rollouts: Sequence[Rollout]) -> None:
-    """Set each node's value to the mean reward of the scored rollouts that pass through it."""
+    """Set each node's value to the mean reward of the trained rollouts that pass through it."""
     below: list[list[float]] = [[] for _ in nodes]
     for steps, rollout in zip(leaf_paths(nodes), rollouts, strict=True):
-        for step in () if rollout["failure"] else steps:
+        for step in steps if is_trained(rollout) else ():
             below[step].append(rollout["reward"])
     for node, rewards in zip(nodes, below, strict=True):
         node["visits"], node["value"] = len(rewards), fmean(rewards) if rewards else None

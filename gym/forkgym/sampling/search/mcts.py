@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable, Hashable
 from forkgym.agents.model_session import TokenSession
 from forkgym.concurrency import gather_or_cancel
 from forkgym.environment import Message
-from forkgym.records import is_solved
+from forkgym.records import Shaping, is_solved
 from forkgym.sampling.sampler_settings import SearchSettings
 from forkgym.sampling.search.delivered_tree import blended_value, reply_key
 from forkgym.sampling.search.expansion import TreeExpansion
 from forkgym.sampling.search.node import Node
+from forkgym.sampling.shaping import reward_to_train_on
 
 LOPSIDED_RATIO = 4  # Above this ratio of right to wrong answers, or the reverse, a search can stop.
 MAX_FAILURES_IN_A_ROW = 3
@@ -25,8 +26,13 @@ class Mcts:
     """Searches one task. Roll-outs stay in the tree, so every complete answer is a leaf."""
 
     def __init__(
-        self, tree: TreeExpansion, settings: SearchSettings, scorer: ProcessScorer | None
+        self,
+        tree: TreeExpansion,
+        settings: SearchSettings,
+        scorer: ProcessScorer | None,
+        shaping: Shaping | None,
     ) -> None:
+        self._shaping = shaping
         self._tree, self._settings, self._scorer = tree, settings, scorer
         self._weight = settings.process_reward_weight or 0.0
 
@@ -120,11 +126,12 @@ class Mcts:
         return not ends or not all(end.failed for end in ends)
 
     async def _roll_out(self, child: Node, depth: int | None, iteration: int) -> Node:
-        """Roll out from `child`. An unfinished or failed roll-out has no value, not a zero."""
+        """Roll out from `child`. An unfinished, failed or masked roll-out has no value, not 0."""
         last = await self._tree.follow(child, depth, lambda n: iteration + child.depth - n.depth)
         last.closed = bool(last.rollout)
+        reward = reward_to_train_on(last.rollout, self._shaping) if last.rollout else None
         for node in itertools.takewhile(lambda node: node is not child.parent, last.path_to_root()):
-            _visit(node, last.reward)
+            _visit(node, reward)
         return last
 
     async def _add_process_reward(self, node: Node) -> None:

@@ -73,10 +73,6 @@ class Node:
     def failed(self) -> bool:
         return bool(self.rollout and self.rollout["failure"])
 
-    @property
-    def reward(self) -> float | None:
-        return self.rollout["reward"] if self.rollout and not self.failed else None
-
     def path_to_root(self) -> Iterator[Node]:
         """Yield this node and then each of its ancestors."""
         node: Node | None = self
