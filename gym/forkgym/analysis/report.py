@@ -20,7 +20,7 @@ from forkgym.analysis.saved_groups import Saved
 from forkgym.analysis.search_summary import SearchSummary
 from forkgym.endings import FailureKind
 from forkgym.episodes.environment_discovery import installed
-from forkgym.records import count_replies, is_solved
+from forkgym.records import count_replies, env_reward, is_solved, sampled_tokens
 from forkgym.sampling.advantages.agents_and_turns import can_teach
 
 
@@ -118,7 +118,7 @@ class Report:
             answer = orjson.dumps(answer, option=orjson.OPT_SORT_KEYS).decode()
         return _Outcome(
             seed,
-            rollout["reward"],
+            env_reward(rollout),
             _intern_rewards(tuple(rollout["rewards"].items())),
             is_solved(rollout, self._min_reward),
             hash(answer) if answer else None,  # An answer may be a whole program.
@@ -134,7 +134,7 @@ def _intern_rewards(rewards: tuple[tuple[str, float], ...]) -> Mapping[str, floa
 def _lengths(rollout: Saved) -> dict[str, int]:
     lengths = {"turns": count_replies(rollout)}
     if sequences := rollout["sequences"]:
-        lengths["sampled_tokens"] = sum(sum(sequence["loss_mask"]) for sequence in sequences)
+        lengths["sampled_tokens"] = sampled_tokens(rollout)
         lengths["context_tokens"] = max(len(sequence["token_ids"]) for sequence in sequences)
     if critical_path := (rollout.get("tokens") or {}).get("critical_path"):
         lengths["critical_path_tokens"] = critical_path

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from forkgym.analysis.saved_groups import Saved
+from forkgym.records import env_reward
 
 
 class RoleSummary:
@@ -24,7 +25,7 @@ class RoleSummary:
             self._agents[agent["role"]] += 1
             if agent["reward"] is not None:
                 self._rewarded[agent["role"]] += 1
-                self._totals[agent["role"]] += agent["reward"]
+                self._totals[agent["role"]] += env_reward(agent)
         for turn in rollout.get("turns") or ():
             if turn["reward"] is not None:
                 self._turn_total = (self._turn_total or 0.0) + turn["reward"]

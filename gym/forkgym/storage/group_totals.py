@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from forkgym.records import is_solved
+from forkgym.records import env_reward, is_solved
 from forkgym.storage.rollout_summaries import Summary
 
 
@@ -64,7 +64,7 @@ def _amounts(rollout: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         yield f"agents:{agent['role']}", 1
         if agent["reward"] is not None:
             yield f"rewarded:{agent['role']}", 1
-            yield f"role:{agent['role']}", agent["reward"]
+            yield f"role:{agent['role']}", env_reward(agent)
     for turn in rollout.get("turns") or ():
         if turn["reward"] is not None:
             yield "turn_rewards", turn["reward"]

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from forkgym.endings import FailureKind
-from forkgym.records import count_replies
+from forkgym.records import count_replies, env_reward, sampled_tokens
 
 
 class Summary(NamedTuple):
@@ -47,7 +47,7 @@ def summaries(
     for member, rollout in enumerate(group["rollouts"]):
         sequences, failure = rollout["sequences"], rollout["failure"]
         versions = (span["version"] for s in sequences for span in s.get("policy_versions", ()))
-        tokens = sum(sequence["loss_mask"].count(1) for sequence in sequences)
+        tokens = sampled_tokens(rollout)
         rows.append(
             Summary(
                 number=number,
@@ -58,7 +58,7 @@ def summaries(
                 env=group["env"],
                 task_id=group["task_id"],
                 version=min(versions, default=None),
-                reward=None if failure else rollout["reward"],
+                reward=None if failure else env_reward(rollout),
                 advantage=rollout.get("advantage"),
                 stop_reason=rollout["stop_reason"],
                 failure=failure.get("kind", FailureKind.UNKNOWN.value) if failure else None,

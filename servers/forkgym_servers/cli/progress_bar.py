@@ -5,7 +5,7 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from forkgym.records import Group, RunStatus
+from forkgym.records import Group, RunStatus, env_reward
 from forkgym_servers.cli.output_and_signals import messages
 
 LINE_SECONDS = 5
@@ -57,7 +57,7 @@ class RunProgress(ProgressBar):
         messages.print(f"Run {status['run_id']}: {count} {what}.")
 
     def advance(self, group: Group) -> None:
-        scored = [rollout["reward"] for rollout in group["rollouts"] if not rollout["failure"]]
+        scored = [env_reward(rollout) for rollout in group["rollouts"] if not rollout["failure"]]
         self._scored += len(scored)
         self._failed += len(group["rollouts"]) - len(scored)
         self._reward += sum(scored)
