@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 
 from forkgym.composed_settings import SettingsPart
 from forkgym.episodes.served_environment import EnvironmentOverrides
+from forkgym.run_data.evaluation_settings import EvaluationSettings
 from forkgym.run_data.settings import DeliverySettings, RunRequest, SourceSettings
 from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.agents.settings import AgentSettings
@@ -81,6 +82,7 @@ def settings_page() -> Iterator[str]:
     yield "These have no flag. Give them to `POST /v1/runs` or to the client's `start_run`."
     yield from _part("Environments of a run", SourceSettings)
     yield from _part("Delivery", DeliverySettings)
+    yield from _part("Evaluation during training", EvaluationSettings)
     yield "## Settings of a service"
     yield "These are fixed when the service starts. A run's request cannot set them."
     for part, title in PANELS.items():

@@ -352,6 +352,8 @@ class RunStatus(TypedDict):
     """This says which parts of the stored run are damaged, and what to do about it."""
     model: str | None
     policy_version: int | None
+    evaluation_of: NotRequired[str | None]
+    """If the run is one evaluation of a training run, this is that run's id."""
     groups_total: int | None
     """This counts the planned groups, before any are dropped. It is None for an endless run."""
     groups_done: int

@@ -25,6 +25,10 @@ class RunMetadata(BaseModel):
     idempotency_key: str | None
     left_out: list[str] = []
     """These rollout settings are defaults that nobody chose, so a hosted model is not sent them."""
+    evaluation: RunMetadata | None = None
+    """With `eval_every`, each evaluation gets a copy of this, with its own id and time."""
+    evaluation_of: str | None = None
+    """If this run is an evaluation, this is the id of its training run."""
 
     @model_validator(mode="after")
     def _keep_left_out(self) -> RunMetadata:
@@ -54,6 +58,7 @@ class RunMetadata(BaseModel):
             "damage": " ".join(notes) or None,
             "model": progress.model,
             "policy_version": progress.version if progress.model else None,
+            "evaluation_of": self.evaluation_of,
             "groups_total": self.groups_total,
             "groups_done": progress.released,
             "groups_running": len(progress.running) if progress.status == "running" else 0,

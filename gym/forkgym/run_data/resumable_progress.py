@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import orjson
 
 from forkgym.records import Attempt, RunSeconds
+from forkgym.run_data.evaluations import EvaluationFigures
 from forkgym.run_data.seq_ranges import SeqRanges
 
 
@@ -55,6 +56,16 @@ class Progress:
     interrupted: int = 0
     failures: list[Attempt] = field(default_factory=list)
     seconds: RunSeconds | None = None
+
+    last_batch_version: int = 0
+    """This was the weight version when the latest group was released."""
+    evaluated_version: int | None = None
+    """This is the version of the latest evaluation that was started for this run."""
+    evaluations_ended: bool = False
+    """This is true if the run was cancelled after it was done, which only ends its evaluations."""
+    figures: EvaluationFigures | None = None
+    """If this run is an evaluation, these are its results."""
+    ended: float | None = None
 
     consumers: dict[str, int] = field(default_factory=dict)
     pruned: int = 0

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from forkgym.composed_settings import ComposedSettings, SettingsPart
 from forkgym.errors import BadRequest
+from forkgym.run_data.evaluation_settings import EvaluationSettings, HoldSettings
 from forkgym.sampling.sampler_settings import MOST, SamplerSettings
 from forkgym.sampling.shaping import RewardWeights
 from forkgym.user_input_validation import at_most
@@ -174,6 +175,8 @@ class RunRequest(ComposedSettings):
     plan: PlanSettings
     source: SourceSettings
     delivery: DeliverySettings
+    hold: HoldSettings
+    evaluation: EvaluationSettings
 
     def group_seed(self, index: int) -> int:
         """Return the environment's seed for the run's group number `index`."""
@@ -216,6 +219,7 @@ class RunRequest(ComposedSettings):
             raise BadRequest(
                 "The reference policy has no versions of weights, which max_staleness needs."
             )
+        self._check_holds()
         try:  # A run that is resumed must find the same values in the store.
             variables = self.sampling.rollout.chat_template_kwargs
             json.dumps(variables, allow_nan=False, ensure_ascii=False, default=str).encode()
@@ -224,3 +228,23 @@ class RunRequest(ComposedSettings):
                 "chat_template_kwargs holds a NaN, an infinity or a lone surrogate, which a run "
                 "cannot store. Remove it."
             ) from None
+
+    def _check_holds(self) -> None:
+        """Refuse a run that would hold the weights while it waits for their trainer."""
+        plan, delivery, evaluates = self.plan, self.delivery, self.evaluation.eval_every
+        self.evaluation.check()
+        if evaluates and plan.policy != "model":
+            raise BadRequest("The reference policy has no weights for eval_every to evaluate.")
+        if not self.hold.hold_weights:
+            return
+        for name, is_set in (
+            ("eval_every", evaluates),
+            ("max_staleness", delivery.max_staleness is not None),
+            ("max_unacked", delivery.max_unacked),
+            ("epochs 0 and no max_groups", not (plan.epochs or plan.max_groups)),
+        ):
+            if is_set:
+                raise BadRequest(
+                    f"hold_weights keeps the weights from changing until the run ends, and a run "
+                    f"with {name} is meant for training. Set hold_weights to false."
+                )

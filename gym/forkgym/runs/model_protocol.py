@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from forkgym.engines.hosted_api import HostedModel
-from forkgym.engines.protocol import Engine
+from forkgym.engines.protocol import Engine, TrainerWanted
 
 
 class Policy(Protocol):
@@ -31,6 +31,10 @@ class Policy(Protocol):
     @property
     def paused(self) -> bool: ...
 
+    def trainer_wanted(self) -> TrainerWanted | None:
+        """Return what the trainer must do before the model can sample again, if anything."""
+        ...
+
     async def engine(self) -> Engine | HostedModel: ...
 
 
@@ -51,6 +55,9 @@ class HostedPolicy:
         return self.model.name
 
     former_origin = origin
+
+    def trainer_wanted(self) -> None:
+        return None
 
     async def engine(self) -> HostedModel:
         return self.model

@@ -9,6 +9,7 @@ from forkgym.engines.protocol import Engine
 from forkgym.episodes.served_environment_by_name import Environments
 from forkgym.errors import NotFound
 from forkgym.runs.model_protocol import Policy
+from forkgym.runs.one_version_checks import check_version
 from forkgym.runs.resume_errors import NotServed, run_changed
 from forkgym.runs.run_state import RunState
 from forkgym.runs.task_plan import TaskPlan
@@ -60,6 +61,7 @@ def check_model(run_state: RunState, policy: Policy, engine: Engine | HostedMode
             )
         if progress.tokenizer != tokenizer:
             raise run_changed(run_state.id, "the model's tokenizer or chat template has changed.")
+        check_version(run_state, policy.version)
 
 
 def _same_model(stored: str | None, served: str) -> bool:

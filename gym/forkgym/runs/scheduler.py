@@ -8,7 +8,7 @@ from typing import Any
 
 from forkgym import log_context, metrics
 from forkgym.records import Attempt
-from forkgym.runs import staleness
+from forkgym.runs import one_version_checks, staleness
 from forkgym.runs.failure_limits import FailureLimits
 from forkgym.runs.finished_group import Drop, FinishedGroup, GroupHeading, finish_group
 from forkgym.runs.group_source import Ending, GroupSource, Member
@@ -159,6 +159,7 @@ class Scheduler:
         else:
             contents = [member.content for member, _ in results]
             group = await self._source.finish(heading, assignment, contents)
+        one_version_checks.check_group(self._run_state, group)
         for row in group.summaries:
             metrics.ROLLOUTS.labels(assignment.env.name, row.stop_reason).inc()
         if self._may_ignore_turn_rewards and group.has_turn_rewards:

@@ -16,6 +16,7 @@ from pydantic.fields import FieldInfo
 from forkgym.agents.rollout_settings import RolloutSettings
 from forkgym.composed_settings import SettingsPart
 from forkgym.data.settings import DataSettings
+from forkgym.run_data.evaluation_settings import HoldSettings
 from forkgym.run_data.settings import PlanSettings, RunRequest
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.sampling.sampler_settings import GroupSettings, SearchSettings
@@ -61,6 +62,7 @@ PANELS: dict[type[SettingsPart], str] = {
     GroupSettings: "Groups and advantages",
     ShapingSettings: "Shaping",
     SearchSettings: "Search and threads",
+    HoldSettings: "One weight version",
     ProcessRewardSettings: "Process reward",
     OutsideAgentSettings: "Outside agents",
     ModelSettings: "Model",

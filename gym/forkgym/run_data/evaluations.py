@@ -1,0 +1,63 @@
+"""Defines the result of an evaluation, and reads it from the run that sampled the evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:  # The clients import this module, and need none of the settings.
+    from forkgym.run_data.metadata import RunMetadata
+    from forkgym.run_data.read_only_progress import ProgressView
+
+
+class EvaluationFigures(TypedDict):
+    """Holds what is computed from an evaluation's groups. Both are empty until it is done."""
+
+    sampled_versions: list[int]
+    """These are the weight versions with which the stored tokens are labelled."""
+    summaries: list[dict[str, Any]]
+    """There is one for each environment and split, with fields of `gym report --json`."""
+
+
+class Evaluation(EvaluationFigures):
+    """Describes the evaluation of one weight version of a training run."""
+
+    run_id: str
+    """Each evaluation is a run of its own, which has its rollouts."""
+    evaluation_of: str
+    version: int
+    status: str
+    """This is running, done, failed or cancelled."""
+    error: str | None
+    created: float
+    ended: float | None
+    groups_total: int | None
+    groups_done: int
+    dropped: dict[str, int]
+
+
+def evaluation_from(metadata: RunMetadata, progress: ProgressView) -> Evaluation:
+    """Describe the evaluation that a run samples."""
+    figures = progress.figures if progress.status == "done" else None
+    return {
+        "run_id": metadata.run_id,
+        "evaluation_of": str(metadata.evaluation_of),
+        "version": progress.version,
+        "status": progress.status,
+        "error": progress.error,
+        "created": metadata.created,
+        "ended": progress.ended,
+        "groups_total": metadata.groups_total,
+        "groups_done": progress.released,
+        "dropped": dict(progress.dropped),
+        "sampled_versions": figures["sampled_versions"] if figures else [],
+        "summaries": figures["summaries"] if figures else [],
+    }
+
+
+def evaluations_of(
+    run_id: str, runs: Iterable[tuple[RunMetadata, ProgressView]]
+) -> list[Evaluation]:
+    """Return those of `runs` that evaluate the run `run_id`, by rising version."""
+    found = (evaluation_from(*run) for run in runs if run[0].evaluation_of == run_id)
+    return sorted(found, key=lambda evaluation: evaluation["version"])
