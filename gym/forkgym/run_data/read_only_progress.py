@@ -8,6 +8,7 @@ from typing import Protocol
 from forkgym.records import Attempt, RunSeconds
 from forkgym.run_data.evaluations import EvaluationFigures
 from forkgym.run_data.seq_ranges import SeqRanges
+from forkgym.run_data.tracker_tally import Tally
 
 
 class ProgressView(Protocol):
@@ -76,6 +77,8 @@ class ProgressView(Protocol):
     def consumers(self) -> Mapping[str, int]: ...
     @property
     def pruned(self) -> int: ...
+    @property
+    def tally(self) -> Tally | None: ...
     @property
     def pending(self) -> int: ...
     @property

@@ -13,6 +13,7 @@ import orjson
 from forkgym.records import Attempt, RunSeconds
 from forkgym.run_data.evaluations import EvaluationFigures
 from forkgym.run_data.seq_ranges import SeqRanges
+from forkgym.run_data.tracker_tally import Tally
 
 
 @dataclass
@@ -69,6 +70,8 @@ class Progress:
 
     consumers: dict[str, int] = field(default_factory=dict)
     pruned: int = 0
+    tally: Tally | None = None
+    """This is None unless the run has been sent to a tracker."""
     revision: int = 0
     """This numbers the writes, because damage can leave an older row beside the current one."""
 

@@ -18,6 +18,7 @@ from forkgym.sampling.retries import TOO_LONG
 from forkgym.sampling.sampler import Sample
 from forkgym.storage.group_totals import Totals, group_totals
 from forkgym.storage.rollout_summaries import Summary, summaries
+from forkgym.tracking.group_figures import REWARDS, GroupFigures, group_figures
 
 
 class GroupHeading(NamedTuple):
@@ -27,6 +28,8 @@ class GroupHeading(NamedTuple):
     """This is the group's index in the run's task plan."""
     fields: Mapping[str, Any]
     """These are the fields of the delivered group, except its rollouts and its tree."""
+    detail: int = REWARDS
+    """This says how much to measure of the group, for Prometheus and trackers."""
 
 
 class Drop(NamedTuple):
@@ -54,6 +57,7 @@ class FinishedGroup(NamedTuple):
     failures: list[Failure]
     """These count towards `max_failure_rate`."""
     has_turn_rewards: bool
+    figures: GroupFigures
 
 
 def finish_group(
@@ -70,10 +74,12 @@ def finish_group(
         unscored = len(rollouts) - len(failures) < 2
         drop = Drop("failed", failures[-1]["message"]) if unscored else NO_VARIANCE
     rows = summaries(heading.number, group, None, kept=not drop)
+    min_reward = request.sampling.search.min_reward
     return FinishedGroup(
         drop or group_packing.pack(group),
         rows,
         group_totals(heading.number, group, rows),
         failures,
         any(map(has_turn_rewards, rollouts)),
+        group_figures(group, rows, drop.reason if drop else None, min_reward, heading.detail),
     )

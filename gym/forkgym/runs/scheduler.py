@@ -20,6 +20,8 @@ from forkgym.sampling.sampler import Assignment
 from forkgym.sampling.sampler_settings import USE_TURN_REWARDS
 from forkgym.seeds import derive_seed
 from forkgym.storage.background_writer import RETRY_SECONDS
+from forkgym.tracking.prometheus_rewards import REWARD_SUMS
+from forkgym.tracking.tally import detail_for
 
 log = logging.getLogger("forkgym")
 
@@ -85,7 +87,7 @@ class Scheduler:
             **env.labels_field(task),
             **({"shaping": assignment.shaping} if assignment.shaping else {}),
         }
-        return GroupHeading(index, fields)
+        return GroupHeading(index, fields, detail_for(self._run_state.progress.tally, index))
 
     async def _wait_for_room(self) -> bool:
         """Wait until another group may start. Return False if the run has all its groups."""
@@ -162,6 +164,7 @@ class Scheduler:
         one_version_checks.check_group(self._run_state, group)
         for row in group.summaries:
             metrics.ROLLOUTS.labels(assignment.env.name, row.stop_reason).inc()
+        REWARD_SUMS.add(group.figures)
         if self._may_ignore_turn_rewards and group.has_turn_rewards:
             self._warn_of_turn_rewards(assignment.env.name)
         self._run_state.end_group(heading.number, [attempt for _, attempt in results], group)

@@ -1,0 +1,1 @@
+"""Turns a run's groups into the figures that trackers and Prometheus show."""
