@@ -122,7 +122,7 @@ async def test_a_restart_keeps_held_groups_and_the_count_of_the_version(tagged, 
         before = await status_when(run, lambda s: (s["status"], s["groups_held"]) == ("paused", 4))
     async with tagged() as client:
         after = await status_when(run := client.run(run.id), lambda s: "Version" in str(s))
-        assert after == before
+        assert after | {"seconds": None} == before | {"seconds": None}
         batches = run.batches()
         for version, expected in enumerate([0, 0, 1]):
             assert {oldest(group) for group in (await anext(batches)).groups} == {expected}

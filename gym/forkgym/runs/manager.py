@@ -267,7 +267,8 @@ class RunManager:
                 log.info("Going on with run %s.", run_state.id)
             sampler = self._samplers.create(run_state.id, run_state.request, engine)
             log_context.event("run began", resumed=resumed)
-            await Scheduler(run_state, plan, sampler).run()
+            with run_state.timed(engine):
+                await Scheduler(run_state, plan, sampler).run()
         except NotServed as error:  # A later start of the service may have the missing part.
             log.warning("%s", error)
             run_state.set_waiting_for(str(error))

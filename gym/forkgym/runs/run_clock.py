@@ -10,6 +10,8 @@ from forkgym.records import RunSeconds
 
 Activity = Literal["sampling", "trainer", "other"]
 
+SAVE_SECONDS = 10.0  # A crash loses at most this much of the count.
+
 
 class RunClock:
     """Times one stretch of a run, from a start or a resume. It adds to the `earlier` stretches.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from forkgym import metrics
 from forkgym.episode import Failure
@@ -15,6 +16,7 @@ from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.seq_ranges import SeqRanges, has_seq, with_seq
 from forkgym.runs import staleness
 from forkgym.runs.finished_group import Drop, FinishedGroup
+from forkgym.runs.run_clock import SAVE_SECONDS, Activity, RunClock
 from forkgym.runs.withheld_groups import WithheldGroups
 from forkgym.storage.background_writer import BackgroundWriter
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
@@ -51,6 +53,7 @@ class RunState:
         self._attempts: dict[int, Attempt] = {}  # These belong to groups that are not stored yet.
         self._experts_in_ray: dict[int, int] = {}  # This maps a group's seq to its index.
         self._experts_lost = False
+        self._clock: RunClock | None = None
         self._changed = asyncio.Event()
 
     # These members read the state.
@@ -138,6 +141,7 @@ class RunState:
     def set_waiting_for(self, reason: str | None) -> None:
         """Record why no new group starts. The status shows the reason once the run is idle."""
         self.waiting_for = reason
+        self._note_activity()
 
     def begin_draining(self) -> None:
         """Let the groups in flight finish, and start no new one."""
@@ -169,6 +173,25 @@ class RunState:
 
     # These events come from sampling.
 
+    @contextlib.contextmanager
+    def timed(self, engine: object) -> Iterator[None]:
+        """Add the time of the block, in which a scheduler runs, to the progress's `seconds`."""
+        progress, loop = self._progress, asyncio.get_running_loop()
+        clock = self._clock = RunClock(progress.seconds, engine, is_new=not progress.attempts)
+
+        def save() -> None:
+            nonlocal timer
+            progress.seconds, timer = clock.advance(), loop.call_later(SAVE_SECONDS, save)
+            self._writer.save()
+
+        progress.seconds, timer = clock.advance(), loop.call_later(SAVE_SECONDS, save)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            progress.seconds, self._clock = clock.advance(), None
+            self._writer.save()
+
     def start_group(self, index: int) -> None:
         self._progress.started = max(self._progress.started, index + 1)
         self._progress.running[index] = self._progress.version
@@ -188,6 +211,7 @@ class RunState:
             "failure": None,
         }
         self._attempts[number] = self._writer.changes.attempts[number] = attempt
+        self._note_activity()
         await self._writer.save().wait()
         return attempt
 
@@ -218,6 +242,7 @@ class RunState:
             self._writer.changes.groups.append((index, group.packed))
             self._hold_group(index, attempts, group)
         self._release_groups()
+        self._note_activity()
 
     async def resample_lost_groups(self) -> None:
         """Schedule again the unread groups whose routed experts ended with the last service.
@@ -318,6 +343,21 @@ class RunState:
         """Wait for the write. On a full disk, return early: the write follows once it has room."""
         saved = self._writer.save()
         await self.until(lambda: saved.is_set() or bool(self._writer.error) or self.closed)
+
+    def _note_activity(self) -> None:
+        """Tell the clock if the run has begun to do something else."""
+        if not (clock := self._clock):
+            return
+        progress = self._progress
+        activity: Activity = "other"
+        if self._attempts or progress.running:
+            activity = "sampling"
+        elif progress.held or staleness.reason_to_wait(
+            progress, self.request.delivery, self.unacknowledged(progress)
+        ):
+            activity = "trainer"
+        if activity != clock.activity:
+            progress.seconds, clock.activity = clock.advance(), activity
 
     def _hold_group(self, index: int, attempts: Sequence[Attempt], group: FinishedGroup) -> None:
         progress, rows, failures = self._progress, group.summaries, group.failures
