@@ -5,6 +5,7 @@ from typing import Any
 
 from forkgym.agents.hosted_model import check_needs_no_tokens
 from forkgym.engines.hosted_api import HostedModel
+from forkgym.environment import overrides
 from forkgym.episodes.served_environment_by_name import Environments, environment_named
 from forkgym.errors import BadRequest, suggest
 from forkgym.run_data.settings import RunRequest
@@ -24,7 +25,9 @@ def run_request(
 ) -> RunRequest:
     """Apply `given` over the service's defaults. Raise if the run needs what the service lacks."""
     request = RunRequest.checked(settings.run_defaults() | dict(given))
-    request.sampling.check_used(given)
+    request.adaptive.check_used(given)
+    # A run that adapts counts passes, whatever its sampler.
+    request.sampling.check_used(given.keys() - {"min_reward"} if request.adaptive.adapts else given)
     request.sampling.complete(has_process_reward=has_process_reward)
     request.check()
     if request.delivery.routes_by_ref and not has_cluster:
@@ -40,7 +43,34 @@ def run_request(
         _check_agent(request, [*settings.outside_agents()], model)
     if plan.policy == "model":
         _check_model(request, model)
+    if request.adaptive.start_from:
+        _check_start_from(request, envs)
     return request
+
+
+def _check_start_from(request: RunRequest, envs: Environments) -> None:
+    """Refuse to start from the middle where there is no trajectory, or nobody to hand it to."""
+    played = [environment_named(envs, part.env) for part in request.parts()]
+    if request.plan.policy != "model":
+        raise BadRequest("The reference policy plays whole solutions. Leave start_from out.")
+    if agent := request.plan.agent:
+        other = "" if played[0].cls.played_by else f", or choose the agent {BUILT_IN}"
+        raise BadRequest(
+            f"The outside agent {agent} writes its own conversation, so it cannot be given the "
+            f"turns of a prefix. Leave start_from out{other}."
+        )
+    if game := next((env for env in played if env.players), None):
+        raise BadRequest(
+            f"{game.name} has players, and no trajectory is good for all of them. Leave start_from "
+            "out, or give the game a run of its own."
+        )
+    solvable = any(overrides(env.cls, "solution") for env in played)
+    if request.adaptive.start_from == "reference" and not solvable:
+        raise BadRequest(
+            f"{played[0].name} has no reference solutions. Give it a solution method, or set "
+            "start_from to successes.",
+            code="no_solution",
+        )
 
 
 def _own_agent(request: RunRequest, envs: Environments, chosen: object) -> str | None:

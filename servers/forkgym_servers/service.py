@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from forkgym.agents.outside_agent_recording import Recording
+from forkgym.analysis.saved_groups import SavedGroups
 from forkgym.engines.protocol import TrainerWanted
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.registry import EpisodeRegistry
@@ -63,6 +64,8 @@ class Service:
         if not (self.hosted or settings.inference.no_model):
             self.model = setup_from_settings.model(settings, cluster)
         self.process_reward = setup_from_settings.process_reward(settings.scorer)
+        files = [*map(str, settings.successes.success_files)]
+        self._success_files = SavedGroups(files, settings.runtime.state_dir) if files else None
         self.pool = EpisodeRegistry(settings.runtime)
         self.recordings: WeakKeyDictionary[LiveEpisode, Recording] = WeakKeyDictionary()
         self._starting: list[asyncio.Task[None]] = []
@@ -91,7 +94,7 @@ class Service:
                 stack.push_async_callback(self.process_reward.close)
             policy = HostedPolicy(self.hosted) if self.hosted else self.model
             samplers = SamplerFactory(self.pool, self.process_reward, self.cluster, agents)
-            self.runs = RunManager(store, self.envs, policy, samplers)
+            self.runs = RunManager(store, self.envs, policy, samplers, self._success_files)
             if self.cluster:
                 cluster_task = asyncio.create_task(self.cluster.run(self.model, self.runs))
                 stack.push_async_callback(_cancel_and_wait, cluster_task)

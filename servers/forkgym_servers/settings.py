@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
@@ -10,6 +11,7 @@ from pydantic import Field
 from forkgym.composed_settings import ComposedSettings, SettingsPart
 from forkgym.data.settings import DataSettings
 from forkgym.episodes.served_environment import EnvironmentSettings
+from forkgym.run_data.curriculum_settings import CurriculumSettings
 from forkgym.run_data.settings import PlanSettings
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.sampling.sampler_settings import SamplerSettings
@@ -104,11 +106,22 @@ class ProcessRewardSettings(SettingsPart):
     )
 
 
+class SuccessFileSettings(SettingsPart):
+    """This setting names files on the service's machine, which is why no request can set it."""
+
+    success_files: list[Path] = Field(
+        default=[],
+        description="Let runs with start_from use the successes in this file, which `gym rollout "
+        "--out` wrote. Repeat it for several files.",
+    )
+
+
 class Settings(ComposedSettings):
-    """A service has these parts. `sampling` and `plan` are the defaults of its runs."""
+    """A service has these parts. `sampling`, `plan` and `adaptive` are its runs' defaults."""
 
     sampling: SamplerSettings
     plan: PlanSettings
+    adaptive: CurriculumSettings
     inference: ModelSettings
     dataset: DataSettings
     runtime: RuntimeSettings
@@ -118,10 +131,12 @@ class Settings(ComposedSettings):
     scorer: ProcessRewardSettings
     asked: SecondModelsByName
     outside: OutsideAgentSettings
+    successes: SuccessFileSettings
 
     def run_defaults(self) -> dict[str, Any]:
         """Return the run settings that the user gave, which a run's request may override."""
         given = self.sampling.flat(exclude_unset=True) | self.plan.model_dump(exclude_unset=True)
+        given |= self.adaptive.model_dump(exclude_unset=True)
         return given | ({"agent": name_in_runs(self.plan.agent)} if self.plan.agent else {})
 
     def outside_agents(self) -> Mapping[str, AgentSettings]:

@@ -46,7 +46,8 @@ class DefaultAgent:
         if self.state.tools is not None and self.state.tools != tools:
             self.model.offer(self.state.tools)
         self.model.observe(self.state.observation)  # A step that timed out has none.
-        if self.state.done or len(self.model.reply_indexes) >= self._max_turns:
+        turns = self.model.given_turns + len(self.model.reply_indexes)
+        if self.state.done or turns >= self._max_turns:
             self.stop_reason = self.state.stop_reason or StopReason.MAX_TURNS
 
     def fork(self, seed: int) -> Self:

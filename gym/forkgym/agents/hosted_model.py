@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from forkgym.agents.default import DefaultAgent
 from forkgym.agents.model_session import ModelSession
-from forkgym.agents.protocol import AgentSetup, LimitReached
+from forkgym.agents.protocol import AgentSetup, GivenTurn, LimitReached
 from forkgym.endings import StopReason
 from forkgym.engines.hosted_api import HostedModel, HostedOverflow
 from forkgym.engines.protocol import EngineError
@@ -62,6 +62,13 @@ class HostedSession(ModelSession):
     def observe(self, messages: list[Message]) -> None:
         super().observe(messages)
         self._history += tuple(messages)
+
+    def give(self, turns: Sequence[GivenTurn]) -> None:
+        history = self._history
+        super().give(turns)
+        for reply, observation in turns:  # A provider may refuse thoughts that are not its own.
+            history += (_with_valid_arguments(message_from(action_from(reply))), *observation)
+        self._history = history
 
     async def _reply(self) -> Message:
         try:

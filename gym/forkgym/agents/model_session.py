@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar, cast
 
 from forkgym.agents.compaction import Compactor, Shortened, Turn
 from forkgym.agents.message_clipping import clipped
-from forkgym.agents.protocol import AgentSetup, LimitReached
+from forkgym.agents.protocol import AgentSetup, GivenTurn, LimitReached
 from forkgym.agents.subagent_records import NO_SUBAGENTS
 from forkgym.agents.traces import AgentTrace
 from forkgym.endings import FailureKind, StopReason
@@ -53,6 +53,8 @@ class ModelSession(ABC):
         self.messages: tuple[Message, ...] = ()
         self.reply_indexes: tuple[int, ...] = ()
         """The index in `messages` of each reply of the model."""
+        self.given_turns = 0
+        """This many turns of a prefix come before the model's first reply."""
         self.incidents: dict[str, int] = {}
         """Counts of events such as `cut_off`, which is a reply that hit a token limit."""
         self.seconds = 0.0
@@ -71,6 +73,16 @@ class ModelSession(ABC):
     def observe(self, messages: list[Message]) -> None:
         """Add `messages` to the conversation."""
         self.messages += tuple(messages)
+
+    def give(self, turns: Sequence[GivenTurn]) -> None:
+        """Continue the first observation with a prefix. It becomes part of the first prompt."""
+        self.given_turns = len(turns)
+        for reply, observation in turns:
+            self.observe([reply, *observation])
+
+    async def has_room_after_prefix(self) -> bool:
+        """Return whether the given turns leave room for a reply, as far as that can be known."""
+        return True
 
     def offer(self, tools: Sequence[Mapping[str, Any]]) -> None:
         """Show the model `tools` from its next reply on, in place of those that it has."""
@@ -159,11 +171,38 @@ class TokenSession(ModelSession):
         self._turn_tokens = 0  # This much of the current turn's max_tokens is used.
         self._compactor: Compactor | None = None
         self._summary = ""
+        self._before_prefix: tuple[Message, ...] = ()
 
     def observe(self, messages: list[Message]) -> None:
-        if self.calls and (limit := self._settings.max_observation_tokens):
-            messages = [clipped([each], self._engine.tokenizer, limit)[0] for each in messages]
-        self.messages += tuple(messages)
+        self.messages += tuple(self._clipped(messages) if self.calls else messages)
+
+    def give(self, turns: Sequence[GivenTurn]) -> None:
+        self._before_prefix = self.messages
+        super().give([GivenTurn(reply, self._clipped(seen)) for reply, seen in turns])
+        self.transcript.turns = len(turns)  # The ids of tool calls are made from this.
+
+    async def has_room_after_prefix(self) -> bool:
+        """A reply is sure of `max_tokens`, or of a quarter of what the true start leaves free."""
+        settings, window = self._settings, self._window()
+        try:
+            opening = await self._tokenize(self._length_of, self._before_prefix)
+            whole = await self._tokenize(self._length_of, self.messages)
+        except TooManyImages:
+            return False
+        end = min(window, opening + (settings.max_response_tokens or window))
+        if compactor := self._new_compactor(self._before_prefix, opening):
+            end = min(end, window - compactor.reserve)
+        return whole + min(settings.max_tokens, max((end - opening) // 4, 1)) <= end
+
+    def _length_of(self, messages: Sequence[Message]) -> int:
+        context = self.transcript.builder.render(None, messages)
+        check_image_count([image.url for image in context.images])
+        return context.length
+
+    def _clipped(self, messages: list[Message]) -> list[Message]:
+        if not (limit := self._settings.max_observation_tokens):
+            return messages
+        return [clipped([each], self._engine.tokenizer, limit)[0] for each in messages]
 
     def offer(self, tools: Sequence[Mapping[str, Any]]) -> None:
         super().offer(tools)
@@ -194,6 +233,8 @@ class TokenSession(ModelSession):
                     await asyncio.to_thread(self.transcript.observe, unread)  # Decoding is slow.
                 else:
                     self.transcript.observe(unread)
+                if not self.calls:
+                    await self._begin_episode()
                 self._begin_turn()
             transcript, seed = self.transcript, derive_seed(self.seed, len(self.calls))
             generation = await self._generate(transcript.context, (*stop, *self._pauses), seed)
@@ -215,18 +256,30 @@ class TokenSession(ModelSession):
         if self.tokens_allowed is not None:
             self.tokens_allowed -= len(generation.token_ids)
 
+    async def _begin_episode(self) -> None:
+        """Apply the limits that depend on the first prompt. A prefix counts as if it was played."""
+        settings, opening, length = self._settings, self.messages, self.transcript.context.length
+        limit = settings.max_prompt_tokens
+        if self.given_turns and (limit or settings.max_response_tokens or settings.compaction):
+            opening, whole = self._before_prefix, length
+            length = await self._tokenize(self._length_of, opening)
+            self.transcript.response_length = whole - length
+        if limit and length > limit:
+            raise prompt_too_long(length, limit)
+        self._compactor = self._new_compactor(opening, length)
+
+    def _new_compactor(self, opening: Sequence[Message], length: int) -> Compactor | None:
+        if not self._settings.compaction:
+            return None
+        builder, window = self.transcript.builder, self._window()
+        compactor = Compactor(builder, self._settings, opening, length, window)
+        return compactor if compactor.has_room else None
+
     def _begin_turn(self) -> None:
         """Check that a reply can follow the messages that the transcript has just been given."""
         self._turn_tokens, context = 0, self.transcript.context
-        length, limit = context.length, self._settings.max_prompt_tokens
-        if not self.calls and limit and length > limit:
-            raise prompt_too_long(length, limit)
-        if not self.calls and self._settings.compaction:
-            builder, window = self.transcript.builder, self._window()
-            compactor = Compactor(builder, self._settings, self.messages, length, window)
-            self._compactor = compactor if compactor.has_room else None
-        if length >= (window := self._window()):
-            raise ContextOverflow(length, window)
+        if context.length >= (window := self._window()):
+            raise ContextOverflow(context.length, window)
         if self._tokens_left(context) <= 0:
             raise LimitReached(StopReason.MAX_TOKENS)
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from forkgym.agents.rollout_settings import RolloutSettings
 from forkgym.agents.thread_tags import ThreadSettings
 from forkgym.endings import StopReason
 from forkgym.engines.protocol import Engine
 from forkgym.engines.rate_limiter import RateLimiter
-from forkgym.environment import Action
+from forkgym.environment import Action, Message
 from forkgym.episode import Episode, State, TimeLimits
 
 if TYPE_CHECKING:
@@ -45,6 +45,13 @@ class AgentSetup:
     """If the environment may ask for sub-agents, this plays an action with its sub-agents."""
     seed_was_given: bool = False
     """Whether the user chose the seed that `settings.seed` is derived from."""
+
+
+class GivenTurn(NamedTuple):
+    """Holds a turn that was played before the agent's first, and that the model did not sample."""
+
+    reply: Message
+    observation: list[Message]
 
 
 class Agent(Protocol):

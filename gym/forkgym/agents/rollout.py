@@ -63,7 +63,8 @@ class LimitedEpisode:
         self, episode: Episode, settings: RolloutSettings, agent: Agent | None = None
     ) -> None:
         self._agent = agent
-        self._episode, self._turns_left = episode, settings.max_turns
+        given = agent.model.given_turns if agent else 0
+        self._episode, self._turns_left = episode, settings.max_turns - given
         self._limits = TimeLimits(settings.step_timeout, settings.rollout_timeout)
         self.seconds = 0.0
         """The time spent waiting for the environment. It includes that for sub-agents."""

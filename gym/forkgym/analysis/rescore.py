@@ -38,6 +38,7 @@ NOT_REPLAYED = (
     *("cut_off", "unreadable_call", "step_timeout", "rollout_timeout"),
     *("compaction", "no_summary", "summary_cut_off"),
     *("subagent_refused", "subagent_limit", "keep_conflict"),
+    "bad_prefix",
 )
 """These incidents come from a run's own limits and its model's tokens, which a replay lacks."""
 
@@ -212,7 +213,7 @@ class Rescorer:
             raise GymError(last.failure["message"], code=last.failure["kind"])
         scores: Saved = {"info": last.info}
         if "turns" in rollout:
-            scores["turns"] = _with_new_turns(rollout, played)
+            scores["turns"] = _with_new_turns(rollout, played[group.get("prefix_turns", 0) :])
         if rollout["failure"]:
             scores |= {"failure": None, "stop_reason": last.stop_reason}
         # A replay does not repeat what happened in the forks that sub-agents threw away.

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from forkgym.composed_settings import ComposedSettings, SettingsPart
 from forkgym.errors import BadRequest
+from forkgym.run_data.curriculum_settings import CurriculumSettings
 from forkgym.run_data.evaluation_settings import EvaluationSettings, HoldSettings
 from forkgym.sampling.sampler_settings import MOST, SamplerSettings
 from forkgym.sampling.shaping import RewardWeights
@@ -175,6 +176,7 @@ class RunRequest(ComposedSettings):
     plan: PlanSettings
     source: SourceSettings
     delivery: DeliverySettings
+    adaptive: CurriculumSettings
     hold: HoldSettings
     evaluation: EvaluationSettings
 

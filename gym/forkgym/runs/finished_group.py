@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from forkgym import group_packing
 from forkgym.episode import Failure
 from forkgym.run_data.settings import RunRequest
+from forkgym.runs.group_outcome import GroupOutcome, outcome_of
 from forkgym.sampling.advantages.agents_and_turns import can_teach, has_turn_rewards
 from forkgym.sampling.group_assembly import assemble_group
 from forkgym.sampling.retries import TOO_LONG
@@ -58,14 +59,19 @@ class FinishedGroup(NamedTuple):
     """These count towards `max_failure_rate`."""
     has_turn_rewards: bool
     figures: GroupFigures
+    outcome: GroupOutcome | None = None
+    """Only a run that adapts to its results needs this."""
 
 
 def finish_group(
     heading: GroupHeading, samples: Sequence[Sample], request: RunRequest
 ) -> FinishedGroup:
     """Set the group's advantages, decide whether it is dropped, and pack it if it is not."""
+    prefix, samples = samples[0].prefix, samples[0].members or samples
     rollouts, tree = assemble_group(samples, request.sampling, heading.fields.get("shaping"))
     group = {**heading.fields, "rollouts": rollouts, **({"tree": tree} if tree else {})}
+    if prefix and prefix.turns:
+        group |= {"seed": prefix.seed, "prefix_turns": prefix.turns}
     failures = [rollout["failure"] for rollout in rollouts if rollout["failure"]]
     drop = None
     if too_long := [failure for failure in failures if failure["kind"] in TOO_LONG]:
@@ -82,4 +88,5 @@ def finish_group(
         failures,
         any(map(has_turn_rewards, rollouts)),
         group_figures(group, rows, drop.reason if drop else None, min_reward, heading.detail),
+        outcome_of(group, prefix, request) if request.adaptive.adapts else None,
     )

@@ -9,6 +9,8 @@ import logging
 import secrets
 import time
 from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from forkgym import log_context
 from forkgym.engines.hosted_api import HostedModel
@@ -45,8 +47,14 @@ class RunManager:
     """
 
     def __init__(
-        self, store: Store, envs: Environments, policy: Policy | None, samplers: SamplerFactory
+        self,
+        store: Store,
+        envs: Environments,
+        policy: Policy | None,
+        samplers: SamplerFactory,
+        success_files: Iterable[Mapping[str, Any]] | None = None,
     ) -> None:
+        self._success_files = success_files
         self._store, self._envs, self._policy, self._samplers = store, envs, policy, samplers
         self.states: dict[str, RunState] = {}
         self.version_known = asyncio.Event()
@@ -89,6 +97,8 @@ class RunManager:
                     code="idempotency_conflict",
                 )
             return run_state.id
+        for run_id in request.adaptive.success_runs if request.adaptive.uses_successes else ():
+            self.get(run_id)
         plan, progress = await TaskPlan.of(request, self._envs), Progress()
         if self._policy and request.plan.policy == "model" and self.version_known.is_set():
             with contextlib.suppress(Unavailable):  # The run itself reports that.
@@ -268,7 +278,7 @@ class RunManager:
             sampler = self._samplers.create(run_state.id, run_state.request, engine)
             log_context.event("run began", resumed=resumed)
             with run_state.timed(engine):
-                await Scheduler(run_state, plan, sampler).run()
+                await Scheduler(run_state, plan, sampler, self._success_files).run()
         except NotServed as error:  # A later start of the service may have the missing part.
             log.warning("%s", error)
             run_state.set_waiting_for(str(error))

@@ -16,6 +16,7 @@ from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.seq_ranges import SeqRanges, has_seq, with_seq
 from forkgym.runs import staleness
 from forkgym.runs.finished_group import Drop, FinishedGroup
+from forkgym.runs.notes import RunNotes
 from forkgym.runs.run_clock import SAVE_SECONDS, Activity, RunClock
 from forkgym.runs.withheld_groups import WithheldGroups
 from forkgym.storage.background_writer import BackgroundWriter
@@ -49,6 +50,7 @@ class RunState:
         self._writer = BackgroundWriter(
             store, None if self.damage else self.number, self._progress, self.wake
         )
+        self.notes = RunNotes(store, self.number, self._writer)
         self._withheld = WithheldGroups(withheld)
         self._attempts: dict[int, Attempt] = {}  # These belong to groups that are not stored yet.
         self._experts_in_ray: dict[int, int] = {}  # This maps a group's seq to its index.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from forkgym import log_context, metrics
 from forkgym.records import Attempt
 from forkgym.runs import one_version_checks, staleness
+from forkgym.runs.curriculum.adaptive_plan import AdaptivePlan
 from forkgym.runs.failure_limits import FailureLimits
 from forkgym.runs.finished_group import Drop, FinishedGroup, GroupHeading, finish_group
 from forkgym.runs.group_source import Ending, GroupSource, Member
@@ -31,16 +33,27 @@ MemberResult = tuple[Member[Any], Attempt]
 class Scheduler:
     """Starts groups in the order of the task plan, within the run's limits on concurrency."""
 
-    def __init__(self, run_state: RunState, plan: TaskPlan, source: GroupSource[Any]) -> None:
+    def __init__(
+        self,
+        run_state: RunState,
+        plan: TaskPlan,
+        source: GroupSource[Any],
+        success_files: Iterable[Mapping[str, Any]] | None = None,
+    ) -> None:
         self._run_state, self._plan, self._source = run_state, plan, source
         self._request = request = run_state.request
-        self._slots = asyncio.Semaphore(max(request.plan.concurrency // request.sampling.lines, 1))
+        self._slot_count = max(request.plan.concurrency // request.sampling.lines, 1)
+        self._slots = asyncio.Semaphore(self._slot_count)
+        adapts = request.adaptive.adapts
+        self._adaptive = AdaptivePlan(run_state, plan, success_files) if adapts else None
         self._failure_limits = FailureLimits(request.plan, plan.epoch_size)
         self._may_ignore_turn_rewards = request.sampling.group.advantage not in USE_TURN_REWARDS
 
     async def run(self) -> None:
         """Sample the remaining groups. Raise `GymError` with the cause if the run fails."""
         run_state, progress = self._run_state, self._run_state.progress
+        if self._adaptive:
+            await self._adaptive.restore()
         try:
             async with asyncio.TaskGroup() as tasks:
                 await self._start_groups(tasks)
@@ -65,12 +78,19 @@ class Scheduler:
                 return
             await self._run_state.until(lambda: not self._run_state.draining)
             self._run_state.start_group(index)
+            if self._adaptive:
+                assignment = await self._adaptive.assign(index, assignment.part)
             heading, members = self._heading(assignment, index), []
-            for member in range(self._request.sampling.group.members):
-                if member:
+            for member in range(1 if assignment.prefix else self._request.sampling.group.members):
+                for _ in range(self._slots_of(assignment) - (not member)):
                     await self._slots.acquire()
                 members.append(tasks.create_task(self._sample_member(heading, assignment, member)))
             tasks.create_task(self._finish_group(heading, assignment, members))
+
+    def _slots_of(self, assignment: Assignment) -> int:
+        """Return the slots of one sample. With a prefix, one sample plays all of a group."""
+        members = self._request.sampling.group.members
+        return min(members, self._slot_count) if assignment.prefix else 1
 
     def _heading(self, assignment: Assignment, index: int) -> GroupHeading:
         env, task = assignment.env, assignment.task
@@ -146,7 +166,8 @@ class Scheduler:
             # asyncio.TaskGroup ignores a cancelled task, so the group would silently vanish.
             raise RuntimeError(f"A rollout of {names} raised CancelledError by itself.") from error
         finally:
-            self._slots.release()
+            for _ in range(self._slots_of(assignment)):
+                self._slots.release()
 
     async def _finish_group(
         self,
@@ -167,6 +188,8 @@ class Scheduler:
         REWARD_SUMS.add(group.figures)
         if self._may_ignore_turn_rewards and group.has_turn_rewards:
             self._warn_of_turn_rewards(assignment.env.name)
+        if self._adaptive and group.outcome:
+            self._adaptive.learn(heading.number, assignment, group.outcome)
         self._run_state.end_group(heading.number, [attempt for _, attempt in results], group)
         cause = group.packed.message if isinstance(group.packed, Drop) else None
         self._failure_limits.check_group(

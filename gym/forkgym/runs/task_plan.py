@@ -33,7 +33,8 @@ class TaskPlan:
     async def of(cls, request: RunRequest, envs: Environments) -> TaskPlan:
         """Select the tasks that a request asks for, and return their plan."""
         parts = [
-            await _select_tasks(environment_named(envs, p.env), p, request) for p in request.parts()
+            await _select_tasks(environment_named(envs, part.env), part, number, request)
+            for number, part in enumerate(request.parts())
         ]
         return cls(request, parts)
 
@@ -44,6 +45,18 @@ class TaskPlan:
         ]
         merged = (turn[-1] for turn in heapq.merge(*turns))
         return itertools.islice(merged, self.epoch_size * self._request.plan.epochs or None)
+
+    def order(self, part: int, epoch: int) -> Sequence[Assignment]:
+        """Return one part's tasks, in the order that they have in an epoch."""
+        if not self._request.plan.shuffle:
+            return self._parts[part]
+        # Only random() gives the same values in every version of Python.
+        draw = random.Random(f"{self._request.sampling.rollout.seed}/{part}/{epoch}").random
+        return sorted(self._parts[part], key=lambda _: draw())
+
+    def assignments(self) -> Iterator[Assignment]:
+        """Yield the tasks of every part once."""
+        return itertools.chain(*self._parts)
 
     async def fingerprint(self) -> str:
         """Return a hash that changes when a task, a reward key or a reward weight changes."""
@@ -66,11 +79,7 @@ class TaskPlan:
         """Yield one part's tasks endlessly, each with its sort key in the merged order."""
         tasks, count = self._parts[part], itertools.count(0.5)
         for epoch in itertools.count():
-            order = tasks
-            if self._request.plan.shuffle:
-                # Only random() gives the same values in every version of Python.
-                draw = random.Random(f"{self._request.sampling.rollout.seed}/{part}/{epoch}").random
-                order = sorted(tasks, key=lambda _, draw=draw: draw())  # type: ignore[misc]
+            order = self.order(part, epoch)
             yield from ((next(count) / (weight or len(tasks)), part, task) for task in order)
 
     def _digest(self, former: Mapping[tuple[str, str, str], Task]) -> str:
@@ -86,7 +95,7 @@ class TaskPlan:
 
 
 async def _select_tasks(
-    env: ServedEnvironment, part: Part, request: RunRequest
+    env: ServedEnvironment, part: Part, number: int, request: RunRequest
 ) -> list[Assignment]:
     """Select one part's tasks. For the reference policy, also fetch their solutions."""
     request.sampling.check_fits(
@@ -106,9 +115,12 @@ async def _select_tasks(
             f"{env.name} has no task left for shard {request.plan.shard}. Use fewer shards."
         )
     if request.plan.policy == "model":
-        return [Assignment(env, *pair, shaping=shaping) for pair in chosen]
+        return [Assignment(env, *pair, shaping=shaping, part=number) for pair in chosen]
     solutions = await env.runtime.task_source.solutions([task for _, task in chosen])
-    found = [Assignment(env, *pair, s, shaping) for pair, s in zip(chosen, solutions, strict=True)]
+    found = [
+        Assignment(env, *pair, solution, shaping, part=number)
+        for pair, solution in zip(chosen, solutions, strict=True)
+    ]
     if unsolved := [assignment for assignment in found if not assignment.solution]:
         raise BadRequest(
             f"{len(unsolved)} of these {len(chosen)} tasks have no reference solution, such as "

@@ -7,7 +7,7 @@ import sqlite3
 
 from forkgym.run_data import damage_messages
 from forkgym.run_data.seq_ranges import SeqRanges, with_seq
-from forkgym.storage import checksummed_rows, schema, shared_images
+from forkgym.storage import checksummed_rows, run_notes, schema, shared_images
 from forkgym.storage.checksummed_rows import (
     ATTEMPTS,
     PROGRESS,
@@ -42,6 +42,7 @@ class RowCopier:
             checksummed_rows.write(db, checksummed_rows.STALE, [(run.number, seq) for seq in stale])
             if not self._in_place:
                 self._copy_attempts_and_summaries(run.number)
+                run_notes.copy(source.rows, run.number, db)
         checksummed_rows.write(db, checksummed_rows.VERSIONS, [(0, source.versions().dump())])
         for tokenizer in {run.progress.tokenizer for run in runs}:
             if dumped := source.token_bytes(tokenizer):

@@ -22,6 +22,7 @@ from forkgym.storage import (
     checksummed_rows,
     migration,
     rebuild_damaged_store,
+    run_notes,
     schema,
     shared_images,
     wal_damage,
@@ -54,6 +55,7 @@ class Changes:
     totals: list[Totals] = field(default_factory=list)
     resampled: list[int] = field(default_factory=list)
     prune: int = 0
+    notes: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
 
 
 class Store:
@@ -123,6 +125,7 @@ class Store:
                 for table in (checksummed_rows.SUMMARIES, checksummed_rows.TOTALS):
                     checksummed_rows.delete(db, table, "run = ? AND number = ?", run, number)
             shared_images.write_groups(db, run, changes.groups)
+            run_notes.write(db, run, changes.notes)
             for table, rows in (
                 (
                     checksummed_rows.GROUP_CRCS,
@@ -156,6 +159,7 @@ class Store:
     async def delete(self, run: int) -> None:
         def write(db: sqlite3.Connection) -> None:
             shared_images.delete_groups(db, f"run = {run:d}")
+            run_notes.delete(db, run)
             for table in checksummed_rows.RUN_TABLES:
                 checksummed_rows.delete(db, table, "run = ?", run)
             db.commit()

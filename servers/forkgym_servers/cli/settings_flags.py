@@ -16,6 +16,7 @@ from pydantic.fields import FieldInfo
 from forkgym.agents.rollout_settings import RolloutSettings
 from forkgym.composed_settings import SettingsPart
 from forkgym.data.settings import DataSettings
+from forkgym.run_data.curriculum_settings import CurriculumSettings
 from forkgym.run_data.evaluation_settings import HoldSettings
 from forkgym.run_data.settings import PlanSettings, RunRequest
 from forkgym.runtimes.settings import RuntimeSettings
@@ -30,6 +31,7 @@ from forkgym_servers.settings import (
     SecondModelsByName,
     ServiceSettings,
     Settings,
+    SuccessFileSettings,
 )
 from forkgym_servers.settings_loading import is_object, load_settings, parse_json
 
@@ -50,6 +52,8 @@ METAVARS = {
     "process_reward": "SCORER",
     "shard": "I/N",
     "side_python": "FILE",
+    "success_files": "FILE",
+    "success_runs": "RUN",
     "task_ids": "ID",
 }
 """The help shows these placeholders for the settings whose type says too little."""
@@ -57,6 +61,8 @@ METAVARS = {
 FIRST_PANEL = "Start here"
 PANELS: dict[type[SettingsPart], str] = {
     PlanSettings: "Tasks and order",
+    CurriculumSettings: "Curriculum and starting from the middle",
+    SuccessFileSettings: "Files of successes",
     DataSettings: "Dataset",
     RolloutSettings: "Rollouts",
     GroupSettings: "Groups and advantages",

@@ -20,7 +20,7 @@ from forkgym.runs.finished_group import FinishedGroup, GroupHeading, finish_grou
 from forkgym.runs.group_source import Member, member_of
 from forkgym.runtimes.forkserver.pickled_tasks import portable
 from forkgym.sampling.retries import TOO_LONG
-from forkgym.sampling.sampler import Assignment, Sample, failed_sample
+from forkgym.sampling.sampler import Assignment, Sample, lost_sample
 from forkgym_servers.cluster.actor_calls import NodeLost
 from forkgym_servers.cluster.recent_samples import PickledSample
 from forkgym_servers.cluster.worker import Content, Job
@@ -43,6 +43,9 @@ class ClusterSampler:
         """Sample on one worker. Losing the worker counts as a failure, which the run retries."""
         env, task, solution = assignment.env, assignment.task, assignment.solution
         sampling = self._request.sampling
+        members = sampling.group.members  # With a prefix, this one job plays them all.
+        is_whole = members == 1 or assignment.prefix
+        load = sampling.lines * (members if is_whole else 1)
         worker = await self._worker_pool.choose((env.name, task.id), WORKER_WAIT_SECONDS)
         job = Job(
             run_id=self._run_id,
@@ -53,19 +56,20 @@ class ClusterSampler:
             task=portable(task),
             solution=list(solution) if solution else None,
             shaping=assignment.shaping,
+            prefix=assignment.prefix,
             seed=seed,
             sampling_seed=sampling_seed,
             log_fields=log_context.current(),
-            heading=heading if sampling.group.members == 1 and not env.scores_groups else None,
+            heading=heading if is_whole and not env.scores_groups else None,
         )
-        worker.load += sampling.lines
+        worker.load += load
         try:
             member: Member[Content] = await worker.batched.call("sample", job)
         except NodeLost as error:
-            sample = failed_sample(env, sampling, failure_from(error))
+            sample = lost_sample(assignment, sampling, failure_from(error))
             return member_of(sample, PickledSample.of(sample))
         finally:
-            worker.load -= sampling.lines
+            worker.load -= load
         self._worker_pool.on_busy(member.busy)
         if member.failure and member.failure["kind"] not in TOO_LONG:
             self._worker_pool.suspect([worker])

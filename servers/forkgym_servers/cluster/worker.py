@@ -26,6 +26,7 @@ from forkgym.runtimes.protocol import EnvInstance
 from forkgym.runtimes.service_calls.instance import last_calls
 from forkgym.runtimes.service_calls.recording import RecordedCalls, replayed_calls
 from forkgym.runtimes.time_limits.fair_timeout import StepBudget, step_budget
+from forkgym.sampling.prefixes.trajectory import Prefix
 from forkgym.sampling.sampler import Assignment, Sampler
 from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.cluster import routed_experts_store
@@ -63,6 +64,7 @@ class Job(NamedTuple):
     task: Task
     solution: list[Action] | None
     shaping: Shaping | None
+    prefix: Prefix | None
     seed: int
     sampling_seed: int
     log_fields: dict[str, str]
@@ -169,7 +171,9 @@ class Worker(BatchCallee):
         log_context.add(**job.log_fields)
         request = _request(job.pickled_request)
         sampler = await self._sampler(job, request)
-        assignment = Assignment(self._envs[job.env], job.split, job.task, job.solution, job.shaping)
+        assignment = Assignment(
+            self._envs[job.env], job.split, job.task, job.solution, job.shaping, job.prefix
+        )
         sample = await sampler.sample(assignment, job.seed, job.sampling_seed)
         if request.delivery.routes_by_ref:
             await routed_experts_store.move_to_store(

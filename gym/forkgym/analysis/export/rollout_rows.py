@@ -12,6 +12,7 @@ from forkgym.errors import BadRequest
 from forkgym.records import is_solved, players_of
 from forkgym.tokens.prompt_building import arguments_of
 
+FROM_THE_MIDDLE = "started from the middle"
 SFT_COLUMNS = (
     "messages",
     "tools",
@@ -45,7 +46,7 @@ class RolloutRows:
         for group in groups:
             rows = []
             for rollout in _by_player(group["rollouts"]) if self.sft else group["rollouts"]:
-                if cause := self._cause_to_leave_out(rollout):
+                if cause := self._cause_to_leave_out(group, rollout):
                     self.left_out[cause] += 1
                     continue
                 row = _flatten(group, rollout)
@@ -55,6 +56,12 @@ class RolloutRows:
                 self.written += len(rows)
                 yield rows
         if not self.written:
+            if FROM_THE_MIDDLE in self.left_out:
+                raise BadRequest(
+                    f"No rollout is left to export ({self.omissions()}). A conversation cannot "
+                    "mark the turns that were given. Export their tokens in another format, or "
+                    "sample without start_from."
+                )
             filtered = self.left_out.keys() - {"failed", "masked", "without a reply"}
             raise BadRequest(
                 f"No rollout is left to export ({self.omissions() or 'the groups are empty'}). "
@@ -64,10 +71,12 @@ class RolloutRows:
     def omissions(self) -> str:
         return ", ".join(f"{count} {cause}" for cause, count in self.left_out.most_common())
 
-    def _cause_to_leave_out(self, rollout: Saved) -> str | None:
+    def _cause_to_leave_out(self, group: Saved, rollout: Saved) -> str | None:
         filtered = self.sft or self.min_reward is not None
         if rollout["failure"]:
             return "failed" if filtered or not self.keep_failed else None
+        if self.sft and group.get("prefix_turns"):  # A trainer would learn the given replies too.
+            return FROM_THE_MIDDLE
         if filtered and not is_solved(rollout, self.min_reward):
             return "not solved" if self.min_reward is None else f"below {self.min_reward:g}"
         if self.sft and rollout.get("masked"):

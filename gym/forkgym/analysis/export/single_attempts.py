@@ -52,6 +52,11 @@ class SingleAttempts:
 
     def _add(self, group: Saved) -> None:
         task_id = group["task_id"]
+        if group.get("prefix_turns"):
+            raise BadRequest(
+                f"The group of task {task_id!r} was given its first turns, so its score is not the "
+                "model's own. Sample again without --start-from."
+            )
         if _was_forked(group):
             raise BadRequest(
                 f"A search forked the episodes of task {task_id!r}. The score of an agent that can "

@@ -1,0 +1,47 @@
+"""Fetches reference solutions as a run reaches their tasks, a few at a time."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+from forkgym.environment import overrides
+from forkgym.errors import GymError
+from forkgym.runs.curriculum.task_choice import key_of
+from forkgym.sampling.prefixes.trajectory import Trajectory
+from forkgym.sampling.sampler import Assignment
+
+log = logging.getLogger("forkgym")
+
+LOOK_AHEAD = 64
+
+
+class ReferenceSolutions:
+    """Caches solutions. Fetching all at the start would hold up a run of a million tasks."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Trajectory | None] = {}
+
+    async def get(
+        self, assignment: Assignment, upcoming: Sequence[Assignment]
+    ) -> Trajectory | None:
+        """Return a task's solution. A fetch may start a process, so it covers `upcoming` too."""
+        if not overrides(assignment.env.cls, "solution"):
+            return None
+        if (key := key_of(assignment)) not in self._known:
+            missing = [each for each in upcoming if key_of(each) not in self._known]
+            for batch in ([assignment, *missing], [assignment]):
+                try:
+                    await self._fetch(batch)
+                    break
+                except GymError as error:
+                    cause = error
+            else:
+                log.warning("Task %s gives no reference solution. %s", assignment.task.id, cause)
+        return self._known.get(key)
+
+    async def _fetch(self, batch: Sequence[Assignment]) -> None:
+        source = batch[0].env.runtime.task_source
+        solutions = await source.solutions([each.task for each in batch])
+        for each, actions in zip(batch, solutions, strict=True):
+            self._known[key_of(each)] = Trajectory.of_solution(actions) if actions else None

@@ -1,0 +1,1 @@
+"""Starts a group in the middle of a known good trajectory."""
