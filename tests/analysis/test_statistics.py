@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from statistics import fmean
+from statistics import fmean, stdev
 
 import pytest
 from hypothesis import given, settings
@@ -49,8 +49,46 @@ def test_the_interval_covers_the_truth_although_a_tasks_rollouts_agree(tasks, a,
     assert fmean(widths) < 0.35
 
 
-def test_students_interval_is_the_textbooks():
-    sleep = [1.2, 2.4, 1.3, 1.3, 0.0, 1.0, 1.8, 0.8, 4.6, 1.4]  # Student's own paired data.
-    assert estimates.mean_interval(sleep) == pytest.approx([0.7001142, 2.4598858])
+REWARDS = {  # Each has a way to draw one reward, and the true mean.
+    "uniform": (lambda r: r.random(), 0.5),
+    "skewed": (lambda r: r.betavariate(0.2, 2), 0.2 / 2.2),
+    "a rare success": (lambda r: 1 if r.random() < 0.06 else r.random() / 10, 0.107),
+    "with a penalty": (lambda r: (r.random() < 0.3) - r.random() / 5, 0.2),
+    "out of ten": (lambda r: r.randint(0, 10), 5),
+    "a cost": (lambda r: -r.expovariate(1), -1),
+}
+
+
+@pytest.mark.parametrize("tasks", [3, 10, 40])
+@pytest.mark.parametrize("kind", REWARDS)
+def test_the_interval_of_other_rewards_covers_the_truth_within_their_range(kind, tasks):
+    generator, (draw, truth), covered = random.Random(0), REWARDS[kind], []
+    for _ in range(400):
+        values = [draw(generator) for _ in range(tasks)]
+        ends = (0, 1) if min(values) >= 0 and max(values) <= 1 else (min(values), max(values))
+        if interval := estimates.reward_interval(values, min(values), max(values)):
+            assert ends[0] <= interval[0] <= fmean(values) <= interval[1] <= ends[1]
+        else:
+            assert tasks < 10 and ends != (0, 1)
+        covered.append(not interval or interval[0] <= truth <= interval[1])
+    assert fmean(covered) >= 0.93
+
+
+@pytest.mark.parametrize("tasks", [3, 10, 30])
+@pytest.mark.parametrize(("worse", "better"), [(0, 0.08), (0.1, 0.2), (0, 0.95), (0.3, 0.3)])
+def test_the_interval_of_a_change_covers_the_truth(tasks, worse, better):
+    generator, covered = random.Random(0), []
+    for _ in range(400):
+        changes = generator.choices((-1, 0, 1), (worse, 1 - worse - better, better), k=tasks)
+        low, high = estimates.change_interval(changes, 0, 1)
+        assert -1 <= low <= fmean(changes) <= high <= 1
+        covered.append(low <= better - worse <= high)
+    assert fmean(covered) >= 0.93
+
+
+def test_with_many_tasks_the_interval_is_as_narrow_as_students():
+    generator = random.Random(0)
+    values = [generator.random() for _ in range(300)]
+    low, high = estimates.mean_interval(values, 0, 1)
+    assert (high - low) / 2 == pytest.approx(1.968 * stdev(values) / 300**0.5, rel=0.01)
     assert estimates.t_quantile(500) == pytest.approx(estimates.t_quantile(501), abs=2e-5)
-    assert estimates.mean_interval([0.5, 0.5]) is None

@@ -14,10 +14,17 @@ from typing import Any, NamedTuple
 import orjson
 
 from forkgym.analysis import statistics as estimates
+from forkgym.analysis.diagnosis import advice
+from forkgym.analysis.diagnosis.examples import CommonMessages, example_of
+from forkgym.analysis.diagnosis.rollout_time import RolloutTime
+from forkgym.analysis.diagnosis.zero_rewards import ZeroRewards
 from forkgym.analysis.opening_messages import OpeningMessages
+from forkgym.analysis.released_values import as_released, is_from_first_release
 from forkgym.analysis.role_summary import RoleSummary
 from forkgym.analysis.saved_groups import Saved
 from forkgym.analysis.search_summary import SearchSummary
+from forkgym.analysis.task_means import TaskMeans
+from forkgym.analysis.version_summary import VersionSummary
 from forkgym.endings import FailureKind
 from forkgym.episodes.environment_discovery import installed
 from forkgym.records import count_replies, env_reward, is_solved, sampled_tokens
@@ -42,13 +49,17 @@ class _Tally:
         self.labels: dict[str, Mapping[str, str]] = {}
         self.stop_reasons: Counter[str] = Counter()
         self.failure_kinds: Counter[str] = Counter()
-        self.failures: Counter[str] = Counter()
+        self.failures = CommonMessages()
         self.incidents: Counter[str] = Counter()
         self.lengths: dict[str, array[int]] = defaultdict(lambda: array("q"))
         self.timings: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.openings = OpeningMessages()
         self.roles = RoleSummary()
         self.searches = SearchSummary(min_reward)
+        self.means, self.versions = TaskMeans(), VersionSummary(min_reward)
+        self.zeros, self.time = ZeroRewards(min_reward), RolloutTime()
+        self.prefix_turns: array[int] = array("q")
+        self.is_from_first_release = True
         self.groups = self.groups_without_variance = self.sampled_tokens = self.skipped_rows = 0
 
     def scored(self) -> dict[str, list[_Outcome]]:
@@ -60,57 +71,104 @@ class Report:
     """Accumulates groups. Each task weighs the same, and failed rollouts stay out of every mean.
 
     `min_reward` says what counts as solved. `ks` are the values of k for pass@k and majority@k.
+    With `diagnose`, a summary also says why rewards are zero and where the time went, which takes
+    reading the conversations. Groups that began in the middle of an episode are summarized apart.
     """
 
-    def __init__(self, min_reward: float | None = None, ks: Sequence[int] = ()) -> None:
-        self._min_reward, self._ks = min_reward, sorted(set(ks))
+    def __init__(
+        self, min_reward: float | None = None, ks: Sequence[int] = (), *, diagnose: bool = False
+    ) -> None:
+        self._min_reward, self._ks, self._diagnose = min_reward, sorted(set(ks)), diagnose
+        self._from_middle: dict[tuple[str, str], _Tally] = defaultdict(lambda: _Tally(min_reward))
         self._tallies: dict[tuple[str, str], _Tally] = defaultdict(lambda: _Tally(min_reward))
 
     def add(self, group: Mapping[str, Any]) -> None:
-        tally = self._tallies[group["env"], group["split"]]
-        outcomes, scored = tally.tasks[group["task_id"]], 0
+        tally = self._tallies[key := (group["env"], group["split"])]
+        tally.skipped_rows = max(tally.skipped_rows, group.get("skipped_rows", 0))
+        if self._diagnose:  # Every group takes time, wherever it began.
+            tally.time.add(group)
+        if given := group.get("prefix_turns", 0):
+            (tally := self._from_middle[key]).prefix_turns.append(given)
+        if self._diagnose:
+            tally.zeros.add(group)
+        tally.versions.add(group)
+        outcomes, rewards = tally.tasks[group["task_id"]], []
         if isinstance(labels := group.get("labels"), dict):
             tally.labels[group["task_id"]] = labels
         if searched := tally.searches.add(group):  # The rollouts of a search share tokens.
             tally.sampled_tokens += group["tree"]["tokens"]
-        for rollout in group["rollouts"]:
+        for member, rollout in enumerate(group["rollouts"]):
+            tally.is_from_first_release &= is_from_first_release(rollout)
             tally.stop_reasons[rollout["stop_reason"]] += 1
             tally.incidents.update(rollout.get("incidents", {}))
             tally.openings.add(group["task_id"], group.get("seed"), rollout)
             if failure := rollout["failure"]:
-                tally.failure_kinds[failure.get("kind", FailureKind.UNKNOWN.value)] += 1
-                tally.failures[failure.get("message", "")] += 1
+                tally.failure_kinds[kind := failure.get("kind", FailureKind.UNKNOWN.value)] += 1
+                tally.failures.add(failure.get("message", ""), example_of(group, member), kind=kind)
                 outcomes.append(None)
                 continue
             outcomes.append(self._outcome(rollout, group.get("seed")))
-            scored += 1
+            rewards.append(env_reward(rollout))
             tally.roles.add(rollout)
-            lengths = _lengths(rollout)
+            lengths = _lengths(rollout, given)
             tally.sampled_tokens += 0 if searched else lengths.get("sampled_tokens", 0)
             for name, length in lengths.items():
                 tally.lengths[name].append(length)
             for name, seconds in rollout.get("timings", {}).items():
                 tally.timings[name].append(seconds)
         tally.groups += 1
-        tally.skipped_rows = max(tally.skipped_rows, group.get("skipped_rows", 0))
-        tally.groups_without_variance += scored > 1 and not can_teach(group["rollouts"])
+        tally.means.add(group["task_id"], rewards, searched=searched)
+        tally.groups_without_variance += len(rewards) > 1 and not can_teach(group["rollouts"])
 
     def summaries(self) -> list[dict[str, Any]]:
-        return [_summary(*key, tally, self._ks) for key, tally in self._tallies.items()]
+        return [self._whole_summary(key, tally) for key, tally in self._tallies.items()]
 
-    def task_rewards(self) -> dict[tuple[str, str], dict[str, float]]:
-        """Return the mean reward of each scored task, by environment and split."""
-        return {
-            key: {task: fmean(o.reward for o in each) for task, each in tally.scored().items()}
-            for key, tally in self._tallies.items()
-        }
+    def notes(self) -> list[str]:
+        """Return a warning for each summary whose scores are not those of one policy's tries."""
+        notes = []
+        for key, tally in self._tallies.items():
+            name = " ".join(key)
+            if tally.versions.is_mixed:
+                notes.append(
+                    f"The rollouts of {name} mix {tally.versions.span}, so their overall figures "
+                    "describe no single model. See the figures by version."
+                )
+            if middle := self._from_middle.get(key):
+                notes.append(
+                    f"In {name}, {middle.groups} groups began in the middle of an episode, and are "
+                    "left out of the scores and of any comparison. The others are no fair sample, "
+                    "because a task moves to its true start only as it gets solved."
+                )
+        return notes
+
+    def task_means(self) -> dict[tuple[str, str], TaskMeans]:
+        """Return the rewards of the tasks from their true start, by environment and split."""
+        return {key: tally.means for key, tally in self._tallies.items()}
+
+    def versions(self, env: str, split: str) -> VersionSummary:
+        return self._tallies[env, split].versions
 
     def searched(self, env: str, split: str) -> bool:
         """Return whether a search made any of the groups of this environment and split."""
-        return bool(self._tallies[env, split].searches.summary())
+        return bool(self._tallies[env, split].searches.summary(env))
 
     def openings(self, env: str, split: str) -> OpeningMessages:
         return self._tallies[env, split].openings
+
+    def _whole_summary(self, key: tuple[str, str], tally: _Tally) -> dict[str, Any]:
+        summary = _summary(*key, tally, self._ks) | {"from_middle": None}
+        if self._diagnose:
+            summary |= _diagnosis(tally) | {"time": tally.time.summary()}
+        if middle := self._from_middle.get(key):
+            summary["from_middle"] = {
+                **_summary(*key, middle, ()),
+                **(_diagnosis(middle) if self._diagnose else {}),
+                "prefix_turns": estimates.distribution(middle.prefix_turns),
+            }
+        if tally.is_from_first_release:
+            is_binary = all(o.reward in (0, 1) for each in tally.scored().values() for o in each)
+            return as_released(summary, [*tally.means.by_task().values()], is_binary)
+        return summary
 
     def _outcome(self, rollout: Saved, seed: int | None) -> _Outcome:
         answer = rollout.get("info", {}).get("answer")
@@ -131,8 +189,8 @@ def _intern_rewards(rewards: tuple[tuple[str, float], ...]) -> Mapping[str, floa
     return dict(rewards)
 
 
-def _lengths(rollout: Saved) -> dict[str, int]:
-    lengths = {"turns": count_replies(rollout)}
+def _lengths(rollout: Saved, given_turns: int) -> dict[str, int]:
+    lengths = {"turns": max(count_replies(rollout) - given_turns, 0)}
     if sequences := rollout["sequences"]:
         lengths["sampled_tokens"] = sampled_tokens(rollout)
         lengths["context_tokens"] = max(len(sequence["token_ids"]) for sequence in sequences)
@@ -144,13 +202,12 @@ def _lengths(rollout: Saved) -> dict[str, int]:
 def _summary(env: str, split: str, tally: _Tally, ks: Sequence[int]) -> dict[str, Any]:
     tasks = tally.scored()
     outcomes = [outcome for each in tasks.values() for outcome in each]
-    means = [fmean(outcome.reward for outcome in each) for each in tasks.values()]
-    binary = all(outcome.reward in (0, 1) for outcome in outcomes)
     keys = dict.fromkeys(key for outcome in outcomes for key in outcome.rewards)
     attempts = [_by_seed(each) for each in tasks.values()]
     ks = ks or _default_ks(max((len(tries) for task in attempts for tries in task), default=0))
-    if search := tally.searches.summary():  # pass@k and shares need independent tries.
-        ks, binary = (), False
+    search = tally.searches.summary(env)
+    if is_helped := bool(search or tally.prefix_turns):  # A score needs whole, independent tries.
+        ks = ()
     voted = any(outcome.answer is not None for outcome in outcomes)
     return {
         "env": env,
@@ -160,13 +217,11 @@ def _summary(env: str, split: str, tally: _Tally, ks: Sequence[int]) -> dict[str
         "groups": tally.groups,
         "groups_without_variance": tally.groups_without_variance,
         "rollouts": tally.stop_reasons.total(),
-        "failed": tally.failures.total(),
-        "reward": fmean(means) if means else None,
-        "reward_interval": (
-            estimates.share_interval(means, len(outcomes))
-            if binary
-            else estimates.mean_interval(means)
-        ),
+        "failed": tally.failure_kinds.total(),
+        "reward": tally.means.mean(),
+        "reward_interval": tally.means.interval(),
+        "mixes_versions": tally.versions.is_mixed,
+        "versions": tally.versions.rows(),
         "rewards": {key: _mean_reward_key(key, tasks.values()) for key in keys},
         **tally.roles.fields(),
         "pass_at": _estimates_at(ks, attempts, _pass_at),
@@ -182,10 +237,15 @@ def _summary(env: str, split: str, tally: _Tally, ks: Sequence[int]) -> dict[str
         "cut_off": tally.incidents["cut_off"],
         "incidents": {name: n for name, n in tally.incidents.most_common() if name != "cut_off"},
         "failure_kinds": dict(tally.failure_kinds.most_common()),
-        "failures": dict(tally.failures.most_common(5)),
+        "failures": {row["message"]: row["rollouts"] for row in tally.failures.commonest()},
         "search": search,
-        "metrics": {} if search else _environment_metrics(env, split, tally),
+        "metrics": {} if is_helped or not tally.groups else _environment_metrics(env, split, tally),
     }
+
+
+def _diagnosis(tally: _Tally) -> dict[str, Any]:
+    failures = [row | advice.for_failure(row["kind"]) for row in tally.failures.commonest()]
+    return {"zero_rewards": tally.zeros.summary(), "failure_causes": failures}
 
 
 def _mean_reward_key(key: str, tasks: Iterable[list[_Outcome]]) -> float:

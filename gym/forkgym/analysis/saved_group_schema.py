@@ -88,6 +88,7 @@ class _Turn(TypedDict):
     info: dict[str, Any]
     timings: dict[str, float]
     spans: list[_SequenceSpan]
+    tool_names: NotRequired[list[str]]
 
 
 @with_config(_ALLOW_EXTRA)
@@ -178,6 +179,7 @@ class _Tree(TypedDict):
     correct: NotRequired[list[int]]
     incorrect: NotRequired[list[int]]
     pairs: list[_Pair]
+    timings: NotRequired[dict[str, float]]
 
 
 def _check_tree(tree: _Tree) -> _Tree:

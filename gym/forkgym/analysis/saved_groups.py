@@ -193,6 +193,8 @@ def _gap_notes(name: str, run: Mapping[str, Any]) -> Iterator[str]:
     if (status := run.get("status", "done")) != "done":
         cause = f" Its error: {run['error']}" if run.get("error") else ""
         yield f"{name} is not complete: its status is {status}.{cause}"
+    if run.get("settings", {}).get("curriculum"):
+        yield f"{name} chose its tasks by their results, so they are no fair sample."
     if run.get("pruned"):
         yield f"{name} was pruned: its groups up to seq {run['pruned']} are gone, and not included."
     if dropped := {reason: n for reason, n in (run.get("dropped") or {}).items() if n}:

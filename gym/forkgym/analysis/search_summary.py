@@ -9,10 +9,19 @@ from typing import Any
 from forkgym.records import is_solved
 from forkgym.sampling.sampler_settings import SEARCHES
 
-NOT_COMPARABLE = (
-    "These are search results: the environment was forked, so the rollouts are not independent "
-    "tries. They are not comparable with AppWorld's leaderboard, or with any other published score."
-)
+
+def is_search(group: Mapping[str, Any]) -> bool:
+    """A tree of threads is not a search, because threads never fork the environment."""
+    return bool((tree := group.get("tree")) and tree["sampler"] in SEARCHES)
+
+
+def note_on_search(env: str) -> str:
+    """Return the warning for a search's scores. AppWorld's rules forbid such a comparison."""
+    scores = "AppWorld's leaderboard, or with any other" if env == "appworld" else "any"
+    return (
+        "These are search results: the environment was forked, so the rollouts are not independent "
+        f"tries. They are not comparable with {scores} published score."
+    )
 
 
 class SearchSummary:
@@ -25,12 +34,10 @@ class SearchSummary:
         self._lost_reason = ""
 
     def add(self, group: Mapping[str, Any]) -> bool:
-        """Count a group if a search made it, and return whether one did.
-
-        A tree of threads is not a search, because threads never fork the environment.
-        """
-        if not (tree := group.get("tree")) or tree["sampler"] not in SEARCHES:
+        """Count a group if a search made it, and return whether one did."""
+        if not is_search(group):
             return False
+        tree = group["tree"]
         self._stopped[tree["stopped"]] += 1
         self._totals.update(
             searches=1,
@@ -44,12 +51,12 @@ class SearchSummary:
         self._lost_reason = self._lost_reason or str(next(reasons, ""))
         return True
 
-    def summary(self) -> dict[str, Any] | None:
+    def summary(self, env: str) -> dict[str, Any] | None:
         if not self._totals:
             return None
         return {
             **self._totals,
             **({"lost_reason": self._lost_reason} if self._lost_reason else {}),
             "stopped": dict(self._stopped.most_common()),
-            "note": NOT_COMPARABLE,
+            "note": note_on_search(env),
         }

@@ -17,16 +17,64 @@ from typing import Any
 
 CONFIDENCE = 0.95
 MAX_SUBSETS = 1000
+MIN_TASKS_FOR_SEEN_RANGE = 10
+UNIT_RANGE = (0.0, 1.0)
 
 Interval = list[float] | None
 
 
-def mean_interval(values: Sequence[float]) -> Interval:
-    """Return Student's interval, or None if the values are all equal and so show no spread."""
-    if len(set(values)) < 2:
+def reward_interval(
+    means: Sequence[float], low: float, high: float, binary_trials: int | None = None
+) -> Interval:
+    """Return the interval for the mean of the tasks' mean rewards.
+
+    `low` and `high` are the extremes of single rewards. If each reward is 0 or 1, give the number
+    of independent rollouts as `binary_trials`.
+    """
+    if binary_trials:
+        return share_interval(means, binary_trials)
+    bounds = reward_range(low, high, len(means))
+    return mean_interval(means, *bounds, is_seen=bounds != UNIT_RANGE) if bounds else None
+
+
+def change_interval(changes: Sequence[float], low: float, high: float) -> Interval:
+    """Return the interval for the mean of the tasks' changes, given the extremes of both sides."""
+    if not (bounds := reward_range(low, high, len(changes))):
         return None
-    mean, half = fmean(values), t_quantile(len(values) - 1) * stdev(values) / len(values) ** 0.5
-    return [mean - half, mean + half]
+    width = bounds[1] - bounds[0]
+    return mean_interval(changes, -width, width)
+
+
+def reward_range(low: float, high: float, tasks: int) -> tuple[float, float] | None:
+    """Return the range that an interval may cover. An environment does not declare its own.
+
+    It is 0 to 1 if the rewards lie there. Otherwise it is the range that they were seen to have,
+    which with few tasks would too often miss the true mean.
+    """
+    if low >= 0 and high <= 1:
+        return UNIT_RANGE
+    return (low, high) if low < high and tasks >= MIN_TASKS_FOR_SEEN_RANGE else None
+
+
+def mean_interval(
+    values: Sequence[float], low: float, high: float, *, is_seen: bool = False
+) -> Interval:
+    """Return an interval for the mean of values that can lie only between `low` and `high`.
+
+    It is Student's interval with one made-up value added at each end, as in the adjusted Wald
+    intervals for proportions. Without those, a sample that happens to lack a rare success gives
+    an interval that is much too narrow. Cutting it to the range cannot lose the true mean.
+    If the range is only the one that was seen, the made-up values lie half of it farther out.
+
+    >>> [round(end, 2) for end in mean_interval([0.1] * 30, 0, 1)]
+    [0.07, 0.18]
+    """
+    if len(values) < 2:
+        return None
+    beyond = is_seen * (high - low) / 2
+    padded, mean = [*values, low - beyond, high + beyond], fmean(values)
+    centre, half = fmean(padded), t_quantile(len(values) - 1) * stdev(padded) / len(padded) ** 0.5
+    return [max(low, min(centre - half, mean)), min(high, max(centre + half, mean))]
 
 
 def share_interval(shares: Sequence[float], trials: int) -> Interval:
@@ -48,6 +96,7 @@ def share_interval(shares: Sequence[float], trials: int) -> Interval:
     return [max(0.0, min(low, share)), min(1.0, max(high, share))]
 
 
+@functools.lru_cache(maxsize=1024)
 def t_quantile(freedom: int) -> float:
     """Return how many standard errors on each side of a mean give `CONFIDENCE`.
 

@@ -6,11 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from forkgym.analysis.compare_runs import compare, comparison_warnings
+from forkgym.analysis.diagnosis.run_time import run_time
 from forkgym.analysis.report import Report
 from forkgym.analysis.saved_groups import SavedGroups
 from forkgym.errors import BadRequest
-from forkgym_servers.cli.output_and_signals import results
-from forkgym_servers.cli.report_tables import show_comparisons, show_summaries
+from forkgym_servers.cli.report_tables import (
+    show_comparisons,
+    show_notes,
+    show_run_time,
+    show_summaries,
+)
 from forkgym_servers.cli.saved_group_inputs import Sources, check_finite, list_runs, mention_repeats
 from forkgym_servers.cli.settings_flags import with_settings
 from forkgym_servers.settings import Settings
@@ -45,7 +50,7 @@ def report(
     *,
     settings: Settings,
 ) -> None:
-    """Summarize saved rollouts: their reward, pass@k, stop reasons, failures, lengths and times."""
+    """Summarize saved rollouts: their scores, why rewards are zero, and where the time went."""
     if not sources:
         if baseline:
             raise BadRequest("Name the run to compare too: gym report NEW --baseline OLD.")
@@ -53,19 +58,25 @@ def report(
         return
     groups = SavedGroups(sources, settings.runtime.state_dir)
     earlier = SavedGroups(baseline, settings.runtime.state_dir) if baseline else None
-    tally = _add_groups(Report(min_reward, ks or ()), groups)
-    output: dict[str, Any] = {"summaries": tally.summaries(), "notes": groups.notes}
+    tally = _add_groups(Report(min_reward, ks or (), diagnose=True), groups)
+    statuses = [*groups.runs.values(), *({"run_id": str(file)} for file in groups.files)]
+    output: dict[str, Any] = {
+        "summaries": tally.summaries(),
+        "runs": [run_time(status) for status in statuses],
+        "notes": groups.notes + tally.notes(),
+    }
     if earlier:
-        output["comparisons"] = compare(_add_groups(Report(), earlier), tally)
-        output["notes"] += [f"Baseline: {note}" for note in earlier.notes]
+        output["comparisons"] = compare(before := _add_groups(Report(), earlier), tally)
+        output["notes"] += [f"Baseline: {note}" for note in earlier.notes + before.notes()]
         output["notes"] += comparison_warnings(output["comparisons"])
     if as_json:
         print(json.dumps(output, indent=2))
         return
     show_summaries(output["summaries"])
+    for run in output["runs"]:
+        show_run_time(run)
     show_comparisons(output.get("comparisons", []), output["summaries"])
-    for note in output["notes"]:
-        results.print(note, style="yellow", soft_wrap=True)
+    show_notes(output["notes"])
 
 
 def _add_groups(tally: Report, groups: SavedGroups) -> Report:

@@ -1,29 +1,52 @@
 """Prints a report's summaries and comparisons as tables on the terminal."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.table import Table
 
+from forkgym_servers.cli.diagnosis_rows import Row, run_time_rows, time_rows, zero_reward_rows
 from forkgym_servers.cli.output_and_signals import results
 
 SHOWN_TASKS = 5
+SHOWN_VERSIONS = 12
 # A shorter model time means that the reference played. Its row would show only zeros.
 MIN_MODEL_SECONDS = 0.005
 
-Row = tuple[str, Any]
 
-
-def show_summaries(summaries: list[dict[str, Any]]) -> None:
+def show_summaries(summaries: list[dict[str, Any]], *, brief: bool = False) -> None:
+    """Print each summary. With `brief`, say where the time went in only its first row."""
     for summary in summaries:
-        _print_table(summary["env"], f"split {summary['split']}", _summary_rows(summary))
+        env, split = summary["env"], f"split {summary['split']}"
+        if summary["groups"]:
+            _show_summary(env, split, summary | summary.get("corrected", {}))
+        if middle := summary["from_middle"]:
+            _show_summary(env, f"{split}, begun in the middle of an episode", middle)
+        if "time" in summary:
+            rows = [*time_rows(summary["time"])][: 1 if brief else None]
+            _print_table(env, f"{split}: where the rollouts' time went", rows)
+
+
+def _show_summary(env: str, subtitle: str, summary: dict[str, Any]) -> None:
+    _print_table(env, subtitle, _summary_rows(summary))
+    if rows := [*zero_reward_rows(summary)]:
+        _print_table(env, f"{subtitle}: why rollouts earned nothing", rows)
+
+
+def show_run_time(run: dict[str, Any], *, brief: bool = False) -> None:
+    rows = [*run_time_rows(run)][: 1 if brief else None]
+    _print_table("run", f"{run['run_id']}: where its time went", rows)
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        results.print(_printable(note), style="yellow", soft_wrap=True)
 
 
 def show_comparisons(comparisons: list[dict[str, Any]], summaries: list[dict[str, Any]]) -> None:
     prompts = {(each["env"], each["split"]): each["prompts"] for each in summaries}
     for comparison in comparisons:
         env, split = comparison["env"], comparison["split"]
-        results.print()
         rows = _comparison_rows(comparison, prompts[env, split])
         _print_table(env, f"split {split}, against the baseline", rows)
 
@@ -32,8 +55,13 @@ def _summary_rows(summary: dict[str, Any]) -> Iterator[Row]:
     yield from ((key, summary[key]) for key in ("tasks", "rollouts", "failed"))
     if skipped := summary["skipped_rows"]:
         yield "skipped rows", f"{skipped} left out of the data by --skip-bad-rows"
+    if given := summary.get("prefix_turns"):
+        yield "given turns", _format_spread(given, "{:.0f}", mean="{:.1f}")
     if summary["reward"] is not None:
-        yield "mean reward", _with_interval(summary["reward"], summary["reward_interval"])
+        mixed = "  of several weight versions together" * summary["mixes_versions"]
+        yield "mean reward", _with_interval(summary["reward"], summary["reward_interval"]) + mixed
+    if summary["mixes_versions"]:
+        yield from _version_rows("version", summary["versions"], _reward_of_version)
     yield from summary["rewards"].items()
     yield "turn rewards per rollout", summary["turn_rewards"]
     for role, of in summary["roles"].items():
@@ -62,7 +90,8 @@ def _summary_rows(summary: dict[str, Any]) -> Iterator[Row]:
         yield "cut off", f"{cut_off} replies reached a limit of tokens"
     yield "incidents", _format_counts(summary["incidents"])
     yield "failure kinds", _format_counts(summary["failure_kinds"])
-    yield from ((f"failed {count} times", cause) for cause, count in summary["failures"].items())
+    for cause, count in () if "failure_causes" in summary else summary["failures"].items():
+        yield f"failed {count} times", cause
     yield from summary["metrics"].items()
     if search := summary["search"]:
         yield "searches", f"{search['searches']}, of which {search['solved']} found a solution"
@@ -81,6 +110,10 @@ def _comparison_rows(comparison: dict[str, Any], prompts: dict[str, str]) -> Ite
     yield "change", _with_interval(comparison["change"], comparison["change_interval"], "+.3f")
     counts = _format_counts({key: comparison[key] for key in ("better", "worse", "same")})
     yield "tasks", f"{counts}  (sign test: p = {comparison['sign_test_p']:.2g})"
+    yield from _version_rows("version", comparison["versions"], _change_of_version)
+    yield from _version_rows(
+        "baseline's version", comparison["baseline_versions"], _change_of_version
+    )
     yield "only in baseline", _count_with_examples(comparison["only_in_baseline"], prompts)
     yield "not in baseline", _count_with_examples(comparison["not_in_baseline"], prompts)
     yield "began differently", _count_with_examples(comparison["began_differently"], prompts)
@@ -88,6 +121,31 @@ def _comparison_rows(comparison: dict[str, Any], prompts: dict[str, str]) -> Ite
         for task in tasks[: min(comparison[name], SHOWN_TASKS)]:
             change = f"{task['baseline']:.3f} -> {task['reward']:.3f}"
             yield name, f"{change}  {_task_with_prompt(task['task_id'], prompts)}"
+
+
+def _version_rows(
+    label: str, rows: list[dict[str, Any]], describe: Callable[[dict[str, Any]], str]
+) -> Iterator[Row]:
+    """Yield a row for each version, or for evenly spaced ones if there are many."""
+    last = len(rows) - 1
+    shown = {round(last * n / (SHOWN_VERSIONS - 1)) for n in range(SHOWN_VERSIONS if rows else 0)}
+    for row in (rows[at] for at in sorted(shown)):
+        yield f"{label} {'unknown' if row['version'] is None else row['version']}", describe(row)
+    if len(shown) < len(rows):
+        yield f"other {label}s", f"{len(rows) - len(shown)}, which `gym report --json` lists"
+
+
+def _reward_of_version(row: dict[str, Any]) -> str:
+    later = row["with_later_tokens"]
+    return (
+        f"{_with_interval(row['reward'], row['reward_interval'])}  {row['rollouts']} rollouts of "
+        f"{row['tasks']} tasks{f', {later} with tokens of later versions too' * bool(later)}"
+    )
+
+
+def _change_of_version(row: dict[str, Any]) -> str:
+    change = _with_interval(row["change"], row["change_interval"], "+.3f")
+    return f"{row['baseline']:.3f} -> {row['reward']:.3f} on {row['tasks']} tasks, {change}"
 
 
 def _print_table(env: str, subtitle: str, rows: Iterable[Row]) -> None:
@@ -98,6 +156,7 @@ def _print_table(env: str, subtitle: str, rows: Iterable[Row]) -> None:
             text = f"{value:.3f}" if isinstance(value, float) else str(value)
             table.add_row(_printable(name), _printable(text))
     results.print(table)
+    results.print()
 
 
 def _printable(text: str) -> str:

@@ -12,14 +12,16 @@ from typing import Annotated, Any
 import orjson
 import typer
 
+from forkgym.analysis.diagnosis.run_time import run_time
 from forkgym.analysis.report import Report
 from forkgym.client import AsyncRun
 from forkgym.errors import BadRequest, GymError
+from forkgym.records import RunStatus
 from forkgym_servers.agents.settings import function_name
 from forkgym_servers.cli.output_and_signals import messages, run_to_end
 from forkgym_servers.cli.output_file import OutputFile
 from forkgym_servers.cli.progress_bar import RunProgress
-from forkgym_servers.cli.report_tables import show_summaries
+from forkgym_servers.cli.report_tables import show_notes, show_run_time, show_summaries
 from forkgym_servers.cli.service_connection import connected
 from forkgym_servers.cli.settings_flags import (
     FIRST_PANEL,
@@ -102,12 +104,16 @@ def rollout(
         raise BadRequest("--resume needs the --state-dir or --url that the run was started with.")
     if resume == "":
         raise BadRequest("--resume is empty. Give the id of a run; `gym report` lists them.")
-    report = Report(settings.sampling.search.min_reward)
+    report = Report(settings.sampling.search.min_reward, diagnose=True)
+    status: dict[str, Any] = {}
     try:
-        run_to_end(_collect(envs, weight, out, url, resume, settings, report))
+        run_to_end(_collect(envs, weight, out, url, resume, settings, report, status))
     finally:
         if summaries := report.summaries():
-            show_summaries(summaries)
+            show_summaries(summaries, brief=True)
+            if status:
+                show_run_time(run_time(status), brief=True)
+            show_notes(report.notes())
             messages.print(f"The groups are in {out}." if out else "Pass --out FILE to keep them.")
 
 
@@ -119,8 +125,9 @@ async def _collect(
     resume: str | None,
     settings: Settings,
     report: Report,
+    status: dict[str, Any],
 ) -> None:
-    """Start or resume the run, and add its groups to the report and the output file."""
+    """Start or resume the run, add its groups to the report and the file, and fill in `status`."""
     with contextlib.closing(OutputFile(out)) if out else contextlib.nullcontext() as file:
         async with connected(envs, url, settings) as (client, names):
             # A file must hold the routed experts themselves.
@@ -133,7 +140,7 @@ async def _collect(
                 mix = [{"env": n, "weight": w} for n, w in zip_longest(names, weights or ())]
                 run = await client.start_run(mix=mix, **asked)
             try:
-                await _read_groups(run, file, report)
+                status |= await _read_groups(run, file, report)
             except BaseException:
                 with contextlib.suppress(GymError, TimeoutError):  # Leave no run that nobody reads.
                     await asyncio.wait_for(run.cancel(), 5)
@@ -153,7 +160,8 @@ async def _resume(run: AsyncRun, settings: Settings) -> AsyncRun:
     return run
 
 
-async def _read_groups(run: AsyncRun, file: OutputFile | None, report: Report) -> None:
+async def _read_groups(run: AsyncRun, file: OutputFile | None, report: Report) -> RunStatus:
+    """Read the run to its end, and return its last status."""
     began = time.monotonic()
     with RunProgress(await run.status()) as progress:
         async for group in run.groups(include_stale=True):
@@ -162,5 +170,6 @@ async def _read_groups(run: AsyncRun, file: OutputFile | None, report: Report) -
             report.add(group)
             progress.advance(group)
     messages.print(f"Run {run.id} took {time.monotonic() - began:.1f} s.")
-    for reason, count in (await run.status())["dropped"].items():
+    for reason, count in (status := await run.status())["dropped"].items():
         messages.print(f"Dropped {count} of its groups as {reason}.")
+    return status

@@ -1,0 +1,1 @@
+"""Says why rewards are zero and why a run is slow, for reports and the web page."""
