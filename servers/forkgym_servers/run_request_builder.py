@@ -73,6 +73,28 @@ def _check_start_from(request: RunRequest, envs: Environments) -> None:
         )
 
 
+def evaluation_request(
+    training: RunRequest, settings: Settings, envs: Environments, model: Model | HostedModel | None
+) -> RunRequest | None:
+    """Return the request for each evaluation of a run. The service's defaults play no part."""
+    if not training.evaluation.eval_every:
+        return None
+    if isinstance(model, HostedModel):
+        raise BadRequest("A hosted model has no versions, which eval_every needs.")
+    inherited = training.flat(exclude_unset=True) | {"agent": training.plan.agent}
+    if _own_agent(training, envs, None):  # Such an agent belongs to its environment.
+        inherited["agent"] = None
+    given = training.evaluation.run_settings(inherited, [part.env for part in training.parts()])
+    request = RunRequest.checked(given)
+    request.sampling.complete(has_process_reward=False)
+    request.check()
+    request.delivery.routes_by_ref = False
+    request.plan.agent = _own_agent(request, envs, None) or request.plan.agent
+    if request.plan.agent:
+        _check_agent(request, [*settings.outside_agents()], model)
+    return request
+
+
 def _own_agent(request: RunRequest, envs: Environments, chosen: object) -> str | None:
     """Return the agent that the run's environments must be played by, if they name one."""
     played = [environment_named(envs, part.env) for part in request.parts()]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from forkgym.agents.outside_agent_recording import Recording
+from forkgym.analysis.evaluation_figures import evaluation_figures
 from forkgym.analysis.saved_groups import SavedGroups
 from forkgym.engines.protocol import TrainerWanted
 from forkgym.episodes.live_episode import LiveEpisode
@@ -26,7 +27,7 @@ from forkgym.sampling.sampler import OutsideAgent
 from forkgym.storage.sqlite_store import Store
 from forkgym_servers import setup_from_settings
 from forkgym_servers.model.served_model import Model
-from forkgym_servers.run_request_builder import run_request
+from forkgym_servers.run_request_builder import evaluation_request, run_request
 from forkgym_servers.settings import Settings
 
 if TYPE_CHECKING:
@@ -94,7 +95,9 @@ class Service:
                 stack.push_async_callback(self.process_reward.close)
             policy = HostedPolicy(self.hosted) if self.hosted else self.model
             samplers = SamplerFactory(self.pool, self.process_reward, self.cluster, agents)
-            self.runs = RunManager(store, self.envs, policy, samplers, self._success_files)
+            self.runs = RunManager(
+                store, self.envs, policy, samplers, evaluation_figures, self._success_files
+            )
             if self.cluster:
                 cluster_task = asyncio.create_task(self.cluster.run(self.model, self.runs))
                 stack.push_async_callback(_cancel_and_wait, cluster_task)
@@ -152,7 +155,10 @@ class Service:
             has_process_reward=bool(self.process_reward),
             has_cluster=bool(self.cluster),
         )
-        return await self.runs.start(request, idempotency_key)
+        evaluation = evaluation_request(
+            request, self.settings, self.envs, self.hosted or self.model
+        )
+        return await self.runs.start(request, idempotency_key, evaluation)
 
     async def _close_episodes(self) -> None:
         with contextlib.suppress(TimeoutError):

@@ -12,6 +12,7 @@ from forkgym.composed_settings import ComposedSettings, SettingsPart
 from forkgym.data.settings import DataSettings
 from forkgym.episodes.served_environment import EnvironmentSettings
 from forkgym.run_data.curriculum_settings import CurriculumSettings
+from forkgym.run_data.evaluation_settings import HoldSettings
 from forkgym.run_data.settings import PlanSettings
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.sampling.sampler_settings import SamplerSettings
@@ -121,6 +122,7 @@ class Settings(ComposedSettings):
 
     sampling: SamplerSettings
     plan: PlanSettings
+    hold: HoldSettings
     adaptive: CurriculumSettings
     inference: ModelSettings
     dataset: DataSettings
@@ -137,6 +139,7 @@ class Settings(ComposedSettings):
         """Return the run settings that the user gave, which a run's request may override."""
         given = self.sampling.flat(exclude_unset=True) | self.plan.model_dump(exclude_unset=True)
         given |= self.adaptive.model_dump(exclude_unset=True)
+        given |= self.hold.model_dump(exclude_unset=True)
         return given | ({"agent": name_in_runs(self.plan.agent)} if self.plan.agent else {})
 
     def outside_agents(self) -> Mapping[str, AgentSettings]:

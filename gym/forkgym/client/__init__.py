@@ -14,6 +14,7 @@ from forkgym.client.sequence_images import images
 from forkgym.client.synchronous import Client, Episode, Run
 from forkgym.episode import State
 from forkgym.records import Group, Rollout, RunStatus
+from forkgym.run_data.evaluations import Evaluation
 
 __all__ = [
     "AsyncClient",
@@ -23,6 +24,7 @@ __all__ = [
     "Client",
     "EnvInfo",
     "Episode",
+    "Evaluation",
     "Group",
     "Rollout",
     "Run",

@@ -14,6 +14,7 @@ from forkgym.client.stream_reader import StreamReader
 from forkgym.environment import Action
 from forkgym.episode import State, TimedEpisode, TimeLimits, current_tools
 from forkgym.records import Group, Rollout, RunStatus
+from forkgym.run_data.evaluations import Evaluation
 
 
 class AsyncClient:
@@ -29,6 +30,7 @@ class AsyncClient:
         restart_timeout: float = 600,
     ) -> None:
         self._url = rest_calls.checked_url(url)
+        self._wait = rest_calls.wait_within(timeout)
         retry_policy = RetryPolicy(self._url, retries, restart_timeout)
         self._transport = AsyncTransport(self._url, api_key, timeout, retry_policy)
         self._tools: dict[str, list[dict[str, Any]]] = {}
@@ -78,8 +80,11 @@ class AsyncClient:
         return int((await self._transport.send(rest_calls.weights()))["version"])
 
     async def update_weights(self, version: int, path: str | PathLike[str] | None = None) -> None:
-        """Serve the weights in `path` as `version`, and return once they are in use."""
-        await self._transport.send(rest_calls.update_weights(version, path))
+        """Serve the weights in `path` as `version`, and return once they are in use.
+
+        An evaluation of the current version ends first.
+        """
+        await self._transport.send(rest_calls.update_weights(version, path, self._wait))
 
     async def close(self) -> None:
         await self._transport.close()
@@ -159,6 +164,7 @@ class AsyncRun:
 
     def __init__(self, client: AsyncClient, run_id: str) -> None:
         self.id = run_id
+        self._wait = max(client._wait, 1)
         self._transport = client._transport
 
     async def status(self) -> RunStatus:
@@ -191,6 +197,21 @@ class AsyncRun:
         while groups := [group async for group in self._transport.follow(reader.take(size))]:
             yield padded_batch(groups, pad_id)
 
+    async def evaluations(self, *, wait: bool = False) -> dict[int, Evaluation]:
+        """Return the run's evaluations by weight version. With `wait`, let a running one end."""
+        call = rest_calls.evaluations(self.id, self._wait if wait else 0)
+        while (reply := await self._transport.send(call))["pending"] and wait:
+            pass
+        return rest_calls.by_version(reply)
+
+    async def evaluate(self) -> Evaluation:
+        """Evaluate the current weight version, unless that is done already, and return the result.
+
+        The run must have been started with `eval_every`.
+        """
+        started = await self._transport.send(rest_calls.on_run("POST", self.id, "evaluations"))
+        return (await self.evaluations(wait=True))[started["version"]]
+
     async def ack(self, consumer: str, seq: int) -> None:
         """Acknowledge every group up to `seq` for a consumer."""
         await self._transport.send(
@@ -211,7 +232,7 @@ class AsyncRun:
         await self._transport.send(rest_calls.on_run("POST", self.id, "prune", seq=seq))
 
     async def cancel(self) -> RunStatus:
-        """Stop sampling. Finished groups stay readable."""
+        """Stop sampling, and stop evaluating. Finished groups stay readable."""
         return cast(
             RunStatus, await self._transport.send(rest_calls.on_run("POST", self.id, "cancel"))
         )
@@ -223,5 +244,5 @@ class AsyncRun:
         )
 
     async def delete(self) -> None:
-        """Delete a run that is over, with all its groups."""
+        """Delete a run that is over, with all its groups and evaluations."""
         await self._transport.send(rest_calls.on_run("DELETE", self.id))

@@ -14,9 +14,11 @@ import orjson
 from forkgym.environment import Action
 from forkgym.episode import State, TimeLimits, action_from, message_from
 from forkgym.errors import GymError
+from forkgym.run_data.evaluations import Evaluation
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 CONNECT_TIMEOUT = 10
+LONGEST_WAIT = 30  # The service answers a call that waits for an evaluation after this long.
 SILENCE_TIMEOUT = 120  # A stream sends a heartbeat every ten seconds.
 STATE_FIELDS = [field.name for field in dataclasses.fields(State)]
 
@@ -133,9 +135,24 @@ def weights() -> RestCall:
     return _outliving_restart(RestCall("GET", _path("weights")))
 
 
-def update_weights(version: int, path: str | os.PathLike[str] | None) -> RestCall:
+def wait_within(timeout: float) -> int:
+    """Return how long the service may let a call wait, which leaves time for its actual work."""
+    return int(min(LONGEST_WAIT, timeout / 10))
+
+
+def evaluations(run_id: str, wait: int) -> RestCall:
+    return _outliving_restart(RestCall("GET", _path("runs", run_id, "evaluations", wait=wait)))
+
+
+def by_version(reply: Mapping[str, Any]) -> dict[int, Evaluation]:
+    return {evaluation["version"]: evaluation for evaluation in reply["evaluations"]}
+
+
+def update_weights(version: int, path: str | os.PathLike[str] | None, wait: int) -> RestCall:
     body = {"version": version, "path": path and os.path.abspath(path)}
-    return _outliving_restart(_idempotent_call("POST", _path("weights"), body))
+    call = _idempotent_call("POST", _path("weights"), body)
+    call.headers["Prefer"] = f"wait={wait}"
+    return _outliving_restart(call)
 
 
 def _outliving_restart(call: RestCall) -> RestCall:

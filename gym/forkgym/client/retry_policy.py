@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +10,11 @@ from dataclasses import dataclass
 from forkgym.client.rest_calls import RestCall, error_from
 from forkgym.errors import GymError, Unavailable
 
+log = logging.getLogger("forkgym")
+
 LONGEST_PAUSE = 5
+HELD_PAUSE = 0.2
+HELD_WARNING_SECONDS = 300
 # With these codes, a proxy has answered in place of the service, or the service has no engine.
 OUTAGE_CODES = (GymError.code, "engine_unavailable")
 
@@ -42,6 +47,7 @@ class CallRetries:
     def __init__(self, url: str, retries: int, outage_seconds: float) -> None:
         self._url, self._retries, self._outage_seconds = url, retries, outage_seconds
         self._tries, self._deadline = 0, 0.0
+        self._next_warning = 0.0
 
     def after_no_answer(self, cause: object) -> float:
         message = f"No answer from {self._url} ({cause!r}). Is `gym serve` running there?"
@@ -51,6 +57,12 @@ class CallRetries:
         error = error_from(status, body)
         if status not in (429, 502, 503, 504):
             raise error
+        if error.code == "weights_held":  # The service ends this wait, after its hold_timeout.
+            if time.monotonic() >= self._next_warning:
+                log.warning("%s", error)
+                self._next_warning = time.monotonic() + HELD_WARNING_SECONDS
+            self._deadline = 0.0
+            return HELD_PAUSE
         pause = self._pause(error, is_outage=error.code in OUTAGE_CODES)
         retry_after = headers.get("Retry-After", "")
         return max(pause, min(int(retry_after), 60) if retry_after.isdecimal() else 0)

@@ -14,6 +14,7 @@ from forkgym.client.sync_transport import SyncTransport
 from forkgym.environment import Action
 from forkgym.episode import State
 from forkgym.records import Group, Rollout, RunStatus
+from forkgym.run_data.evaluations import Evaluation
 
 
 class Client:
@@ -33,6 +34,7 @@ class Client:
         restart_timeout: float = 600,
     ) -> None:
         self._url = rest_calls.checked_url(url)
+        self._wait = rest_calls.wait_within(timeout)
         retry_policy = RetryPolicy(self._url, retries, restart_timeout)
         self._transport = SyncTransport(self._url, api_key, timeout, retry_policy)
 
@@ -73,8 +75,11 @@ class Client:
         return int((self._transport.send(rest_calls.weights()))["version"])
 
     def update_weights(self, version: int, path: str | PathLike[str] | None = None) -> None:
-        """Serve the weights in `path` as `version`, and return once they are in use."""
-        self._transport.send(rest_calls.update_weights(version, path))
+        """Serve the weights in `path` as `version`, and return once they are in use.
+
+        An evaluation of the current version ends first.
+        """
+        self._transport.send(rest_calls.update_weights(version, path, self._wait))
 
     def close(self) -> None:
         self._transport.close()
@@ -146,6 +151,7 @@ class Run:
 
     def __init__(self, client: Client, run_id: str) -> None:
         self.id = run_id
+        self._wait = max(client._wait, 1)
         self._transport = client._transport
 
     def status(self) -> RunStatus:
@@ -178,6 +184,21 @@ class Run:
         while groups := list(self._transport.follow(reader.take(size))):
             yield padded_batch(groups, pad_id)
 
+    def evaluations(self, *, wait: bool = False) -> dict[int, Evaluation]:
+        """Return the run's evaluations by weight version. With `wait`, let a running one end."""
+        call = rest_calls.evaluations(self.id, self._wait if wait else 0)
+        while (reply := self._transport.send(call))["pending"] and wait:
+            pass
+        return rest_calls.by_version(reply)
+
+    def evaluate(self) -> Evaluation:
+        """Evaluate the current weight version, unless that is done already, and return the result.
+
+        The run must have been started with `eval_every`.
+        """
+        started = self._transport.send(rest_calls.on_run("POST", self.id, "evaluations"))
+        return (self.evaluations(wait=True))[started["version"]]
+
     def ack(self, consumer: str, seq: int) -> None:
         """Acknowledge every group up to `seq` for a consumer."""
         self._transport.send(rest_calls.on_run("POST", self.id, "ack", consumer=consumer, seq=seq))
@@ -197,7 +218,7 @@ class Run:
         self._transport.send(rest_calls.on_run("POST", self.id, "prune", seq=seq))
 
     def cancel(self) -> RunStatus:
-        """Stop sampling. Finished groups stay readable."""
+        """Stop sampling, and stop evaluating. Finished groups stay readable."""
         return cast(RunStatus, self._transport.send(rest_calls.on_run("POST", self.id, "cancel")))
 
     def resume(self) -> RunStatus:
@@ -205,5 +226,5 @@ class Run:
         return cast(RunStatus, self._transport.send(rest_calls.on_run("POST", self.id, "resume")))
 
     def delete(self) -> None:
-        """Delete a run that is over, with all its groups."""
+        """Delete a run that is over, with all its groups and evaluations."""
         self._transport.send(rest_calls.on_run("DELETE", self.id))

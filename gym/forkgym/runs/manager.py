@@ -21,6 +21,7 @@ from forkgym.records import RunStatus
 from forkgym.run_data.metadata import RunMetadata
 from forkgym.run_data.resumable_progress import Progress
 from forkgym.run_data.settings import RunRequest
+from forkgym.runs.evaluations import Evaluations, Summarize
 from forkgym.runs.model_protocol import Policy
 from forkgym.runs.resume_checks import check_and_bind_model, check_model, rebuild_plan
 from forkgym.runs.resume_errors import NotServed
@@ -52,6 +53,7 @@ class RunManager:
         envs: Environments,
         policy: Policy | None,
         samplers: SamplerFactory,
+        summarize: Summarize,
         success_files: Iterable[Mapping[str, Any]] | None = None,
     ) -> None:
         self._success_files = success_files
@@ -63,8 +65,9 @@ class RunManager:
         self._by_idempotency_key: dict[str | None, RunState] = {}
         self._sampling_tasks: dict[str, asyncio.Task[None]] = {}
         self._version_task: asyncio.Task[None] | None = None
-        self._changing = asyncio.Lock()
-        self._stopped = False
+        self.changing = asyncio.Lock()
+        self.stopped = False
+        self.evaluations = Evaluations(self, policy, summarize)
 
     async def load(self, *, resume: bool) -> None:
         """Load the stored runs. With `resume`, continue those that a restart interrupted."""
@@ -73,6 +76,8 @@ class RunManager:
             if run_state.damage:
                 log.error("%s", run_state.damage)
             await run_state.recover()
+            if resume:
+                self.evaluations.follow(run_state)
             if run_state.progress.status == "running":
                 run_state.set_waiting_for("It was interrupted. Resume it.")
                 if resume:
@@ -83,8 +88,12 @@ class RunManager:
                     self._start_sampling(run_state, None)
         self._version_task = asyncio.create_task(self._wait_for_version())
 
-    async def start(self, request: RunRequest, idempotency_key: str | None) -> str:
+    async def start(
+        self, request: RunRequest, idempotency_key: str | None, evaluation: RunRequest | None = None
+    ) -> str:
         """Store a new run, start sampling it, and return its id.
+
+        `evaluation` is the request for each of its evaluations, if it has `eval_every`.
 
         Repeating an idempotency key returns the same run. The key is stored with the run, because a
         restart can lose the reply too.
@@ -110,14 +119,25 @@ class RunManager:
             groups_total=plan.total,
             fingerprint=await plan.fingerprint(),
             idempotency_key=idempotency_key,
+            evaluation=await self._evaluation_template(evaluation) if evaluation else None,
         )
         run = await self._store.create(metadata.model_dump_json().encode(), progress.dump())
         run_state = self._add(RunState(self._store, StoredRun(run, metadata, progress)))
         self._start_sampling(run_state, plan)
         return run_state.id
 
+    async def add_evaluation(self, metadata: RunMetadata, progress: Progress) -> None:
+        """Store an evaluation's run. It starts like a resumed one, which checks its tasks."""
+        run = await self._store.create(metadata.model_dump_json().encode(), progress.dump())
+        self._start_sampling(
+            self._add(RunState(self._store, StoredRun(run, metadata, progress))), None
+        )
+
+    def is_sampling(self, run_state: RunState) -> bool:
+        return run_state.id in self._sampling_tasks
+
     def get(self, run_id: str) -> RunState:
-        if self._stopped:
+        if self.stopped:
             raise Unavailable("The service is stopping.")
         if run_id not in self.states:
             raise NotFound(
@@ -132,11 +152,14 @@ class RunManager:
         model_is_paused = (
             self._policy and self._policy.paused and run_state.request.plan.policy == "model"
         )
-        return status_of(run_state, MODEL_PAUSED if model_is_paused else None)
+        status = status_of(run_state, MODEL_PAUSED if model_is_paused else None)
+        if status["pause_reason"] and (held := self.evaluations.holds.waiting_message()):
+            status["pause_reason"] = f"{status['pause_reason']} {held}"
+        return status
 
     def open_runs(self) -> list[RunState]:
         """Return the runs that can still sample, or whose routed experts in Ray may be read."""
-        for run_state in [] if self._changing.locked() else list(self._open.values()):
+        for run_state in [] if self.changing.locked() else list(self._open.values()):
             status = run_state.progress.status
             is_over = "running" not in (status, run_state.stored.status)
             if (
@@ -157,7 +180,7 @@ class RunManager:
 
     def note_version(self) -> None:
         """Pass the model's weight version on to the runs. Call this whenever it changes."""
-        if self._policy and self.version_known.is_set() and not self._stopped:
+        if self._policy and self.version_known.is_set() and not self.stopped:
             self._store.note_version(self._policy.name, self._policy.version)
             for run_state in self.open_runs():
                 needs_version = (
@@ -174,12 +197,13 @@ class RunManager:
             return
         await self._checked_engine(run_state, resumed=True)
         self._samplers.check_served(run_id, run_state.request)
-        async with self._changing:
+        async with self.changing:
             if self.get(run_id) and run_id not in self._sampling_tasks:
                 self._reopen(run_state)
                 await run_state.resample_lost_groups()
                 await run_state.set_status("running")
                 self._start_sampling(run_state, plan)
+        await self.evaluations.resume_with(run_state)
 
     async def can_resume(self, run_id: str) -> bool:
         """Return whether `resume` would start sampling, or raise what it would raise."""
@@ -207,22 +231,34 @@ class RunManager:
         return await rebuild_plan(run_state, self._envs)
 
     async def cancel(self, run_id: str) -> None:
-        async with self._changing:
-            await self._stop_sampling(run_state := self.get(run_id))
-            if run_state.progress.status == "running":
-                await run_state.set_status("cancelled")
+        """Stop a run and its evaluations."""
+        async with self.changing:
+            run_state = self.get(run_id)
+            for each in (run_state, *self.evaluations.runs_of(run_id)):
+                await self._interrupt(each, "cancelled")
+            if run_state.metadata.evaluation and run_state.progress.status == "done":
+                await run_state.end_evaluations()
+
+    async def fail(self, run_state: RunState, error: str) -> None:
+        """Stop a run that cannot go on, unless it has ended meanwhile."""
+        async with self.changing:
+            if not self.stopped and await self._interrupt(run_state, "failed", error):
+                log.error("Run %s failed: %s", run_state.id, error)
 
     async def delete(self, run_id: str) -> None:
-        async with self._changing:
+        """Delete a run that is over, with its evaluations."""
+        async with self.changing:
             run_state = self.get(run_id)
             if run_state.progress.status == "running":
                 raise Conflict(f"Run {run_id} is not over. Cancel it first.", code="run_active")
-            await self._stop_sampling(run_state)
-            await self._store.delete(run_state.number)
-            self._reopen(run_state)
-            del self.states[run_id], self._open[run_id]
-            self._by_idempotency_key.pop(run_state.metadata.idempotency_key, None)
-            await run_state.close_after_deletion()
+            for each in (*self.evaluations.runs_of(run_id), run_state):
+                await self._interrupt(each, "cancelled")
+                await self._store.delete(each.number)
+                self._reopen(each)
+                del self.states[each.id], self._open[each.id]
+                self._by_idempotency_key.pop(each.metadata.idempotency_key, None)
+                self.evaluations.forget(each)
+                await each.close_after_deletion()
             await self._store.shrink()
 
     def drain(self) -> bool:
@@ -233,7 +269,7 @@ class RunManager:
 
     async def stop(self) -> None:
         """Stop sampling. Running runs keep their stored status, so a restart resumes them."""
-        self._stopped = True
+        self.stopped = True
         if self._version_task:
             self._version_task.cancel()
         await asyncio.gather(*map(self._stop_sampling, self.open_runs()))
@@ -243,16 +279,42 @@ class RunManager:
     def _add(self, run_state: RunState) -> RunState:
         self.states[run_state.id] = self._open[run_state.id] = run_state
         self._by_idempotency_key[run_state.metadata.idempotency_key] = run_state
+        self.evaluations.add(run_state)
         return run_state
 
     def _reopen(self, run_state: RunState) -> None:
         """Move a finished run back among the open runs.
 
-        Call this with `_changing` held, which keeps the run open until its status changes.
+        Call this with `changing` held, which keeps the run open until its status changes.
         """
         if run_state.id not in self._open:
             self._finished_counts[run_state.progress.status] -= 1
             self._open[run_state.id] = run_state
+
+    async def _evaluation_template(self, request: RunRequest) -> RunMetadata:
+        """Find an evaluation's tasks now, so that a mistake is refused before any training."""
+        plan = await TaskPlan.of(request, self._envs)
+        return RunMetadata(
+            run_id="",
+            created=0,
+            request=request,
+            groups_total=plan.total,
+            fingerprint=await plan.fingerprint(),
+            idempotency_key=None,
+        )
+
+    async def _interrupt(self, run_state: RunState, status: str, error: str | None = None) -> bool:
+        """Stop sampling, and end the run with this status. Return False if it had ended."""
+        await self._stop_sampling(run_state)
+        if was_running := run_state.progress.status == "running":
+            await self._end(run_state, status, error)
+        return was_running
+
+    async def _end(self, run_state: RunState, status: str, error: str | None = None) -> None:
+        try:
+            await run_state.set_status(status, error)
+        finally:  # The status has changed, even if the wait for its write was cancelled.
+            self.evaluations.announce(run_state)
 
     async def _stop_sampling(self, run_state: RunState) -> None:
         if task := self._sampling_tasks.get(run_state.id):
@@ -260,8 +322,9 @@ class RunManager:
             await asyncio.wait([task])
 
     def _start_sampling(self, run_state: RunState, plan: TaskPlan | None) -> None:
-        if not self._stopped:
+        if not self.stopped:
             run_state.set_waiting_for(None)
+            self.evaluations.follow(run_state)
             task = self._sampling_tasks[run_state.id] = asyncio.create_task(
                 self._sample_until_over(run_state, plan)
             )
@@ -272,23 +335,31 @@ class RunManager:
         log_context.add(run_id=run_state.id)
         try:
             resumed, plan = plan is None, plan or await rebuild_plan(run_state, self._envs)
+            if run_state.request.hold.hold_weights and run_state.progress.model is None:
+                await self.version_known.wait()
+                await self.evaluations.holds.wait_for_steady_weights()
             engine = await self._checked_engine(run_state, resumed)
-            if resumed:
+            if run_state.metadata.evaluation:
+                await self.evaluations.start_due()
+            if resumed and (run_state.progress.started or not run_state.metadata.evaluation_of):
                 log.info("Going on with run %s.", run_state.id)
             sampler = self._samplers.create(run_state.id, run_state.request, engine)
             log_context.event("run began", resumed=resumed)
             with run_state.timed(engine):
                 await Scheduler(run_state, plan, sampler, self._success_files).run()
+            await self.evaluations.record_figures(run_state)
         except NotServed as error:  # A later start of the service may have the missing part.
             log.warning("%s", error)
             run_state.set_waiting_for(str(error))
         except Exception as error:
             expected = isinstance(error, GymError)
             log.error("Run %s failed: %s", run_state.id, error, exc_info=not expected)
-            await run_state.set_status("failed", str(error) if expected else repr(error))
+            await self._end(run_state, "failed", str(error) if expected else repr(error))
         else:
-            await run_state.set_status("done")
+            await self._end(run_state, "done")
             log_context.event("run done", groups=run_state.progress.released)
+            if run_state.metadata.evaluation:  # The trainer may have posted its final version.
+                await self.evaluations.start_due()
 
     async def _checked_engine(
         self, run_state: RunState, resumed: bool, *, bind: bool = True
@@ -332,6 +403,7 @@ class RunManager:
         self.note_version()
         for run_state in self.states.values():
             run_state.wake()
+        await self.evaluations.start_due()
 
 
 def _runs_with_withheld_seqs(store: StoreReader) -> list[tuple[StoredRun, list[int]]]:

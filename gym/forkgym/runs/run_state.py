@@ -12,6 +12,7 @@ from forkgym import metrics
 from forkgym.episode import Failure
 from forkgym.records import Attempt
 from forkgym.run_data import damage_messages
+from forkgym.run_data.evaluations import EvaluationFigures
 from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.seq_ranges import SeqRanges, has_seq, with_seq
 from forkgym.runs import staleness
@@ -45,6 +46,7 @@ class RunState:
         )
         self.progress: ProgressView = run.progress
         self.waiting_for: str | None = None
+        self.overtaken_because: str | None = None
         self.closed = self.draining = False
         self._progress = run.progress
         self._writer = BackgroundWriter(
@@ -122,6 +124,8 @@ class RunState:
     def bind_model(self, name: str, origin: str, tokenizer: str | None, version: int) -> None:
         """Record which model the run samples from."""
         progress = self._progress
+        if progress.model is None and self.request.hold.hold_weights:
+            progress.version = version
         progress.model, progress.origin, progress.tokenizer = name, origin, tokenizer
         self.advance_version(version)
 
@@ -129,8 +133,11 @@ class RunState:
         self._progress.tasks = fingerprint
 
     def advance_version(self, version: int) -> None:
-        """Record a weight update, and release the groups that were held for the next batch."""
-        if version > self._progress.version:
+        """Record a weight update, and release the groups that were held for the next batch.
+
+        A run with `hold_weights` keeps the version that it began with.
+        """
+        if version > self._progress.version and not self.request.hold.hold_weights:
             self._progress.version, self._progress.released_in_version = version, 0
             self._release_groups()
 
@@ -145,6 +152,24 @@ class RunState:
         self.waiting_for = reason
         self._note_activity()
 
+    def note_overtaken(self, cause: str) -> None:
+        """Record why a change of the weights did not wait for this run. The first cause counts."""
+        self.overtaken_because = self.overtaken_because or cause
+
+    def note_evaluation(self, version: int) -> None:
+        """Record that an evaluation of this run has started."""
+        self._progress.evaluated_version = version
+        self._writer.save()
+
+    async def end_evaluations(self) -> None:
+        """Let no further evaluation of this finished run start by itself."""
+        self._progress.evaluations_ended = True
+        await self._save()
+
+    def record_figures(self, figures: EvaluationFigures) -> None:
+        """Keep an evaluation's results, which are stored together with its final status."""
+        self._progress.figures = figures
+
     def begin_draining(self) -> None:
         """Let the groups in flight finish, and start no new one."""
         self.draining = True
@@ -156,6 +181,7 @@ class RunState:
     async def set_status(self, status: str, error: str | None = None) -> None:
         """Change the status while nothing is sampling. A run that ends releases its held groups."""
         self._progress.status, self._progress.error, self.waiting_for = status, error, None
+        self._progress.ended = None if status == "running" else time.time()
         self._interrupt_attempts()
         self._release_groups()
         await self._save()
@@ -387,6 +413,7 @@ class RunState:
                 self._withhold(progress.released, count_as_stale=True)
             else:
                 progress.released_in_version += 1
+                progress.last_batch_version = progress.version
         self._writer.save()
 
     def _deliverable(self, progress: ProgressView, after: int) -> int:

@@ -4,7 +4,15 @@ from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
 
-from forkgym_servers.api import agent_recording, episodes, errors, health, runs, weights
+from forkgym_servers.api import (
+    agent_recording,
+    episodes,
+    errors,
+    evaluations,
+    health,
+    runs,
+    weights,
+)
 from forkgym_servers.api.anthropic import messages
 from forkgym_servers.api.authentication import AccessControl
 from forkgym_servers.api.body_limit_middleware import BodyReader
@@ -21,7 +29,7 @@ def create_app(service: Service) -> FastAPI:
     """Build the application. The middleware that is added last sees a request first."""
     app = FastAPI(title="forkgym", version=version("forkgym"), redoc_url=None)
     app.state.service, app.state.model, app.state.replies = service, service.model, ReplyCache()
-    for routes in (episodes, runs, health):
+    for routes in (episodes, runs, evaluations, health):
         app.include_router(routes.router)
     if service.hosted:
         app.include_router(hosted_model_proxy.router)

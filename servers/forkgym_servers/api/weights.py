@@ -1,19 +1,29 @@
 """Serves the routes that update weights, and forwards vLLM's routes for trainers."""
 
-import asyncio
-from typing import Annotated
+import re
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from forkgym.errors import BadRequest
+from forkgym.runs.weight_holds import Change
+from forkgym_servers.api.client_disconnect import while_connected
 from forkgym_servers.api.request_schemas import Body, Text
 from forkgym_servers.api.route_helpers import JsonReply, service_of
 from forkgym_servers.model.served_model import Model
 from forkgym_servers.model.weights import updates
-from forkgym_servers.model.weights.trainer_route_forwarding import ROUTES
+from forkgym_servers.model.weights.trainer_route_forwarding import ROUTES, TRANSFER
 
 router = APIRouter(tags=["weights"])
+
+T = TypeVar("T")
+STOP_THE_ENGINES = ("pause", "sleep", *TRANSFER)
+SENT_WITHOUT_PAUSE = (
+    "The update named no folder, so the servers' weights had already changed. Call /pause before "
+    "you send weights to them."
+)
 
 
 class Update(Body):
@@ -43,10 +53,20 @@ async def current(request: Request) -> Response:
 async def update(request: Request, body: Update) -> Response:
     """Switch every replica to new weights.
 
-    Turns in flight wait for the update, and then go on under the new weights.
+    Turns in flight wait for the update, and then go on under the new weights. The update
+    itself first waits for any evaluation, and any run with `hold_weights`.
     """
-    model = _model(request)
-    await asyncio.shield(updates.update(await model.weights(), body.version, body.path))
+    model, holds = _model(request), service_of(request).runs.evaluations.holds
+    weights = await model.weights()
+    waits = body.version > model.version  # Any other version is a repeat, or will be refused.
+    if waits and weights.remote and body.path is None and not model.paused:
+        holds.skip_waiting(SENT_WITHOUT_PAUSE)
+        waits = False
+    if waits and body.path is not None and holds.holders():  # A bad folder is refused at once.
+        await updates.check_folder(weights, body.path)
+    await _carry_out(
+        request, "update", lambda: updates.update(weights, body.version, body.path), waits=waits
+    )
     return JsonReply(await model.describe())
 
 
@@ -55,10 +75,32 @@ async def forward(request: Request, replica: Annotated[int | None, Query(ge=0)] 
     passthrough = await _model(request).passthrough()
     query = [pair for pair in request.query_params.multi_items() if pair[0] != "replica"]
     route, body = request.url.path.rpartition("/")[2], await request.body()
-    reply = await asyncio.shield(passthrough.forward(request.method, route, query, body, replica))
+    stops = route in STOP_THE_ENGINES
+    reply = await _carry_out(
+        request,
+        "stop" if stops else "other",
+        lambda: passthrough.forward(request.method, route, query, body, replica),
+        waits=stops,
+    )
     if isinstance(reply.body, str):
         return Response(reply.body, reply.status)
     return JsonReply(reply.body, reply.status)
+
+
+async def _carry_out(
+    request: Request, change: Change, work: Callable[[], Awaitable[T]], *, waits: bool
+) -> T:
+    """Do a trainer's request. With `waits`, first let the runs that hold the weights end.
+
+    A trainer that hangs up meanwhile changes nothing. With the header `Prefer: wait=SECONDS`, it
+    gets a 429 after that long, and can repeat the request.
+    """
+    holds = service_of(request).runs.evaluations.holds
+    if waits:
+        preference = re.search(r"\bwait=([0-9]{1,9})\b", request.headers.get("Prefer", ""))
+        patience = int(preference[1]) if preference else None
+        await while_connected(request.receive, [holds.wait(change, patience)])
+    return await holds.apply(change, work)
 
 
 def _model(request: Request) -> Model:

@@ -29,7 +29,7 @@ async def update(weights: WeightsState, version: int, path: str | None) -> None:
     """Load `path` as `version`. Without a path, give that version to what the engines hold."""
     adapter = False
     if path is not None:
-        await asyncio.to_thread(checkpoint_checks.check, Path(path), weights.folder)
+        await check_folder(weights, path)
         adapter = checkpoint_checks.is_adapter(Path(path))
     async with weights.replicas() as replicas:
         old, new = weights.current, await _next_weights(weights, version, path, adapter)
@@ -58,6 +58,11 @@ async def update(weights: WeightsState, version: int, path: str | None) -> None:
         finally:
             weights.replica_pool.release(IdleReason.UPDATING)
     logger.info("Serving version %d of the weights.", version)
+
+
+async def check_folder(weights: WeightsState, path: str) -> None:
+    """Raise unless the folder holds weights, or an adapter, that fit the model."""
+    await asyncio.to_thread(checkpoint_checks.check, Path(path), weights.folder)
 
 
 async def _next_weights(

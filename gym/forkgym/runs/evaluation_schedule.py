@@ -1,0 +1,25 @@
+"""Decides whether a training run's current weight version is to be evaluated."""
+
+from __future__ import annotations
+
+from forkgym.runs.run_state import RunState
+
+
+def is_due(run: RunState, version: int, last: int | None) -> bool:
+    """Return whether to evaluate `version`, if `last` is the latest version that was.
+
+    A run is done once it has sampled its last group, which is before the trainer has learnt from
+    that group. So a run that is done goes on being evaluated until the trainer has caught up.
+    """
+    progress, every = run.progress, run.request.evaluation.eval_every
+    if not every or progress.evaluations_ended or progress.status not in ("running", "done"):
+        return False
+    if last is None:
+        return progress.status == "running" or version <= progress.last_batch_version
+    reaches_multiple = version // every > last // every
+    if progress.status == "running":
+        return reaches_multiple
+    if run.request.delivery.groups_per_version:  # The update after the last batch is the final one.
+        final = progress.last_batch_version + 1
+        return last < final and (reaches_multiple or version >= final)
+    return reaches_multiple and bool(progress.consumers) and run.unacknowledged(progress) > 0
