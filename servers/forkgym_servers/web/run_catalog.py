@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from forkgym.run_data.evaluations import evaluations_of
+from forkgym.run_data.metadata import RunMetadata
+from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.storage.offline_reading import runs_with_statuses
 
 if TYPE_CHECKING:
@@ -19,6 +22,7 @@ NOTES = {
         "`gym serve` on this state folder resumes it."
     ]
 }
+EVALUATION_FIGURES = ("env", "split", "failed", "reward", "reward_interval", "pass_at")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Catalog(Protocol):
     """A catalog is one source of runs for the page."""
 
     async def runs(self, name: str | None = None) -> list[CatalogRun]:
-        """Return all runs, oldest first, or only the run with this name."""
+        """Return all runs, oldest first, or only the run with this name and its evaluations."""
         ...
 
 
@@ -51,8 +55,10 @@ class ServiceCatalog:
         runs, folder = self.service.runs, self.service.settings.runtime.state_dir
         names = runs.states if name is None else [name]
         states = [runs.states[each] for each in names if each in runs.states]
+        extra = _evaluations(name, ((s.metadata, s.stored) for s in runs.states.values()))
         return [
-            CatalogRun(folder, s.number, runs.status(s.id), s.progress.tokenizer) for s in states
+            CatalogRun(folder, s.number, {**runs.status(s.id), **extra}, s.progress.tokenizer)
+            for s in states
         ]
 
 
@@ -64,14 +70,33 @@ class StoreCatalog:
     only: Collection[str] | None = None
 
     async def runs(self, name: str | None = None) -> list[CatalogRun]:
+        stored = await asyncio.to_thread(runs_with_statuses, self.state_dir)
+        extra = _evaluations(name, ((run.metadata, run.progress) for run, _ in stored))
         return [
             CatalogRun(
                 self.state_dir,
                 run.number,
-                {**status, "notes": NOTES.get(status["status"], [])},
+                {**status, **extra, "notes": NOTES.get(status["status"], [])},
                 run.progress.tokenizer,
             )
-            for run, status in await asyncio.to_thread(runs_with_statuses, self.state_dir)
-            if self.only is None or status["run_id"] in self.only
+            for run, status in stored
+            if self.only is None
+            or status["run_id"] in self.only
+            or run.metadata.evaluation_of in self.only
             if name in (None, status["run_id"])
         ]
+
+
+def _evaluations(
+    name: str | None, runs: Iterable[tuple[RunMetadata, ProgressView]]
+) -> dict[str, Any]:
+    """Return the field `evaluations` of the named run, with only the figures that are shown."""
+    if name is None:
+        return {}
+    evaluations = evaluations_of(name, runs)
+    for evaluation in evaluations:
+        evaluation["summaries"] = [
+            {key: summary.get(key) for key in EVALUATION_FIGURES}
+            for summary in evaluation["summaries"]
+        ]
+    return {"evaluations": evaluations}

@@ -3,6 +3,7 @@
 import { get, hasKey, setKey } from "./api.js";
 import { fill, h } from "./dom.js";
 import { groupView } from "./group.js";
+import { patch } from "./patch.js";
 import { playView } from "./play.js";
 import { rolloutsView } from "./rollouts.js";
 import { runView } from "./run.js";
@@ -44,6 +45,7 @@ async function show() {
     ];
   }
   if (signal.aborted) return;
+  if (service !== undefined) showTabs(tab, values.run); // The view may have chosen a run.
   const focused = document.activeElement?.name;
   fill(main, content).ariaBusy = "false";
   if (focused) document.getElementsByName(focused)[0]?.focus();
@@ -52,7 +54,7 @@ async function show() {
 
 function showTabs(chosen, run) {
   document.title = `${chosen} · forkgym`;
-  fill(
+  patch(
     document.querySelector("nav"),
     ["Runs", "Rollouts", "Trees", ...(service ? ["Play"] : [])].map((tab) => {
       const anchor = link(

@@ -19,13 +19,16 @@ function ticks(low, high, whole) {
   );
 }
 
-/** Draw a line chart. Each series is {name, points}, and each point is {x, y, title, href}. */
+/**
+ * Draw a line chart. Each series is {name, points}, and each point is {x, y, title, href}.
+ * A point's `range`, if it has one, is drawn as an error bar.
+ */
 export function lineChart(series, { xLabel, whole, from = Infinity }) {
   const all = series.flatMap((each) => each.points);
-  const bound = (pick, key, start) =>
-    all.reduce((so_far, point) => pick(so_far, point[key]), start);
-  const xs = ticks(bound(Math.min, "x", from), bound(Math.max, "x", -Infinity), whole);
-  const ys = ticks(bound(Math.min, "y", 0), bound(Math.max, "y", 0));
+  const bound = (pick, start) => all.reduce((so_far, point) => pick(so_far, point.x), start);
+  const xs = ticks(bound(Math.min, from), bound(Math.max, -Infinity), whole);
+  const heights = all.flatMap((point) => [point.y, ...(point.range ?? [])]);
+  const ys = ticks(...[Math.min, Math.max].map((pick) => heights.reduce((a, b) => pick(a, b), 0)));
   const scale = (marks, start, end) => (value) =>
     start + ((value - marks[0]) / (marks.at(-1) - marks[0])) * (end - start);
   const [x, y] = [scale(xs, LEFT, WIDTH - RIGHT), scale(ys, HEIGHT - BOTTOM, TOP)];
@@ -33,6 +36,8 @@ export function lineChart(series, { xLabel, whole, from = Infinity }) {
     svg(
       "a",
       { href: point.href },
+      point.range &&
+        svg("path", { class: "range", d: `M${x(point.x)},${point.range.map(y).join("V")}` }),
       svg("circle", { cx: x(point.x), cy: y(point.y), r: 3.5 }, svg("title", {}, point.title)),
     );
   const line = ({ points }, at) =>
@@ -62,6 +67,25 @@ export function lineChart(series, { xLabel, whole, from = Infinity }) {
         series.map(({ name }, at) => h(`span.colour${at % COLOURS}`, {}, `● ${name}`)),
       ),
   ];
+}
+
+/** Draw points {x, y} as a small line without axes, from their lowest to their highest value. */
+export function sparkline(points) {
+  if (points.length < 2) return null;
+  const scale = (key, start, end) => {
+    const [low, high] = [Math.min, Math.max].map((pick) =>
+      points.reduce((so_far, point) => pick(so_far, point[key]), points[0][key]),
+    );
+    // Rounding errors in a constant's means must not be drawn as a trend.
+    const isFlat = high - low <= 1e-9 * Math.abs(high);
+    return (point) => start + (end - start) * (isFlat ? 0.5 : (point[key] - low) / (high - low));
+  };
+  const [x, y] = [scale("x", 1, 119), scale("y", 20, 2)];
+  return svg(
+    "svg",
+    { class: "sparkline series colour0", viewBox: "0 0 120 22" },
+    svg("polyline", { points: points.map((point) => `${x(point)},${y(point)}`).join(" ") }),
+  );
 }
 
 /** Draw each row's share of `total` as a bar. A row is {label, value, href}. */

@@ -5,17 +5,17 @@ import { childrenOf, diagram, pathTo } from "./diagram.js";
 import { centre, fill, h, whenShown } from "./dom.js";
 import { count, exact, number } from "./format.js";
 import { about, outcome } from "./group.js";
-import { filters, taskFilter } from "./rollouts.js";
+import { fetchList, filters, lastColumns, pager } from "./listing.js";
 import { message, text, transcript } from "./transcript.js";
-import { card, empty, facts, heading, link, pager, remember, runPicker, table } from "./widgets.js";
+import { card, empty, facts, heading, link, remember, table } from "./widgets.js";
 
 const NONE = "There are no trees here. The samplers mcts, tree and threads make them.";
 
 export async function treesView({ values, signal }) {
   const runs = await get("page/runs", {}, signal);
   if (!runs.length) return [heading("Trees"), card(null, empty(NONE))];
-  values.run ??= (runs.findLast((run) => run.settings?.sampler !== "linear") ?? runs.at(-1)).run_id;
-  const found = await get("page/trees", values, signal);
+  values.run ||= (runs.findLast((run) => run.settings?.sampler !== "linear") ?? runs.at(-1)).run_id;
+  const found = await fetchList("trees", values, signal);
   const columns = [
     ["Task", (row) => link("tree", { run: values.run, number: row.number }, row.task_id), "name"],
     ["Environment", (row) => row.env],
@@ -24,16 +24,17 @@ export async function treesView({ values, signal }) {
     ["Best reward", (row) => exact(row.best), "number strong"],
     ["Mean reward", (row) => number(row.mean), "number"],
     ["Sampled tokens", (row) => count(row.tokens), "number"],
+    ...lastColumns("trees", values, found),
   ];
   return [
     heading("Trees"),
-    card(null, filters("trees", values, runPicker("trees", runs, values.run), taskFilter(values))),
-    found.damage && h("p.notice", {}, found.damage),
+    card(null, filters("trees", values, runs, found)),
+    found.notices,
     card(
       null,
       found.total
         ? [table(columns, found.rows), pager("trees", values, found)]
-        : empty(values.task ? "No tree matches." : NONE),
+        : empty(values.task || values.task_id || values.env || values.start ? "No tree matches." : NONE),
     ),
   ];
 }
@@ -65,9 +66,8 @@ export async function treeView({ values, signal }) {
     return drawn;
   }
 
-  const { box, isFolded } = choose(
-    tree.nodes[values.node]?.kind ? Number(values.node) : bestLeaf(tree, rollouts),
-  );
+  const isNode = Boolean(tree.nodes[values.node]?.kind);
+  const { box, isFolded } = choose(isNode ? Number(values.node) : bestLeaf(tree, rollouts));
   whenShown(frame, () => centre(frame, box));
   return [
     heading(
@@ -77,6 +77,9 @@ export async function treeView({ values, signal }) {
       link("group", place, "Compare its leaves"),
       link("run", { run: values.run }, "Its run"),
     ),
+    Boolean(values.node) &&
+      !isNode &&
+      h("p.notice", {}, `This tree has no node ${values.node}, so its best leaf is shown.`),
     h(
       tree.sampler === "threads" ? "div.beside.reading" : "div.beside",
       {},

@@ -2,7 +2,8 @@
 
 import { query } from "./api.js";
 import { fill, h } from "./dom.js";
-import { count, exact } from "./format.js";
+import { exact } from "./format.js";
+import { patch } from "./patch.js";
 
 export const address = (view, values = {}) => `#${view}?${query(values)}`;
 export const go = (view, values) => void (location.hash = address(view, values));
@@ -32,7 +33,7 @@ export function select(name, options, chosen) {
 /** Create a box for errors. Its `attempt` runs some work and shows whatever that throws. */
 export function alertBox() {
   const element = h("p.alert", { role: "alert" });
-  const show = (error) => fill(element, error?.message);
+  const show = (error) => patch(element, error?.message);
   const attempt = (work) => (show(null), work().catch(show));
   return { element, show, attempt };
 }
@@ -73,23 +74,6 @@ export function table(columns, rows, isChosen = () => false) {
   );
 }
 
-export function pager(view, values, { total, page }) {
-  const offset = Number(values.offset ?? 0);
-  const step = (label, to, possible) =>
-    button(label, () => go(view, { ...values, offset: to }), { disabled: !possible });
-  return h(
-    "div.pager",
-    {},
-    h(
-      "span",
-      {},
-      `${count(Math.min(offset + 1, total))}–${count(Math.min(offset + page, total))} of ${count(total)}`,
-    ),
-    step("Previous", Math.max(offset - page, 0), offset > 0),
-    step("Next", offset + page, offset + page < total),
-  );
-}
-
 /** Show pairs of names and values side by side. */
 export const facts = (pairs) =>
   h(
@@ -108,15 +92,23 @@ export const failureNote = (failure) =>
 
 export const heading = (title, ...rest) => h("div.heading", {}, h("h1", {}, title), rest);
 
-export function runPicker(view, runs, chosen) {
-  const picker = select(
-    "run",
-    runs.toReversed().map((run) => [run.run_id, `${run.run_id} · ${run.envs.join(", ")}`]),
-    chosen,
+/** Build the fields that choose an environment and one of its splits. */
+export function envFields(envs, chosen = {}) {
+  const env = select(
+    "env",
+    envs.map((each) => each.name),
+    chosen.env,
   );
-  picker.addEventListener(
-    "change",
-    (event) => (event.stopPropagation(), go(view, { run: picker.value })),
-  );
-  return field("Run", picker);
+  const split = select("split", []);
+  const described = () => envs.find((each) => each.name === env.value);
+  const listSplits = () =>
+    fill(
+      split,
+      described().splits.map((name) =>
+        h("option", { value: name, selected: name === chosen.split }, name),
+      ),
+    );
+  env.addEventListener("change", listSplits);
+  listSplits();
+  return { env, split, described, fields: [field("Environment", env), field("Split", split)] };
 }

@@ -1,0 +1,155 @@
+"""A run's view, checked against the run's groups."""
+
+import asyncio
+import contextlib
+import json
+from statistics import fmean
+
+import pytest
+from playwright.async_api import expect
+from tests.sampling.credit import NIM
+from tests.servers.web.browser import button, fact, link
+from tests.servers.web.serving import site
+from tests.support import COUNTER, TALLY, paused, served, status_when
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+
+IN_STEP = {"groups_per_version": 3, "max_staleness": 0}
+
+
+def digit(prompt, sampling):
+    return "9" if sampling.seed % 3 else "0"
+
+
+def card(page, title):
+    return page.locator(".card", has=page.locator("h2", has_text=title))
+
+
+def cells(within, first):
+    return within.locator("tr", has_text=first).locator("td")
+
+
+def mean(values):
+    return f"{fmean(values):.3g}"
+
+
+@pytest.fixture
+def tasks(tmp_path, monkeypatch):
+    """The file of Tally's prompts. A task whose prompt is `broken` always fails."""
+    monkeypatch.setenv("TALLY_TASKS", str(file := tmp_path / "tasks"))
+    monkeypatch.setattr("forkgym.sampling.retries.RETRY_DELAYS", (0.001, 0.001))
+    return file
+
+
+async def test_two_versions_have_a_mean_reward_keys_and_a_shaped_reward(page, tmp_path):
+    async with site(tmp_path, [TALLY], digit) as web:
+        settings = {"limit": 6, "group_size": 4, "length_penalty": 0.05, **IN_STEP}
+        await paused(run := await web.gym.start_run("tally", **settings))
+        rollouts = []
+        async for group in run.groups():
+            rollouts += group["rollouts"]
+            if len(rollouts) == 12:
+                web.update()
+        success = [rollout["rewards"]["reward/success"] for rollout in rollouts]
+        own = [rollout["env_reward"] for rollout in rollouts]
+        await page.goto(f"{web.url}/#run?run={run.id}")
+        for name, value in {
+            "Played by": "built-in loop",
+            "Mean reward on tally": mean(own),
+            "At version 1": mean(own[12:]),
+            "Shaped": mean(rollout["reward"] for rollout in rollouts),
+            "Solved": mean(100 * (value == 1) for value in success) + "%",
+        }.items():
+            await expect(fact(page, name)).to_have_text(value)
+        await expect(cells(page, "reward/success")).to_have_text(
+            ["reward/success", mean(success), mean(success[:12]), "", mean(success[12:])]
+        )
+        await expect(page.locator(".legend span")).to_have_text(["● tally", "● tally, shaped"])
+
+
+async def test_each_role_has_its_reward(page, tmp_path):
+    async with site(tmp_path, [NIM], ["1", "I resign."]) as web:
+        run, groups = await web.finished("nim", limit=1)
+        await page.goto(f"{web.url}/#run?run={run}")
+        agents = groups[0]["rollouts"][0]["agents"]
+        await expect(card(page, "Players").locator("td")).to_have_text(
+            [text for agent in agents for text in (agent["role"], "1", mean([agent["reward"]]))]
+        )
+
+
+async def test_every_failed_attempt_is_counted(page, tmp_path, tasks):
+    tasks.write_text("broken\nfine")
+    async with site(tmp_path, [TALLY], digit) as web:
+        for drops, fate in [(False, "stored as failed"), (True, "in dropped groups")]:
+            settings = {"group_size": 2, "drop_zero_variance": drops, "max_failure_rate": 1}
+            run = await web.gym.start_run("tally", **settings)
+            await status_when(run, lambda status: status["status"] != "running")
+            attempts = await web.service.runs.get(run.id).store.read(
+                lambda store, run=run: store.attempts(
+                    web.service.runs.get(run.id).number, range(99)
+                )
+            )
+            failed = sum(bool(attempt["failure"]) for attempt in attempts)
+            await page.goto(f"{web.url}/#run?run={run.id}")
+            await expect(fact(page, "Failures")).to_contain_text(f"2 {fate}")
+            await expect(fact(page, "Failures")).to_contain_text(f"{failed} (")
+
+
+async def test_resume_is_offered_only_where_it_works(page, tmp_path, tasks):
+    async def refused(run, why):
+        await page.goto(f"{web.url}/#run?run={run.id}")
+        await expect(page.locator(".notice", has_text="cannot be resumed")).to_contain_text(why)
+        await expect(button(page, "Resume")).to_have_count(0)
+
+    tasks.write_text("broken\nb\nc\nd")
+    async with site(tmp_path, [TALLY], digit) as web:
+        over = await web.gym.start_run("tally", limit=1)
+        await status_when(over, lambda status: status["status"] == "failed")
+        await refused(over, "has sampled all its groups")
+        settings = {"task_ids": ["t1", "t2"], "max_unacked": 1}
+        await paused(run := await web.gym.start_run("tally", **settings))
+        await run.cancel()
+        await page.goto(f"{web.url}/#run?run={run.id}")
+        await button(page, "Resume").click()
+        await expect(page.locator(".heading .badge")).to_have_text("paused")
+        await expect(button(page, "Resume")).to_have_count(0)
+        await run.cancel()
+    tasks.write_text("a\nother\nc\nd")
+    for env, why in [(TALLY, "have changed"), (COUNTER, "needs tally")]:
+        async with site(tmp_path, [env], digit) as web:
+            await refused(run, why)
+
+
+async def test_a_file_keeps_starts_from_the_middle_apart(page, tmp_path):
+    def line(task, version, rewards, **fields):
+        sequence = {"token_ids": [1, 2], "loss_mask": [0, 1], "logprobs": [0, -1]}
+        sequence["policy_versions"] = [{"version": version, "start": 1, "end": 2}]
+        rollout = {"messages": [], "sequences": [sequence], "stop_reason": "done", "failure": None}
+        rollouts = [rollout | {"reward": r, "rewards": {"reward/success": r}} for r in rewards]
+        return json.dumps(
+            {"env": "e", "split": "s", "task_id": task, "rollouts": rollouts} | fields
+        )
+
+    lines = [
+        line("hard", 0, [1, 1], prefix_turns=4),
+        line("hard", 1, [1, 0], prefix_turns=2),
+        line("hard", 2, [0, 0]),
+        line("easy", 2, [1, 0]),
+    ]
+    (file := tmp_path / "groups.jsonl").write_text("\n".join(lines))
+    with contextlib.ExitStack() as stack:
+        viewer = await asyncio.to_thread(
+            stack.enter_context, served(file, command="view", wait="/")
+        )
+        await page.goto(f"{viewer.url}/#run?run={file}")
+        for name, value in {
+            "Mean reward on e": "0.25",
+            "Solved": "25%",
+            "Reward from the middle on e": "0.75",
+            "Given turns": "3",
+        }.items():
+            await expect(fact(page, name)).to_have_text(value)
+        await expect(cells(page, "reward/success")).to_have_text(["reward/success", "0.25"])
+        await expect(card(page, "Started from the middle").locator("circle")).to_have_count(4)
+        await link(page, "Read them").click()
+        await expect(page.locator("td:nth-child(12)")).to_have_text(["2", "2", "4", "4"])
