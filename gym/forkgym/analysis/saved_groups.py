@@ -19,6 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from forkgym.analysis.saved_group_schema import GroupSchema
 from forkgym.endings import FailureKind, StopReason
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
+from forkgym.records import RunStatus
 from forkgym.run_data import damage_messages
 from forkgym.storage.offline_reading import StoredGroups, stored_runs, stored_token_bytes
 from forkgym.storage.schema import FILE
@@ -35,11 +36,17 @@ _HARMLESS_DROPS = ("stale", "routes_lost", "damaged")
 _FILE_ADVICE = "Give a file that `gym rollout --out` wrote, one group a line."
 
 
+def source_name(run: RunStatus) -> str:
+    """Return the name by which users know a stored run. An evaluation's is RUN@VERSION."""
+    training = run.get("evaluation_of")
+    return f"{training}@{run['policy_version']}" if training else run["run_id"]
+
+
 class SavedGroups:
     """Yields the validated groups of several sources one at a time, and skips repeats.
 
     After reading, `notes` says what the sources lack, and `repeats` counts the groups that came
-    twice.
+    twice. Sources without any group are an error, unless `may_be_empty` is set.
     """
 
     def __init__(self, sources: Sequence[str], state_dir: Path) -> None:
@@ -48,16 +55,19 @@ class SavedGroups:
         self.runs: dict[str, Mapping[str, Any]] = {}
         self.notes: list[str] = []
         self.repeats = 0
+        self.may_be_empty = False
         self._spellings: dict[str, list[bytes]] = {}
         self._validate_schema = TypeAdapter(GroupSchema).validate_python
         if ids := [source for source in sources if Path(source) not in self.files]:
             stored = {run["run_id"]: run for run in stored_runs(state_dir)}
+            stored |= {source_name(run): run for run in stored.values()}
             if unknown := [name for name in ids if name not in stored]:
                 raise NotFound(
                     f"Cannot read {unknown[0]}: it is neither a file nor a run in {state_dir}. "
                     + (suggest(unknown[0], stored) if stored else "Check the path, or --state-dir.")
                 )
-            self.runs = {name: stored[name] for name in ids}
+            self.runs = {stored[name]["run_id"]: stored[name] for name in ids}
+            self._sources = [stored[name]["run_id"] if name in ids else name for name in sources]
 
     def __iter__(self) -> Iterator[Saved]:
         count = 0
@@ -80,7 +90,7 @@ class SavedGroups:
                         yield group
                     else:
                         self.repeats += 1
-        if not count:
+        if not (count or self.may_be_empty):
             empty = f"There are no groups in {', '.join(self._sources)}."
             raise BadRequest(" ".join([empty, *self.notes]))
 

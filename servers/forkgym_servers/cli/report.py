@@ -10,6 +10,7 @@ from forkgym.analysis.diagnosis.run_time import run_time
 from forkgym.analysis.report import Report
 from forkgym.analysis.saved_groups import SavedGroups
 from forkgym.errors import BadRequest
+from forkgym_servers.cli.evaluation_table import show_evaluations, stored_evaluations
 from forkgym_servers.cli.report_tables import (
     show_comparisons,
     show_notes,
@@ -58,11 +59,14 @@ def report(
         return
     groups = SavedGroups(sources, settings.runtime.state_dir)
     earlier = SavedGroups(baseline, settings.runtime.state_dir) if baseline else None
+    evaluations = stored_evaluations(groups.runs, settings.runtime.state_dir)
+    groups.may_be_empty = bool(evaluations) and not baseline  # Its groups may all be pruned.
     tally = _add_groups(Report(min_reward, ks or (), diagnose=True), groups)
     statuses = [*groups.runs.values(), *({"run_id": str(file)} for file in groups.files)]
     output: dict[str, Any] = {
         "summaries": tally.summaries(),
         "runs": [run_time(status) for status in statuses],
+        "evaluations": evaluations,
         "notes": groups.notes + tally.notes(),
     }
     if earlier:
@@ -75,6 +79,7 @@ def report(
     show_summaries(output["summaries"])
     for run in output["runs"]:
         show_run_time(run)
+    show_evaluations(evaluations)
     show_comparisons(output.get("comparisons", []), output["summaries"])
     show_notes(output["notes"])
 

@@ -40,7 +40,7 @@ def show_run_time(run: dict[str, Any], *, brief: bool = False) -> None:
 
 def show_notes(notes: Iterable[str]) -> None:
     for note in notes:
-        results.print(_printable(note), style="yellow", soft_wrap=True)
+        results.print(printable(note), style="yellow", soft_wrap=True)
 
 
 def show_comparisons(comparisons: list[dict[str, Any]], summaries: list[dict[str, Any]]) -> None:
@@ -149,17 +149,17 @@ def _change_of_version(row: dict[str, Any]) -> str:
 
 
 def _print_table(env: str, subtitle: str, rows: Iterable[Row]) -> None:
-    table = Table(_printable(env), _printable(subtitle), box=None, pad_edge=False)
+    table = Table(printable(env), printable(subtitle), box=None, pad_edge=False)
     table.columns[1].overflow = "fold"
     for name, value in rows:
         if value is not None:
             text = f"{value:.3f}" if isinstance(value, float) else str(value)
-            table.add_row(_printable(name), _printable(text))
+            table.add_row(printable(name), printable(text))
     results.print(table)
     results.print()
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Replace control characters, since a failure's message may quote a model.
 
     Such text must not be able to steer the terminal.

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from forkgym.analysis.saved_groups import SavedGroups
+from forkgym.analysis.saved_groups import SavedGroups, source_name
 from forkgym.errors import BadRequest
 from forkgym.storage.offline_reading import stored_runs
 from forkgym_servers.cli.output_and_signals import messages, results
@@ -21,8 +21,8 @@ Sources = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="SOURCE",
-        help="Give files that `gym rollout --out` wrote, or ids of stored runs. Without any, the "
-        "command lists the stored runs.",
+        help="Give files that `gym rollout --out` wrote, or ids of stored runs. RUN@VERSION names "
+        "one evaluation of a training run. Without any, the command lists the stored runs.",
         show_default=False,
     ),
 ]
@@ -57,7 +57,7 @@ def list_runs(state_dir: Path, as_json: bool = False) -> None:
         parts = run["settings"].get("mix") or [run["settings"]]
         env = ", ".join(dict.fromkeys(part["env"] for part in parts))
         counts = (str(dict(run)[key]) for key in RUN_COLUMNS.values())
-        table.add_row(run["run_id"], env, run["status"], *counts)
+        table.add_row(source_name(run), env, run["status"], *counts)
     results.print(table)
     for note in dict.fromkeys(run["damage"] for run in runs if run["damage"]):
         messages.print(note, style="yellow")

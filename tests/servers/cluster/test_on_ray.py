@@ -62,6 +62,11 @@ def test_credit_on_a_cluster():
 
 
 @pytest.mark.integration
+def test_evaluations_on_a_cluster():
+    run_isolated("with_evaluations.py")
+
+
+@pytest.mark.integration
 def test_subagents_on_a_cluster():
     run_isolated("with_subagents.py")
 
