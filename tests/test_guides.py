@@ -266,6 +266,7 @@ RUN_ELSEWHERE = {
     "write-an-environment": ("episodes/test_own_environment.py", ()),
     "outside-agent": ("agents/test_recording.py", ()),
     "appworld-leaderboard": ("environments/appworld/test_leaderboard.py", ()),
+    "trackers": ("servers/trackers/side/with_real_trackers.py", ()),
     "trl": ("trainers/test_trl.py", ()),
     "images": ("images/test_real_model.py", ()),
     "openenv": ("servers/compat/test_openenv_real.py", ()),

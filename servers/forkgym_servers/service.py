@@ -29,6 +29,7 @@ from forkgym_servers import setup_from_settings
 from forkgym_servers.model.served_model import Model
 from forkgym_servers.run_request_builder import evaluation_request, run_request
 from forkgym_servers.settings import Settings
+from forkgym_servers.trackers.run_tracking import RunTracking
 
 if TYPE_CHECKING:
     from forkgym_servers.cluster.cluster import Cluster
@@ -57,6 +58,7 @@ class Service:
         cluster: Cluster | None = None,
     ) -> None:
         self._resumes_runs, self.cluster = resumes_runs, cluster
+        self._tracking = RunTracking(settings.trackers, settings.runtime.state_dir)
         self.envs = setup_from_settings.load_environments(specs, settings)
         self.settings = setup_from_settings.with_own_agents(settings, self.envs)
         if cluster:
@@ -104,8 +106,10 @@ class Service:
             stack.push_async_callback(self._close_episodes)
             if self.model:
                 self.model.on_version = self.runs.note_version
+            await stack.enter_async_context(self._tracking.following(self.runs))
             stack.push_async_callback(self.runs.stop)
             await self.runs.load(resume=self._resumes_runs)
+            self._tracking.catch_up()
             stack.callback(asyncio.create_task(self._expire_idle_episodes()).cancel)
             yield
 

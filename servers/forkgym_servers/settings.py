@@ -20,6 +20,7 @@ from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.agents.settings import AgentSettings, OutsideAgentSettings, name_in_runs
 from forkgym_servers.model.settings import ModelSettings
 from forkgym_servers.secret_setting_types import ApiKey, Urls
+from forkgym_servers.trackers.settings import TrackerSettings
 
 
 class HttpSettings(SettingsPart):
@@ -133,6 +134,7 @@ class Settings(ComposedSettings):
     scorer: ProcessRewardSettings
     asked: SecondModelsByName
     outside: OutsideAgentSettings
+    trackers: TrackerSettings
     successes: SuccessFileSettings
 
     def run_defaults(self) -> dict[str, Any]:

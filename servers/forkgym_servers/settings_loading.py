@@ -91,7 +91,7 @@ def _read_variables() -> dict[str, Any]:
     for name, field in Settings.fields().items():
         variable = f"GYM_{name.upper()}"
         text = os.environ.get(variable)
-        if text and name in ("data", "option") and not text.startswith(("[", "{")):
+        if text and name in ("data", "option", "tracker") and not text.startswith(("[", "{")):
             values[name] = [text]
         elif text:
             values[name] = parse_json(text, variable) if is_structured(field) else text

@@ -9,7 +9,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from forkgym import log_context
@@ -60,6 +60,8 @@ class RunManager:
         self._store, self._envs, self._policy, self._samplers = store, envs, policy, samplers
         self.states: dict[str, RunState] = {}
         self.version_known = asyncio.Event()
+        self.on_sampling: Callable[[RunState], None] = lambda _: None
+        self.on_deleted: Callable[[RunState], None] = lambda _: None
         self._open: dict[str, RunState] = {}
         self._finished_counts: Counter[str] = Counter()  # This counts the runs outside `_open`.
         self._by_idempotency_key: dict[str | None, RunState] = {}
@@ -258,6 +260,7 @@ class RunManager:
                 del self.states[each.id], self._open[each.id]
                 self._by_idempotency_key.pop(each.metadata.idempotency_key, None)
                 self.evaluations.forget(each)
+                self.on_deleted(each)
                 await each.close_after_deletion()
             await self._store.shrink()
 
@@ -325,6 +328,7 @@ class RunManager:
         if not self.stopped:
             run_state.set_waiting_for(None)
             self.evaluations.follow(run_state)
+            self.on_sampling(run_state)
             task = self._sampling_tasks[run_state.id] = asyncio.create_task(
                 self._sample_until_over(run_state, plan)
             )

@@ -15,6 +15,7 @@ from forkgym.run_data import damage_messages
 from forkgym.run_data.evaluations import EvaluationFigures
 from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.seq_ranges import SeqRanges, has_seq, with_seq
+from forkgym.run_data.tracker_tally import Tally
 from forkgym.runs import staleness
 from forkgym.runs.finished_group import Drop, FinishedGroup
 from forkgym.runs.notes import RunNotes
@@ -25,6 +26,7 @@ from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
 from forkgym.storage.errors import StoreDamaged
 from forkgym.storage.schema import NO_GROUP
 from forkgym.storage.sqlite_store import Store
+from forkgym.tracking.tally import with_complete_windows_closed, with_group
 
 log = logging.getLogger("forkgym")
 
@@ -170,6 +172,11 @@ class RunState:
         """Keep an evaluation's results, which are stored together with its final status."""
         self._progress.figures = figures
 
+    def set_tally(self, tally: Tally) -> None:
+        """Replace what the run keeps for trackers. From then on, every group is counted in it."""
+        self._progress.tally = tally
+        self._writer.save()
+
     def begin_draining(self) -> None:
         """Let the groups in flight finish, and start no new one."""
         self.draining = True
@@ -261,6 +268,8 @@ class RunState:
         now = time.time()
         self._writer.changes.summaries += [row._replace(ended=now) for row in group.summaries]
         self._writer.changes.totals += group.totals
+        if tally := self._progress.tally:
+            self._progress.tally = with_group(tally, group.figures, index, self._progress)
         del self._progress.running[index]
         if isinstance(group.packed, Drop):
             self._count_drop(group.packed.reason)
@@ -414,6 +423,8 @@ class RunState:
             else:
                 progress.released_in_version += 1
                 progress.last_batch_version = progress.version
+        if progress.tally:  # Each event that can complete a version ends here.
+            progress.tally = with_complete_windows_closed(progress.tally, progress)
         self._writer.save()
 
     def _deliverable(self, progress: ProgressView, after: int) -> int:

@@ -34,6 +34,7 @@ from forkgym_servers.settings import (
     SuccessFileSettings,
 )
 from forkgym_servers.settings_loading import is_object, load_settings, parse_json
+from forkgym_servers.trackers.settings import TrackerSettings
 
 KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
 SERVICE_SETTINGS = [name for name in Settings.fields() if name not in RunRequest.fields()]
@@ -55,6 +56,7 @@ METAVARS = {
     "success_files": "FILE",
     "success_runs": "RUN",
     "task_ids": "ID",
+    "tracker": "NAME=TARGET",
 }
 """The help shows these placeholders for the settings whose type says too little."""
 
@@ -74,6 +76,7 @@ PANELS: dict[type[SettingsPart], str] = {
     ModelSettings: "Model",
     SecondModelsByName: "Second models",
     RuntimeSettings: "Episodes and sandbox",
+    TrackerSettings: "Trackers",
     HttpSettings: "HTTP server",
     ClusterSettings: "Cluster",
     ServiceSettings: "Service",

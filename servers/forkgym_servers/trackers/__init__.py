@@ -1,0 +1,1 @@
+"""Sends runs' figures to experiment trackers, each from a process of its own."""

@@ -1,0 +1,47 @@
+"""Lists the trackers by name, and reads the values of `--tracker`."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import NamedTuple
+
+from forkgym.errors import GymError
+from forkgym_servers.trackers.mlflow_tracker import MlflowTracker
+from forkgym_servers.trackers.protocol import Tracker
+from forkgym_servers.trackers.tensorboard_tracker import TensorBoardTracker
+from forkgym_servers.trackers.wandb_tracker import WandbTracker
+
+TRACKERS: dict[str, type[Tracker]] = {
+    "tensorboard": TensorBoardTracker,
+    "wandb": WandbTracker,
+    "mlflow": MlflowTracker,
+}
+
+
+class Destination(NamedTuple):
+    """Names a tracker, and the folder, project or server in it."""
+
+    name: str
+    target: str
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.target}"
+
+    @classmethod
+    def parse(cls, text: str) -> Destination:
+        """Read `NAME=TARGET`, or raise `ValueError`."""
+        name, _, target = text.partition("=")
+        if name not in TRACKERS or not target:
+            raise ValueError(
+                "Must be tensorboard=FOLDER, wandb=PROJECT, mlflow=URL or mlflow=sqlite:///FILE"
+            )
+        return cls(name, TRACKERS[name].checked_target(target))
+
+    def require_installed(self) -> None:
+        library = TRACKERS[self.name].library
+        # W&B's own folder of runs would pass for a package without a file.
+        if not ((spec := importlib.util.find_spec(library)) and spec.origin):
+            raise GymError(
+                f"--tracker {self.name} needs the package {library}. In forkgym's folder, run: "
+                f"pip install '.[{library}]'"
+            )
