@@ -51,3 +51,17 @@ class Safe(Environment):
             "spare": [*digits, "given 8", "given 9"],
             "none": None,
         }.get(task.id[1:], digits)
+
+
+class RankedSafe(Safe):
+    reward_defaults = {"reward/success": 0.0, "reward/opened": 0.0}
+
+    def score_group(self, task, rollouts):
+        return [{"reward/opened": sum(r["reward"] for r in rollouts)}] * len(rollouts)
+
+
+class ManySafes(Safe):
+    """Has a million tasks, of which every fourth has `half` in its name."""
+
+    async def tasks(self, split):
+        return [Task(f"2{'easy' if n % 4 else 'half'}{n}") for n in range(10**6)]

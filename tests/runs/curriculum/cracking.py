@@ -1,10 +1,16 @@
 """Policies for the environment Safe, and runs of it that play one group at a time."""
 
+import asyncio
 import re
 
+from aiohttp import web
+from tests.runs.tagging_engine import END
+from tests.servers.model.fake_vllm import FakeVllm
 from tests.support import ENVS, listed
 
-SAFE = ENVS / "safe.py"
+from forkgym.engines.scripted import byte_tokenizer
+
+SAFE = f"{ENVS}/safe.py:Safe"
 
 
 def options(**values):
@@ -52,3 +58,18 @@ async def first_group(client, env="safe", **settings):
 
 def given(groups):
     return [group.get("prefix_turns", 0) for group in groups]
+
+
+class CoinEngine(FakeVllm):
+    """Serves `coin` over HTTP, except that it always dials the safes with `easy` in their name."""
+
+    async def _complete(self, request, body):
+        prompt = byte_tokenizer().decode(body["prompt"])
+        if "Safe" not in prompt:
+            return await super()._complete(request, body)
+        await asyncio.sleep(0.01)
+        is_right = "easy" in prompt or (body["seed"] or 0) % 2
+        said = [*byte_tokenizer().encode(expert(prompt, None) if is_right else "no"), END]
+        said = said[: body["max_tokens"]]
+        choice = {"token_ids": said, "logprobs": {"token_logprobs": [-1.0] * len(said)}}
+        return web.json_response({"choices": [choice | {"finish_reason": "stop"}]})

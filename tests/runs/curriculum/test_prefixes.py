@@ -16,16 +16,10 @@ from tests.support import ENVS, listed
 from forkgym import GymError
 from forkgym.engines.protocol import EngineError
 from forkgym.engines.scripted import byte_tokenizer
-from forkgym.sampling import retries
 
 pytestmark = pytest.mark.timeout(120)
 
 decode = byte_tokenizer().decode
-
-
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(retries, "RETRY_DELAYS", (0.001, 0.001))
 
 
 def trained_text(sequence):

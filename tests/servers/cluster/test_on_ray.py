@@ -67,6 +67,11 @@ def test_evaluations_on_a_cluster():
 
 
 @pytest.mark.integration
+def test_prefixes_on_a_cluster():
+    run_isolated("with_prefixes.py")
+
+
+@pytest.mark.integration
 def test_subagents_on_a_cluster():
     run_isolated("with_subagents.py")
 

@@ -100,8 +100,7 @@ class AdaptivePlan:
     async def _trajectory(self, assignment: Assignment) -> Trajectory | None:
         if self._settings.uses_references:
             upcoming = self._choosers[assignment.part].upcoming(LOOK_AHEAD)
-            solution = await self._references.get(assignment, upcoming)
-            if solution and solution.turns > 1:
+            if solution := await self._references.get(assignment, upcoming):
                 return solution
         if self._settings.uses_successes:
             return await self._successes.get(key_of(assignment))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from forkgym.environment import overrides
 from forkgym.errors import GymError
 from forkgym.runs.curriculum.task_choice import key_of
-from forkgym.sampling.prefixes.trajectory import Trajectory
+from forkgym.sampling.prefixes.trajectory import Trajectory, shortest
 from forkgym.sampling.sampler import Assignment
 
 log = logging.getLogger("forkgym")
@@ -21,6 +21,7 @@ class ReferenceSolutions:
 
     def __init__(self) -> None:
         self._known: dict[str, Trajectory | None] = {}
+        self._warned: set[str] = set()
 
     async def get(
         self, assignment: Assignment, upcoming: Sequence[Assignment]
@@ -37,11 +38,19 @@ class ReferenceSolutions:
                 except GymError as error:
                     cause = error
             else:
-                log.warning("Task %s gives no reference solution. %s", assignment.task.id, cause)
+                log.warning("The solution of task %s failed. %s", assignment.task.id, cause)
+        if not self._known.get(key) and (env := assignment.env.name) not in self._warned:
+            self._warned.add(env)
+            log.warning(
+                "Task %s of %s has no reference solution of several turns, so no part of one can "
+                "be given to it or to other such tasks.",
+                assignment.task.id,
+                env,
+            )
         return self._known.get(key)
 
     async def _fetch(self, batch: Sequence[Assignment]) -> None:
         source = batch[0].env.runtime.task_source
         solutions = await source.solutions([each.task for each in batch])
         for each, actions in zip(batch, solutions, strict=True):
-            self._known[key_of(each)] = Trajectory.of_solution(actions) if actions else None
+            self._known[key_of(each)] = shortest([Trajectory.of_solution(actions)])

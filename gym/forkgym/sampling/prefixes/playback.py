@@ -7,10 +7,8 @@ then the group starts earlier.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from forkgym.agents.protocol import GivenTurn
 from forkgym.agents.rollout_settings import RolloutSettings
@@ -162,18 +160,8 @@ def _split_into_turns(messages: Sequence[Message]) -> list[GivenTurn]:
     turns: list[GivenTurn] = []
     for message in messages:
         if message["role"] == "assistant":
-            turns.append(GivenTurn(_as_reply(message, len(turns) + 1), []))
+            reply = {name: message[name] for name in REPLY_FIELDS if name in message}
+            turns.append(GivenTurn(reply, []))
         elif turns:
             turns[-1].observation.append(message)
     return turns
-
-
-def _as_reply(message: Message, turn: int) -> Message:
-    """Return a reply as a run would record it, with an id for each tool call that has none."""
-    reply: dict[str, Any] = {name: message[name] for name in REPLY_FIELDS if name in message}
-    if calls := reply.get("tool_calls"):
-        ids = (f"call_{turn}_{number}" for number in itertools.count())
-        reply["tool_calls"] = [
-            call | {"id": call.get("id") or new} for call, new in zip(calls, ids, strict=False)
-        ]
-    return reply

@@ -23,7 +23,12 @@ class Trajectory(NamedTuple):
 
     @classmethod
     def of_solution(cls, actions: Sequence[Action]) -> Trajectory:
-        return cls([*map(message_from, actions)], len(actions))
+        """Tool calls get ids as a model's do, since a solution's own may be empty or repeat."""
+        replies = [*map(message_from, actions)]
+        for turn, reply in enumerate(replies, 1):
+            for number, call in enumerate(reply.get("tool_calls", ())):
+                call["id"] = f"call_{turn}_{number}"
+        return cls(replies, len(replies))
 
     @property
     def is_recorded(self) -> bool:
@@ -64,8 +69,13 @@ def shortest_success(group: Mapping[str, Any], min_reward: float | None) -> Traj
     return shortest(
         Trajectory(rollout["messages"], _turns(rollout, group), group["seed"])
         for rollout in group["rollouts"]
-        if is_solved(rollout, min_reward) and not players_of(rollout)
+        if is_solved(rollout, min_reward) and _is_replayable(rollout)
     )
+
+
+def _is_replayable(rollout: Mapping[str, Any]) -> bool:
+    """The messages of a game or of an outside agent are not the episode's actions in order."""
+    return not players_of(rollout) and "agent" not in rollout.get("timings", ())
 
 
 def shortest(trajectories: Iterable[Trajectory | None]) -> Trajectory | None:
