@@ -60,6 +60,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.graders
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.search --real
+	$(BIN)/python -m benchmarks.teacher
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.store
 	$(BIN)/python -m benchmarks.page

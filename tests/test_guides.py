@@ -17,6 +17,7 @@ import pytest
 from aiohttp import web
 from tests.agents import teams
 from tests.runs.tagging_engine import END
+from tests.second_models.teacher_server import TeacherServer, check_taught, expected_logprobs
 from tests.servers.model.fake_vllm import FakeVllm, save_model, save_weights
 from tests.support import GYM, ROOT, clean_environment, listed, read_groups, served
 from tests.test_docs import blocks
@@ -134,6 +135,33 @@ async def test_subagents_read_the_ledgers_and_a_game_is_compacted(tmp_path, mode
     async with scripted(reply, example) as client:
         (group,) = await listed(await client.start_run("subagents"))
     assert [(r["reward"], len(r["sequences"])) for r in group["rollouts"]] == [(1, 4)]
+
+
+async def test_a_run_is_shaped_and_rescored_with_another_penalty(tmp_path, model):
+    await follow("guides/shaping", tmp_path, model)
+    for file, penalty in (("shaped", 0.001), ("milder", 0.0001)):
+        rollout = read_groups(tmp_path / f"{file}.jsonl")[0]["rollouts"][0]
+        tokens = sum(span["end"] - span["start"] for t in rollout["turns"] for span in t["spans"])
+        earned = rollout["env_reward"] + rollout["rewards"]["reward/progress"] / 2
+        assert rollout["reward"] == pytest.approx(earned - penalty * tokens) and tokens
+
+
+async def test_a_teachers_logprobs_become_advantages(tmp_path, model):
+    teacher = await TeacherServer(tmp_path / "model").start()
+    await follow("guides/distillation", tmp_path, model, {CUSTOMER_URL: teacher.url})
+    check_taught(*read_groups(tmp_path / "taught.jsonl"))
+    exec(*blocks("docs/guides/distillation.md", "python"), names := {})
+
+    def train():
+        config = ("--config", tmp_path / "gym.yaml")
+        with served("game", *config, env=model) as service, Client(service.url) as gym:
+            run = gym.start_run("game", teacher="large", limit=1, max_turns=2)
+            return next(names["distillation_advantages"](run))
+
+    batch, (advantages,) = await asyncio.to_thread(train)
+    await teacher.stop()
+    (sequence,) = batch.groups[0]["rollouts"][0]["sequences"]
+    assert advantages.tolist() == (expected_logprobs(sequence) - sequence["logprobs"]).tolist()
 
 
 async def test_two_runs_are_evaluated_and_compared(tmp_path, model):

@@ -29,6 +29,8 @@ def run_request(
     # A run that adapts counts passes, whatever its sampler.
     request.sampling.check_used(given.keys() - {"min_reward"} if request.adaptive.adapts else given)
     request.sampling.complete(has_process_reward=has_process_reward)
+    if request.plan.policy != "model" and "teacher" not in given:
+        request.plan.teacher = None
     request.check()
     if request.delivery.routes_by_ref and not has_cluster:
         raise BadRequest("routes_by_ref needs a service with --ray. Leave it out.")
@@ -143,5 +145,7 @@ def _check_model(request: RunRequest, model: Model | HostedModel | None) -> None
         )
     if isinstance(model, HostedModel):
         check_needs_no_tokens(request.sampling.flat())
+        if request.plan.teacher:
+            raise BadRequest("A hosted model gives no tokens, which teacher needs. Leave it out.")
         if request.delivery.max_staleness is not None:
             raise BadRequest("A hosted model has no versions, which max_staleness needs.")

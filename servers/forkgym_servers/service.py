@@ -96,7 +96,12 @@ class Service:
             if self.process_reward:
                 stack.push_async_callback(self.process_reward.close)
             policy = HostedPolicy(self.hosted) if self.hosted else self.model
-            samplers = SamplerFactory(self.pool, self.process_reward, self.cluster, agents)
+            teachers = await stack.enter_async_context(
+                setup_from_settings.teachers(self.settings, self.envs)
+            )
+            samplers = SamplerFactory(
+                self.pool, self.process_reward, self.cluster, agents, teachers
+            )
             self.runs = RunManager(
                 store, self.envs, policy, samplers, evaluation_figures, self._success_files
             )

@@ -19,9 +19,12 @@ from forkgym.errors import BadRequest, suggest
 from forkgym.sampling.sampler import OutsideAgent
 from forkgym.sampling.search.process_reward import ProcessReward
 from forkgym.second_models.pool import LocalModelPool
+from forkgym.second_models.settings import SecondModelSettings
+from forkgym.second_models.teacher import Teacher
 from forkgym_servers.agents.settings import function_name
 from forkgym_servers.model.served_model import Admission, EnginePlacer, Model
 from forkgym_servers.model.settings import ModelSettings, check_settings
+from forkgym_servers.model.teachers import serving_teachers
 from forkgym_servers.model.weights import replica_admission
 from forkgym_servers.settings import ProcessRewardSettings, Settings
 
@@ -45,8 +48,12 @@ def load_environments(specs: Sequence[str], settings: Settings) -> dict[str, Ser
             "The config has settings for %r, which is not served. %s", name, suggest(name, envs)
         )
     asked = [name for env in envs.values() for name in env.models.names]
-    for name in second_models.keys() - asked:
-        log.warning("No environment asks for the second model %r. %s", name, suggest(name, asked))
+    for name in second_models.keys() - {*asked, settings.plan.teacher}:
+        log.warning(
+            "No environment asks for the second model %r, so it can only be a run's teacher. %s",
+            name,
+            suggest(name, asked) if asked else "",
+        )
     return envs
 
 
@@ -78,6 +85,26 @@ def model_cache(settings: Settings) -> Path | None:
     """Return the cache that the user chose, or None to share their Hugging Face cache."""
     runtime = settings.runtime
     return runtime.cache_dir if "cache_dir" in runtime.model_fields_set else None
+
+
+def teachers(
+    settings: Settings, envs: Mapping[str, ServedEnvironment]
+) -> contextlib.AbstractAsyncContextManager[dict[str, Teacher]]:
+    """Return a block in which runs can ask the second models, by name, as their teachers."""
+    asked = {name for env in envs.values() for name in env.models.names}
+    models = {  # Without a url here, a model that an environment asks is at the environment's own.
+        name: each
+        for name, each in settings.asked.second_models.items()
+        if each.url or (each.model and name not in asked)
+    }
+    if (default := settings.plan.teacher) and default not in models:
+        if "/" not in default:
+            raise BadRequest(
+                "teacher must be a Hugging Face name, a folder such as ./teacher, or one of "
+                f"second_models that has a url or a model. {suggest(default, models)}"
+            )
+        models[default] = SecondModelSettings(model=default)
+    return serving_teachers(models, settings.runtime.state_dir, model_cache(settings))
 
 
 def hosted_model(settings: ModelSettings) -> HostedModel | None:

@@ -23,7 +23,7 @@ from forkgym.agents.protocol import AgentSetup
 from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.endings import StopReason
 from forkgym.engines.pausable_deadline import RolloutDeadline
-from forkgym.engines.protocol import ContextOverflow, Generation, Sampling
+from forkgym.engines.protocol import ContextOverflow, Generation, Sampling, reply_room
 from forkgym.errors import BadRequest, GymError
 from forkgym.seeds import derive_seed
 from forkgym.tokens.conversation_matching import Exchange
@@ -219,6 +219,8 @@ class BudgetedCall(RecordedCall):
         settings = self._recording.run_settings
         stop = tuple(dict.fromkeys([*settings.stop, *asked.stop]))
         max_tokens = min(asked.max_tokens, settings.max_tokens)
+        if window := settings.max_context_tokens:  # A run sets this to what its teacher can score.
+            max_tokens = min(max_tokens, reply_room(range(self._context.length), asked, window))
         return super().sampling(replace(asked, max_tokens=max_tokens, stop=stop))
 
     def allow(self, sampling: Sampling) -> contextlib.AbstractAsyncContextManager[Allowance]:

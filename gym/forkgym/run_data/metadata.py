@@ -25,6 +25,8 @@ class RunMetadata(BaseModel):
     idempotency_key: str | None
     left_out: list[str] = []
     """These rollout settings are defaults that nobody chose, so a hosted model is not sent them."""
+    teacher_model: str | None = None
+    """This is what the run's teacher had loaded at the start, and must have for the whole run."""
     evaluation: RunMetadata | None = None
     """With `eval_every`, each evaluation gets a copy of this, with its own id and time."""
     evaluation_of: str | None = None

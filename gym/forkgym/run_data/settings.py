@@ -72,6 +72,12 @@ class PlanSettings(SettingsPart):
         description="Let your own program play, instead of the built-in loop. Give a name from "
         "the setting agents, or builtin. On the command line, FILE.py:function works too.",
     )
+    teacher: str | None = Field(
+        default=None,
+        min_length=1,
+        description="Add this model's logprobs of the sampled tokens to each sequence. Give a name "
+        "from second_models. On the command line, a Hugging Face name or a folder works too.",
+    )
     drop_zero_variance: bool = Field(
         default=False, description="Drop a group whose scored rollouts all have the same reward."
     )
@@ -217,6 +223,8 @@ class RunRequest(ComposedSettings):
                 "The reference policy plays one fixed solution and gives no tokens. Use the "
                 "sampler linear and the advantage centered, or let the model play."
             )
+        if plan.teacher and plan.policy != "model":
+            raise BadRequest("The reference policy gives no tokens to score. Leave teacher out.")
         if delivery.max_staleness is not None and plan.policy != "model":
             raise BadRequest(
                 "The reference policy has no versions of weights, which max_staleness needs."

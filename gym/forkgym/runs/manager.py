@@ -10,7 +10,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from forkgym import log_context
 from forkgym.engines.hosted_api import HostedModel
@@ -21,6 +21,7 @@ from forkgym.records import RunStatus
 from forkgym.run_data.metadata import RunMetadata
 from forkgym.run_data.resumable_progress import Progress
 from forkgym.run_data.settings import RunRequest
+from forkgym.runs.distillation import Distillation, check_teacher
 from forkgym.runs.evaluations import Evaluations, Summarize
 from forkgym.runs.model_protocol import Policy
 from forkgym.runs.resume_checks import check_and_bind_model, check_model, rebuild_plan
@@ -111,9 +112,10 @@ class RunManager:
         for run_id in request.adaptive.success_runs if request.adaptive.uses_successes else ():
             self.get(run_id)
         plan, progress = await TaskPlan.of(request, self._envs), Progress()
+        engine = None
         if self._policy and request.plan.policy == "model" and self.version_known.is_set():
             with contextlib.suppress(Unavailable):  # The run itself reports that.
-                self._require_readable(request, await self._policy.engine())
+                self._require_readable(request, engine := await self._policy.engine())
         metadata = RunMetadata(
             run_id=secrets.token_hex(6),
             created=time.time(),
@@ -121,6 +123,7 @@ class RunManager:
             groups_total=plan.total,
             fingerprint=await plan.fingerprint(),
             idempotency_key=idempotency_key,
+            teacher_model=await check_teacher(self._samplers.teachers, request, engine),
             evaluation=await self._evaluation_template(evaluation) if evaluation else None,
         )
         run = await self._store.create(metadata.model_dump_json().encode(), progress.dump())
@@ -347,10 +350,16 @@ class RunManager:
                 await self.evaluations.start_due()
             if resumed and (run_state.progress.started or not run_state.metadata.evaluation_of):
                 log.info("Going on with run %s.", run_state.id)
-            sampler = self._samplers.create(run_state.id, run_state.request, engine)
+            request, distillation = run_state.request, None
+            if request.plan.teacher:
+                self._samplers.check_served(run_state.id, request)
+                teacher = self._samplers.teachers[request.plan.teacher]
+                distillation = Distillation(run_state, teacher, cast(Engine, engine))
+                request = await distillation.prepare()
+            sampler = self._samplers.create(run_state.id, request, engine)
             log_context.event("run began", resumed=resumed)
             with run_state.timed(engine):
-                await Scheduler(run_state, plan, sampler, self._success_files).run()
+                await Scheduler(run_state, plan, sampler, self._success_files, distillation).run()
             await self.evaluations.record_figures(run_state)
         except NotServed as error:  # A later start of the service may have the missing part.
             log.warning("%s", error)

@@ -48,6 +48,7 @@ class RunState:
         )
         self.progress: ProgressView = run.progress
         self.waiting_for: str | None = None
+        self.teacher_outage: str | None = None
         self.overtaken_because: str | None = None
         self.closed = self.draining = False
         self._progress = run.progress

@@ -14,6 +14,7 @@ from forkgym.runs.group_source import GroupSource, LocalSource
 from forkgym.runs.resume_errors import NotServed
 from forkgym.sampling.sampler import OutsideAgent, Sampler
 from forkgym.sampling.search.process_reward import ProcessReward
+from forkgym.second_models.teacher import Teacher
 
 
 class SamplingCluster(Protocol):
@@ -31,6 +32,7 @@ class SamplerFactory:
     cluster: SamplingCluster | None
     agents: Mapping[str, OutsideAgent | None] = field(default_factory=dict)
     """The outside agents by name. Each is None if a cluster's workers run it."""
+    teachers: Mapping[str, Teacher] = field(default_factory=dict)
 
     def check_served(self, run_id: str, request: RunRequest) -> None:
         """Raise `NotServed` if the run needs a part that this service was started without."""
@@ -38,6 +40,8 @@ class SamplerFactory:
             raise NotServed(f"Run {run_id} needs its --process-reward. Serve that to go on.")
         if (agent := request.plan.agent) and agent not in self.agents:
             raise NotServed(f"Run {run_id} needs the agent {agent}. Serve that to go on.")
+        if (teacher := request.plan.teacher) and teacher not in self.teachers:
+            raise NotServed(f"Run {run_id} needs the teacher {teacher}. Serve that to go on.")
         if request.delivery.routes_by_ref and not self.cluster:
             raise NotServed(f"Run {run_id} keeps routed experts in Ray. Give --ray to go on.")
 

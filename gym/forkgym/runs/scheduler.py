@@ -11,6 +11,7 @@ from forkgym import log_context, metrics
 from forkgym.records import Attempt
 from forkgym.runs import one_version_checks, staleness
 from forkgym.runs.curriculum.adaptive_plan import AdaptivePlan
+from forkgym.runs.distillation import Distillation
 from forkgym.runs.failure_limits import FailureLimits
 from forkgym.runs.finished_group import Drop, FinishedGroup, GroupHeading, finish_group
 from forkgym.runs.group_source import Ending, GroupSource, Member
@@ -39,7 +40,9 @@ class Scheduler:
         plan: TaskPlan,
         source: GroupSource[Any],
         success_files: Iterable[Mapping[str, Any]] | None = None,
+        distillation: Distillation | None = None,
     ) -> None:
+        self._distillation = distillation
         self._run_state, self._plan, self._source = run_state, plan, source
         self._request = request = run_state.request
         self._slot_count = max(request.plan.concurrency // request.sampling.lines, 1)
@@ -73,9 +76,13 @@ class Scheduler:
                 if not index % 10_000:  # After a restart, a long run skips many groups.
                     await asyncio.sleep(0)
                 continue
-            await self._slots.acquire()
+            # Keep no slot while waiting for room, since `score_group` may need the only one.
+            async with self._slots:
+                if self._distillation:
+                    await self._distillation.wait_for_room()
             if index >= progress.started and not await self._wait_for_room():
                 return
+            await self._slots.acquire()
             await self._run_state.until(lambda: not self._run_state.draining)
             self._run_state.start_group(index)
             if self._adaptive:
@@ -182,6 +189,8 @@ class Scheduler:
         else:
             contents = [member.content for member, _ in results]
             group = await self._source.finish(heading, assignment, contents)
+        if self._distillation:
+            group = await self._distillation.add_logprobs(group)
         one_version_checks.check_group(self._run_state, group)
         for row in group.summaries:
             metrics.ROLLOUTS.labels(assignment.env.name, row.stop_reason).inc()

@@ -21,6 +21,8 @@ class StallReasons:
         """Return what the run waits for, or None if it is simply sampling."""
         if wanted := self._needed_from_trainer():
             return wanted.message
+        if outage := self.run_state.teacher_outage:
+            return outage
         return self.run_state.waiting_for if self.run_state.is_idle else None
 
     def deadlock(self, after: int) -> Conflict | None:

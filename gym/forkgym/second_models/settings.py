@@ -7,7 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
@@ -29,10 +29,12 @@ class SecondModelSettings(SettingsPart):
     url: str | None = Field(
         default=None,
         description="Send requests to this base URL of a server with OpenAI's chat route. "
-        "Redirects are not followed.",
+        "Redirects are not followed. A teacher's server must be vLLM or SGLang.",
     )
     model: str | None = Field(
-        default=None, description="Ask for the model of this name. By default, no name is sent."
+        default=None,
+        description="Ask for the model of this name. By default, no name is sent. "
+        "For a teacher without a url, give a Hugging Face name or a folder, to be loaded.",
     )
     api_key_variable: str | None = Field(
         default=None,
@@ -56,6 +58,25 @@ class SecondModelSettings(SettingsPart):
         ge=0,
         description="Repeat a request this many times after a lost connection, a 408, a 429 or a "
         "5xx. The delay doubles from half a second, and follows Retry-After up to a minute.",
+    )
+    engine: Literal["auto", "vllm", "transformers", "sglang"] = Field(
+        default="auto",
+        description="For a teacher, choose the engine that the service starts, or say that the "
+        "server at url is SGLang.",
+    )
+    tokenizer: str | None = Field(
+        default=None,
+        description="For a teacher with a url, read its vocabulary from this Hugging Face name or "
+        "folder. By default, that is the one from which its server loaded it.",
+    )
+    max_model_len: int | None = Field(
+        default=None,
+        ge=16,
+        description="For a teacher, use a context of at most this many tokens.",
+    )
+    vllm_args: dict[str, Any] = Field(
+        default={},
+        description="For a teacher that the service starts in vLLM, pass these further arguments.",
     )
 
     @field_validator("url")
@@ -129,11 +150,16 @@ def _complete(
             f"{where} has no url. Set second_models.{name}.url in the config, or pass "
             f"--second-models '{json.dumps({name: EXAMPLE})}'."
         )
+    return with_checked_key(name, settings, where)
+
+
+def with_checked_key(name: str, settings: SecondModelSettings, where: str) -> SecondModelSettings:
+    """Return the settings with the variable of their key. An error starts with `where`."""
     if settings.api_key_variable and not settings.key():
         raise BadRequest(f"{where} reads its key from {settings.api_key_variable}. Set that.")
     variable = settings.api_key_variable or f"GYM_{name.upper()}_API_KEY"
-    settings.api_key_variable = variable
-    if "@" in urlsplit(settings.url).netloc:
+    settings = settings.model_copy(update={"api_key_variable": variable})
+    if "@" in urlsplit(settings.url or "").netloc:
         raise BadRequest(f"{where} has a password in its url. Take it out, and set {variable}.")
     if not (settings.key().isascii() and settings.key().isprintable()):
         raise BadRequest(f"{variable} has characters that no key has. Set it again.")

@@ -69,20 +69,12 @@ class Tokenizer:
         of `ModelFormat`. By default, the format is found from the chat template.
         """
         folder = model_folder(name_or_folder, TOKENIZER_FILES)
-        if not (spec := _read_json(folder / "tokenizer.json")):
-            raise GymError(
-                f"{name_or_folder} has no tokenizer.json. Write one with transformers: "
-                "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
-            )
-        config = _read_json(folder / "special_tokens_map.json") | _read_json(
-            folder / "tokenizer_config.json"
-        )
+        vocabulary, config = load_vocabulary(folder, name_or_folder), _read_config(folder)
         if "default" not in (sources := _template_sources(folder, config)):
             raise GymError(
                 f"{name_or_folder} has no chat template. Use an instruction-tuned model, or put "
                 "a chat_template.jinja in its folder."
             )
-        vocabulary = Vocabulary({**spec, "added_tokens": _added_tokens(spec, config)})
         special = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()
@@ -196,6 +188,16 @@ class Tokenizer:
         return 0 if before.strip() else at + 1
 
 
+def load_vocabulary(folder: Path, name: object) -> Vocabulary:
+    """Read the tokens of the model `name`, which needs no chat template for that."""
+    if not (spec := _read_json(folder / "tokenizer.json")):
+        raise GymError(
+            f"{name} has no tokenizer.json. Write one with transformers: "
+            "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
+        )
+    return Vocabulary({**spec, "added_tokens": _added_tokens(spec, _read_config(folder))})
+
+
 def format_of(tokenizer: Tokenizer) -> Format:
     """Return the format that reads this model's replies. It is not part of the public API."""
     return tokenizer._format
@@ -262,6 +264,11 @@ def _read_json(path: Path) -> dict[str, Any]:
         return dict(orjson.loads(path.read_bytes())) if path.is_file() else {}
     except (OSError, ValueError, TypeError) as error:
         raise GymError(f"Could not read {path} ({error}). Download the model again.") from error
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    special = _read_json(folder / "special_tokens_map.json")
+    return special | _read_json(folder / "tokenizer_config.json")
 
 
 def _template_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:

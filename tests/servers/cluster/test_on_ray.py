@@ -72,6 +72,11 @@ def test_prefixes_on_a_cluster():
 
 
 @pytest.mark.integration
+def test_shaping_and_a_teacher_on_a_cluster():
+    run_isolated("with_teacher.py")
+
+
+@pytest.mark.integration
 def test_subagents_on_a_cluster():
     run_isolated("with_subagents.py")
 
