@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from forkgym.records import env_reward, players_of
@@ -26,7 +26,7 @@ def transcript_of(group: Mapping[str, Any], version: int | None) -> str:
     if given := group.get("prefix_turns"):
         title += f", of which the first {given} turns were given"
     texts = (shortened("\n\n".join(_paragraphs(each)), ROLLOUT_CHARACTERS) for each in shown)
-    return "\n\n".join([title, *texts])
+    return "\n\n".join([title, *texts]).encode(errors="replace").decode()
 
 
 def shortened(text: str, most: int) -> str:
@@ -45,7 +45,8 @@ def _paragraphs(rollout: Mapping[str, Any]) -> Iterator[str]:
         yield f"=== Failed with {failure['kind']}: {failure['message']}"
     else:
         yield f"=== Reward {env_reward(rollout):g}, stop reason {rollout['stop_reason']}"
-    for player in players_of(rollout) or [rollout]:
+    players: Sequence[Mapping[str, Any]] = players_of(rollout)
+    for player in players or [rollout]:
         if player is not rollout:
             yield f"--- Player {player['name']}"
         for message in player["messages"]:
@@ -53,12 +54,14 @@ def _paragraphs(rollout: Mapping[str, Any]) -> Iterator[str]:
             yield f"[{message['role']}]\n{shortened(text, MESSAGE_CHARACTERS)}"
 
 
-def _parts(message: Mapping[str, Any]) -> Iterator[str | None]:
+def _parts(message: Mapping[str, Any]) -> Iterator[str]:
+    """An environment's own messages can have any shape, and must not fail the run here."""
     if thought := message.get("reasoning_content"):
         yield f"(thinking) {thought}"
-    if isinstance(content := message.get("content"), list):
-        yield from (part.get("text", "(image)") for part in content)
-    else:
-        yield content
-    for call in message.get("tool_calls") or ():
-        yield f"(call) {call['function']['name']} {call['function']['arguments']}"
+    content, calls = message.get("content"), message.get("tool_calls")
+    for part in content if isinstance(content, list) else [content or ""]:
+        yield str(part.get("text", "(image)") if isinstance(part, dict) else part)
+    for call in calls if isinstance(calls, list) else ():
+        match call:
+            case {"function": {"name": name, "arguments": arguments}}:
+                yield f"(call) {name} {arguments}"

@@ -53,7 +53,7 @@ def emptied(window: Window) -> Window:
 
 def values_of(window: Window, seen: Window) -> dict[str, float]:
     """Return the window's figures. An event that only `seen` names gets a 0."""
-    values = {}
+    values: dict[str, float] = {}
     for series, sums in window.items():
         if not (groups := sums["groups"]):
             continue

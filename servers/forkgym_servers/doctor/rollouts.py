@@ -13,6 +13,7 @@ from forkgym_servers.doctor.protocol import Check
 from forkgym_servers.doctor.setup_under_test import SetupUnderTest
 from forkgym_servers.http_server import serving
 from forkgym_servers.service import Service
+from forkgym_servers.trackers.registry import installed_destinations
 
 NAMES = ("service", "rollout")
 
@@ -40,6 +41,7 @@ async def _service(setup: SetupUnderTest) -> str:
         raise NotApplicable("It needs ray to pass.")
     if not setup.started:
         raise NotApplicable("It needs an environment that the check data could start.")
+    installed_destinations(setup.settings.trackers.tracker)
     service = Service([*setup.started], setup.private.replace(no_model=True), cluster=setup.cluster)
     service.model = setup.model
     url = await setup.cleanup.enter_async_context(serving(service))

@@ -85,6 +85,7 @@ class SetupUnderTest:
             api_key=SecretStr(secrets.token_hex(16)),
             state_dir=self.scratch / "state",
             require_sandbox=False,
+            tracker=[],  # The checks' runs are not the user's.
         )
 
     @property

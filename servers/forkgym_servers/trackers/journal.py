@@ -21,14 +21,16 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines = self.last_number = self._size = 0
+        self._last_steps: dict[tuple[str, bool], int] = {}
         for line in complete_lines(path, 0):
             self.lines, self._size = self.lines + 1, self._size + len(line)
             if point := point_in(line):
-                self.last_number = point["number"]
+                self._note(point)
 
     def append(self, points: Sequence[Point]) -> None:
-        """Add the points that the file lacks. A failed call can safely be repeated."""
-        if not (new := [point for point in points if point["number"] > self.last_number]):
+        """Add the points whose steps the file lacks. Any call can safely be repeated."""
+        new = [each for each in points if each["step"] > self._last_steps.get(_kind(each), -1)]
+        if not new:
             return
         data = b"".join(b"%08x %b\n" % (zlib.crc32(text), text) for text in map(orjson.dumps, new))
         with self.path.open("ab") as file:
@@ -36,8 +38,17 @@ class Journal:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        self._size += len(data)
-        self.lines, self.last_number = self.lines + len(new), new[-1]["number"]
+        self.lines, self._size = self.lines + len(new), self._size + len(data)
+        for point in new:
+            self._note(point)
+
+    def _note(self, point: Point) -> None:
+        self.last_number, self._last_steps[_kind(point)] = point["number"], point["step"]
+
+
+def _kind(point: Point) -> tuple[str, bool]:
+    """Among a run's points of one kind, the steps rise."""
+    return point["axis"], "texts" in point
 
 
 def complete_lines(path: Path, offset: int) -> Iterator[bytes]:

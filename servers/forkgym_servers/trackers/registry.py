@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from forkgym.errors import GymError
@@ -37,11 +38,16 @@ class Destination(NamedTuple):
             )
         return cls(name, TRACKERS[name].checked_target(target))
 
-    def require_installed(self) -> None:
-        library = TRACKERS[self.name].library
+
+def installed_destinations(texts: Sequence[str]) -> list[Destination]:
+    """Read the values of `--tracker` without repeats, and refuse one whose library is missing."""
+    destinations = list(dict.fromkeys(map(Destination.parse, texts)))
+    for name, _ in destinations:
+        library = TRACKERS[name].library
         # W&B's own folder of runs would pass for a package without a file.
         if not ((spec := importlib.util.find_spec(library)) and spec.origin):
             raise GymError(
-                f"--tracker {self.name} needs the package {library}. In forkgym's folder, run: "
+                f"--tracker {name} needs the package {library}. In forkgym's folder, run: "
                 f"pip install '.[{library}]'"
             )
+    return destinations

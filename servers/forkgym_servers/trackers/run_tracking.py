@@ -17,7 +17,7 @@ from forkgym.tracking import tally
 from forkgym.tracking.window import safe_name
 from forkgym_servers.trackers.journal import Journal
 from forkgym_servers.trackers.protocol import TrackedRun
-from forkgym_servers.trackers.registry import Destination
+from forkgym_servers.trackers.registry import installed_destinations
 from forkgym_servers.trackers.sender import Sender
 from forkgym_servers.trackers.settings import TrackerSettings
 
@@ -47,9 +47,7 @@ class RunTracking:
 
     def __init__(self, settings: TrackerSettings, state_dir: Path) -> None:
         self._settings, self._folder = settings, state_dir.absolute() / "trackers"
-        self._destinations = list(dict.fromkeys(map(Destination.parse, settings.tracker)))
-        for destination in self._destinations:
-            destination.require_installed()
+        self._destinations = installed_destinations(settings.tracker)
         self._followed: dict[str, _Followed] = {}
         self._senders: list[Sender] = []
         self._has_runs = asyncio.Event()
@@ -156,7 +154,7 @@ class RunTracking:
                 await asyncio.to_thread(journal.append, points)
                 followed.has_failed = False
                 if state.progress.tally and not state.closed:
-                    state.set_tally(tally.without_saved(state.progress.tally, journal.last_number))
+                    state.set_tally(tally.without_saved(state.progress.tally, points[-1]["number"]))
         if self._followed.get(state.id) is not followed:  # The run was deleted meanwhile.
             self._forget(state)
             return
@@ -174,7 +172,14 @@ class RunTracking:
         state = followed.state
         self._folder.mkdir(exist_ok=True)
         if not followed.opened:
-            followed.opened = _described(state), Journal(self._folder / f"{state.id}.points")
+            journal = Journal(self._folder / f"{state.id}.points")
+            followed.opened = _described(state), journal
+            if (stored := state.stored.tally) and journal.last_number > stored["points"]:
+                log.warning(
+                    "The store has lost groups of run %s that its points had counted. Trackers "
+                    "keep those points, and new ones for the same steps are dropped.",
+                    state.id,
+                )
         for sender in senders:
             sender.marker(state.id).touch()
             followed.senders.append(sender)

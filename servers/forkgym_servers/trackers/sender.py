@@ -83,9 +83,9 @@ class Sender:
 
         The time that the tracker has already spent on its current request counts.
         """
-        deadline = (self._busy_since or time.monotonic()) + seconds
+        began = time.monotonic()
         while (
-            time.monotonic() < deadline
+            time.monotonic() < min(self._busy_since or began, began) + seconds
             and not self._failures
             and any(not delivery.failures for delivery in self._deliveries.values())
         ):

@@ -36,6 +36,11 @@ class OpenRun:
     def send(self, lines: int, closing_status: str | None) -> dict[str, Any]:
         """Send the journal up to this many lines, and then close the run if there is a status."""
         dropped, deadline = [], time.monotonic() + TURN_SECONDS
+        if not self._lines and 0 < lines < self._tracker.held:
+            dropped.append(
+                f"the first {self._tracker.held} points of {self._path}, because it has that many "
+                "from a later state of the run. The state folder may have been restored."
+            )
         unread = journal.complete_lines(self._path, self._offset)
         for line in itertools.islice(unread, max(lines - self._lines, 0)):
             self._lines, self._offset = self._lines + 1, self._offset + len(line)
