@@ -63,6 +63,9 @@ class ScriptedModel:
     def __init__(self, engine):
         self._engine = engine
 
+    def trainer_wanted(self):
+        return None
+
     async def engine(self):
         return self._engine
 
