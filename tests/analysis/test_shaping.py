@@ -34,6 +34,8 @@ def test_exports_hold_both_rewards_and_select_by_the_environments(gym, sample):
     run, rollouts = groups[0]["run_id"], [r for group in groups for r in group["rollouts"]]
     gym("export", run, "--format", "parquet", "--out", "rows.parquet")
     rows = pyarrow.parquet.read_table("rows.parquet").to_pylist()
+    masked = sum("masked" in rollout for rollout in rollouts)
+    assert f"{masked} truncated rollouts" in gym("report", run).stdout
     for key in ("reward", "env_reward", "masked"):
         assert [row[key] for row in rows] == [rollout.get(key) for rollout in rollouts]
     gym("export", run, "--format", "sft", "--min-reward", 1, "--out", "sft.jsonl")

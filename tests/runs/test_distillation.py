@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 from tests.agents.teams import ask, following
 from tests.analysis.conftest import gym  # noqa: F401
+from tests.runs.curriculum.cracking import SAFE, coin
 from tests.sampling.conftest import searching  # noqa: F401
 from tests.sampling.credit import NIM, env
 from tests.sampling.searching import choosing, decode
@@ -93,6 +94,15 @@ async def test_each_sequence_is_scored_in_its_own_context(taught, name, replies,
         check_taught(await run.group("linear", **settings))
 
 
+async def test_a_given_prefix_is_context_that_is_neither_scored_nor_charged(taught):
+    async with taught(coin, SAFE) as run:
+        settings = {"start_from": "reference", "length_penalty": 0.125, "mask_truncated": True}
+        check_taught(group := await run.group("linear", group_size=8, max_tokens=2, **settings))
+    assert group["prefix_turns"] and {"masked" in r for r in group["rollouts"]} == {True, False}
+    for rollout in group["rollouts"]:  # Each reply has two tokens.
+        assert rollout["reward"] == rollout["env_reward"] - len(rollout["turns"]) / 4
+
+
 async def test_sglang_can_teach_and_a_dropped_group_is_not_scored(taught, teacher):
     async with taught(own={"engine": "sglang"}) as run:
         check_taught(await run.group("linear"))
@@ -151,11 +161,17 @@ async def test_a_teacher_that_does_not_fit_is_refused(searching, teacher, tmp_pa
             await run.start("linear", teacher="short", max_context_tokens=200)
 
 
-async def test_a_sequence_that_fills_the_context_is_scored_to_its_end(taught, teacher):
+@pytest.mark.parametrize(
+    "settings",
+    [{}, pytest.param({"agent": f"{NIM.with_name('nim_agent.py')}:play"}, marks=pytest.mark.slow)],
+)
+async def test_a_sequence_that_fills_the_context_is_scored_to_its_end(taught, teacher, settings):
     teacher.context = 64
-    async with taught(["1" * 99], max_model_len=64) as run:
+    async with taught(["1" * 99], max_model_len=64, **settings) as run:
         check_taught(group := await run.group("linear"))
-    assert len(group["rollouts"][0]["sequences"][0]["token_ids"]) == 63
+    (rollout,) = group["rollouts"]
+    assert len(rollout["sequences"][0]["token_ids"]) == 63
+    assert rollout["stop_reason"] == "context_length"
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ class _Tally:
         self.means, self.versions = TaskMeans(), VersionSummary(min_reward)
         self.zeros, self.time = ZeroRewards(min_reward), RolloutTime()
         self.prefix_turns: array[int] = array("q")
-        self.is_from_first_release = True
+        self.is_from_first_release, self.masked = True, 0
         self.groups = self.groups_without_variance = self.sampled_tokens = self.skipped_rows = 0
 
     def scored(self) -> dict[str, list[_Outcome]]:
@@ -110,6 +110,7 @@ class Report:
             outcomes.append(self._outcome(rollout, group.get("seed")))
             rewards.append(env_reward(rollout))
             tally.roles.add(rollout)
+            tally.masked += rollout.get("masked", False)
             lengths = _lengths(rollout, given)
             tally.sampled_tokens += 0 if searched else lengths.get("sampled_tokens", 0)
             for name, length in lengths.items():
@@ -218,6 +219,7 @@ def _summary(env: str, split: str, tally: _Tally, ks: Sequence[int]) -> dict[str
         "groups_without_variance": tally.groups_without_variance,
         "rollouts": tally.stop_reasons.total(),
         "failed": tally.failure_kinds.total(),
+        "masked": tally.masked,
         "reward": tally.means.mean(),
         "reward_interval": tally.means.interval(),
         "mixes_versions": tally.versions.is_mixed,

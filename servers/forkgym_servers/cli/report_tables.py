@@ -78,6 +78,8 @@ def _summary_rows(summary: dict[str, Any]) -> Iterator[Row]:
         yield key.replace("_", " "), _count_with_examples(summary[key], summary["prompts"])
     if flat := summary["groups_without_variance"]:
         yield "no variance", f"{flat} of {summary['groups']} groups"
+    if masked := summary["masked"]:
+        yield "masked", f"{masked} truncated rollouts are scored, but not trained on"
     yield "total sampled tokens", summary["total_sampled_tokens"] or None
     for name, spread in summary["lengths"].items():
         yield name.replace("_", " "), _format_spread(spread, "{:.0f}", mean="{:.1f}")
