@@ -25,6 +25,9 @@ from tests.test_docs import blocks
 from forkgym import Action, ToolCall
 from forkgym.client import Client
 from forkgym.engines.scripted import byte_tokenizer
+from forkgym_servers.http_server import serving
+from forkgym_servers.service import Service
+from forkgym_servers.settings import Settings
 
 SERVICE_URL, CUSTOMER_URL = "http://127.0.0.1:8000", "http://127.0.0.1:8001"
 RECIPES = {"database": "database", "shell": "shell"}
@@ -164,8 +167,20 @@ async def test_a_teachers_logprobs_become_advantages(tmp_path, model):
     assert advantages.tolist() == (expected_logprobs(sequence) - sequence["logprobs"]).tolist()
 
 
-async def test_two_runs_are_evaluated_and_compared(tmp_path, model):
-    printed = await follow("guides/evaluate", tmp_path, model)
+@pytest.mark.slow
+async def test_runs_and_versions_are_evaluated_and_compared(tmp_path, model, capsys):
+    names = {"train": lambda batch, version: save_weights(tmp_path / str(version))}
+    folders = {"state_dir": tmp_path / "runs", "cache_dir": tmp_path / "cache"}
+    engine = await SometimesRight(tmp_path / "model").start()
+    settings = Settings(port=0, model_url=engine.url, max_turns=1, **folders)
+    async with serving(Service(["game"], settings)) as url:
+        (script,) = blocks("docs/guides/evaluate.md", "python")
+        await asyncio.to_thread(exec, script.replace(SERVICE_URL, url), names)
+        assert re.findall(r"^(\d) 0\.", capsys.readouterr().out, re.M) == ["0", "2", "3"]
+        variables = model | {"RUN": names["run"].id}
+        printed = await follow("guides/evaluate", tmp_path, variables, {SERVICE_URL: url})
+    await engine.stop()
+    assert re.findall(r"^(\d) +game +test +4 ", printed, re.M) == ["0", "2", "3"]
     assert "pass@4" in printed and "baseline" in printed.lower()
 
 

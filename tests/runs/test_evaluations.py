@@ -169,10 +169,13 @@ async def test_every_kind_of_update_waits_for_the_evaluation(serve, routes):
             status = await status_when(run, lambda status: status["status"] == "paused")
             assert f"evaluates run {run.id} at version {old}" in status["pause_reason"]
             assert await trainer.gym.policy_version() == old
+            (held,) = trainer.service.runs.evaluations.holds.holders()
+            await until(lambda held=held: held.progress.trainer_waited)
             trainer.let_go()
             await update
             evaluations = await run.evaluations(wait=True)
             assert statuses(evaluations) == {old: "done", old + 1: "done"}, route
+            assert [bool(each["trainer_waited"]) for each in evaluations.values()] == [True, False]
             for version, evaluation in evaluations.items():
                 assert await trainer.versions_in(evaluation["run_id"]) == {(version, version)}
             await run.cancel()
@@ -301,6 +304,34 @@ async def test_only_listed_settings_are_inherited_and_a_mix_has_a_summary_for_ea
         assert set(INHERITED) <= plain.keys()
         sizes = [(each["env"], each["rollouts"]) for each in evaluation["summaries"]]
         assert sizes == [("held_out", 6), ("tally", 2)]
+
+
+@pytest.mark.slow
+async def test_a_runs_outside_agent_plays_its_evaluations(engines, tmp_path):
+    (agent := tmp_path / "agent.py").write_text(
+        "import httpx\n"
+        "def play(episode, model):\n"
+        "    key = {'Authorization': 'Bearer ' + model['api_key']}\n"
+        "    body = {'messages': [{'role': 'user', 'content': 'my own prompt'}], 'model': 'm'}\n"
+        "    url = model['base_url'] + '/chat/completions'\n"
+        "    httpx.post(url, json=body, headers=key, timeout=None).raise_for_status()\n"
+        "    episode.step('9')\n"
+    )
+    starting = served(HELD_OUT, "--model-url", engines[0].url, "--agent", f"{agent}:play")
+    with contextlib.ExitStack() as stack:
+        service = await asyncio.to_thread(stack.enter_context, starting)
+        async with trainer_at(service.url, engines[:1], tmp_path) as trainer:
+            await trainer.from_disk(1)
+            for name, is_agent in ((None, True), ("builtin", False)):
+                chosen = {"agent": name} if name else {}
+                run = await trainer.gym.start_run(
+                    "held_out", limit=1, eval_every=1, eval_split="test", eval_limit=1, **chosen
+                )
+                evaluation = (await run.evaluations(wait=True))[1]
+                assert evaluation["sampled_versions"] == [1]
+                (group,) = await listed(trainer.gym.run(evaluation["run_id"]))
+                assert ("my own prompt" in str(group["rollouts"][0]["messages"])) == is_agent
+        await asyncio.to_thread(stack.close)
 
 
 async def test_what_cannot_be_evaluated_is_refused_at_the_start(serve):

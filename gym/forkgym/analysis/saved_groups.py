@@ -38,8 +38,8 @@ _FILE_ADVICE = "Give a file that `gym rollout --out` wrote, one group a line."
 
 def source_name(run: RunStatus) -> str:
     """Return the name by which users know a stored run. An evaluation's is RUN@VERSION."""
-    training = run.get("evaluation_of")
-    return f"{training}@{run['policy_version']}" if training else run["run_id"]
+    training, version = run.get("evaluation_of"), run["policy_version"]
+    return f"{training}@{version}" if training and version is not None else run["run_id"]
 
 
 class SavedGroups:

@@ -59,7 +59,7 @@ class CallRetries:
             raise error
         if error.code == "weights_held":  # The service ends this wait, after its hold_timeout.
             if time.monotonic() >= self._next_warning:
-                log.warning("%s", error)
+                log.warning("The client keeps trying. The service says: %s", error)
                 self._next_warning = time.monotonic() + HELD_WARNING_SECONDS
             self._deadline = 0.0
             return HELD_PAUSE

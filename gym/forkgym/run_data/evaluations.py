@@ -31,6 +31,8 @@ class Evaluation(EvaluationFigures):
     error: str | None
     created: float
     ended: float | None
+    trainer_waited: float
+    """The trainer's requests have waited this many seconds for the evaluation."""
     groups_total: int | None
     groups_done: int
     dropped: dict[str, int]
@@ -42,11 +44,12 @@ def evaluation_from(metadata: RunMetadata, progress: ProgressView) -> Evaluation
     return {
         "run_id": metadata.run_id,
         "evaluation_of": str(metadata.evaluation_of),
-        "version": progress.version,
+        "version": metadata.evaluates_version,
         "status": progress.status,
         "error": progress.error,
         "created": metadata.created,
         "ended": progress.ended,
+        "trainer_waited": progress.trainer_waited,
         "groups_total": metadata.groups_total,
         "groups_done": progress.released,
         "dropped": dict(progress.dropped),

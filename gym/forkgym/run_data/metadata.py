@@ -31,6 +31,8 @@ class RunMetadata(BaseModel):
     """With `eval_every`, each evaluation gets a copy of this, with its own id and time."""
     evaluation_of: str | None = None
     """If this run is an evaluation, this is the id of its training run."""
+    evaluates_version: int = 0
+    """An evaluation's version is also in its progress, which damage can lose."""
 
     @model_validator(mode="after")
     def _keep_left_out(self) -> RunMetadata:

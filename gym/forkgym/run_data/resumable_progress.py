@@ -66,6 +66,8 @@ class Progress:
     """This is true if the run was cancelled after it was done, which only ends its evaluations."""
     figures: EvaluationFigures | None = None
     """If this run is an evaluation, these are its results."""
+    trainer_waited: float = 0.0
+    """Changes of the weights have waited this many seconds for the run."""
     ended: float | None = None
 
     consumers: dict[str, int] = field(default_factory=dict)

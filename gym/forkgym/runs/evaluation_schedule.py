@@ -14,8 +14,7 @@ def is_due(run: RunState, version: int, last: int | None) -> bool:
     progress, every = run.progress, run.request.evaluation.eval_every
     if not every or progress.evaluations_ended or progress.status not in ("running", "done"):
         return False
-    if last is None:
-        return progress.status == "running" or version <= progress.last_batch_version
+    last = -1 if last is None else last  # This makes the first version due.
     reaches_multiple = version // every > last // every
     if progress.status == "running":
         return reaches_multiple

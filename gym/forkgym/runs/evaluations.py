@@ -126,7 +126,9 @@ class Evaluations:
                 continue
             if not policy or training.progress.model != policy.name:
                 raise Conflict(f"This service does not have the model of run {run_id}.")
-            same = [r for r in self.runs_of(run_id) if r.progress.version == policy.version]
+            same = [
+                r for r in self.runs_of(run_id) if r.metadata.evaluates_version == policy.version
+            ]
             if same and same[0].progress.status in ("running", "done"):
                 return self.at(run_id, policy.version)
             if wanted := policy.trainer_wanted():
@@ -134,7 +136,7 @@ class Evaluations:
             if same:
                 await self._runs.delete(same[0].id)
             async with self._runs.changing:
-                versions = {run.progress.version for run in self.runs_of(run_id)}
+                versions = {run.metadata.evaluates_version for run in self.runs_of(run_id)}
                 if self._runs.get(run_id) and self._may_start() and policy.version not in versions:
                     await self._start(training, policy.version)
 
@@ -203,7 +205,10 @@ class Evaluations:
     def _last_version(self, training: RunState) -> int | None:
         """A crash can leave an evaluation that its training run has not recorded."""
         newest = next(reversed(self._by_training_run.get(training.id, {}).values()), None)
-        versions = (training.progress.evaluated_version, newest and newest.progress.version)
+        versions = (
+            training.progress.evaluated_version,
+            newest and newest.metadata.evaluates_version,
+        )
         return max((version for version in versions if version is not None), default=None)
 
     async def _start_all_due(self, policy: Policy) -> None:
@@ -220,7 +225,7 @@ class Evaluations:
         template, model = training.metadata.evaluation, training.progress
         assert template
         own = {"run_id": secrets.token_hex(6), "created": time.time(), "evaluation_of": training.id}
-        metadata = template.model_copy(update=own)
+        metadata = template.model_copy(update=own | {"evaluates_version": version})
         progress = Progress(
             model=model.model, origin=model.origin, tokenizer=model.tokenizer, version=version
         )

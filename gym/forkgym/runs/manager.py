@@ -342,9 +342,7 @@ class RunManager:
         log_context.add(run_id=run_state.id)
         try:
             resumed, plan = plan is None, plan or await rebuild_plan(run_state, self._envs)
-            if run_state.request.hold.hold_weights and run_state.progress.model is None:
-                await self.version_known.wait()
-                await self.evaluations.holds.wait_for_steady_weights()
+            await self._wait_for_version_to_hold(run_state)
             engine = await self._checked_engine(run_state, resumed)
             if run_state.metadata.evaluation:
                 await self.evaluations.start_due()
@@ -373,6 +371,16 @@ class RunManager:
             log_context.event("run done", groups=run_state.progress.released)
             if run_state.metadata.evaluation:  # The trainer may have posted its final version.
                 await self.evaluations.start_due()
+
+    async def _wait_for_version_to_hold(self, run_state: RunState) -> None:
+        """Keep a new run with `hold_weights` from taking a version that is about to be replaced."""
+        request = run_state.request
+        is_held = request.hold.hold_weights and request.plan.policy == "model"
+        if is_held and run_state.progress.model is None:
+            await self.version_known.wait()
+            run_state.set_waiting_for("It starts once the trainer has changed the weights.")
+            await self.evaluations.holds.wait_for_steady_weights()
+            run_state.set_waiting_for(None)
 
     async def _checked_engine(
         self, run_state: RunState, resumed: bool, *, bind: bool = True

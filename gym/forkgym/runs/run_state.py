@@ -159,9 +159,13 @@ class RunState:
         """Record why a change of the weights did not wait for this run. The first cause counts."""
         self.overtaken_because = self.overtaken_because or cause
 
+    def add_trainer_wait(self, seconds: float) -> None:
+        """Count time that a change of the weights waited for this run. The next write stores it."""
+        self._progress.trainer_waited += seconds
+
     def note_evaluation(self, version: int) -> None:
         """Record that an evaluation of this run has started."""
-        self._progress.evaluated_version = version
+        self._progress.evaluated_version = max(version, self._progress.evaluated_version or 0)
         self._writer.save()
 
     async def end_evaluations(self) -> None:

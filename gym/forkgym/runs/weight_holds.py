@@ -59,6 +59,7 @@ class WeightHolds:
         self._runs, self._policy, self._start_due = runs, policy, start_due
         self._in_progress: Counter[Change] = Counter()
         self._waiting = 0
+        self._counted_until = 0.0  # Several requests may wait at once, and that time counts once.
         # A trainer that repeats its request does not start a run's `hold_timeout` again.
         self._waited_since: dict[str, float] = {}
 
@@ -108,7 +109,7 @@ class WeightHolds:
                         f"{_waits_for(blocking[0])} Repeat the request, or cancel that run.",
                         code="weights_held",
                     )
-                await asyncio.sleep(POLL_SECONDS)
+                await self._sleep_on_account_of(blocking)
         except asyncio.CancelledError:
             for run in self.holders()[:1]:
                 log.warning(
@@ -138,6 +139,14 @@ class WeightHolds:
 
         self._in_progress[change] += 1
         return asyncio.shield(carry_out())
+
+    async def _sleep_on_account_of(self, runs: list[RunState]) -> None:
+        began = time.monotonic()
+        await asyncio.sleep(POLL_SECONDS)
+        began, self._counted_until = max(began, self._counted_until), time.monotonic()
+        for run in runs:
+            if run.progress.status == "running":
+                run.add_trainer_wait(self._counted_until - began)
 
     def _blocks(self, run: RunState, change: Change, arrived: float) -> bool:
         """Return whether the change must wait for this run. If not, tell the run why."""

@@ -43,6 +43,8 @@ def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
             soft_wrap=True,
         )
         results.print(table)
+        if waited := sum(e["trainer_waited"] for e in evaluations if e["evaluation_of"] == run_id):
+            results.print(f"The trainer waited {waited:.1f} s for these evaluations.")
         for note in notes:
             results.print(printable(note), style="yellow", soft_wrap=True)
 
