@@ -1,5 +1,6 @@
 import sys
 
+from tests.servers.doctor.test_model import START
 from tests.servers.trackers.test_tracking import board  # noqa: F401
 
 
@@ -9,7 +10,9 @@ async def test_a_missing_library_fails_the_service(doctor, monkeypatch):
     report.assert_says("service", "FAIL", "pip install '.[mlflow]'")
 
 
-async def test_a_tracker_gets_none_of_the_trial_runs(doctor, board):  # noqa: F811
-    report = await doctor("data service rollout", no_model=True, tracker=["wandb=sums"])
+async def test_a_tracker_gets_none_of_the_trial_runs(doctor, engine, board):  # noqa: F811
+    report = await doctor(
+        START + "data service rollout", model_url=engine.url, tracker=["wandb=sums"]
+    )
     report.assert_says("rollout counter", "ok")
     assert not list(board.folder.iterdir())

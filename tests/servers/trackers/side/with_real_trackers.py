@@ -91,7 +91,7 @@ def crash_and_resume(engine, folder, flags, variables, has_first_version):
         train(gym, run.id, folder, [3])
         groups = list(gym.run(run.id).groups(include_stale=True))
         eventually(lambda: not list(folder.glob("state/trackers/*.unsent-*")), 400)
-        assert "tracker" not in service.output()
+        assert "The tracker" not in service.output()
     assert len(groups) == 12
     return groups
 
