@@ -37,15 +37,12 @@ async def replay(
     The state is scored or has failed. The messages differ from the saved ones only in the last
     observation, and only if that was missing or if `new_last_observation` allows a new one.
     """
-    if players_of(rollout):
-        if new_last_observation:
-            raise BadRequest("A game's last observation cannot be replaced. Leave that flag out.")
-        game = rollout | {"messages": _whole_game(rollout), "agents": []}
-        return (await replay(episode, game, volatile))[0], rollout["messages"]
-    replayer = _Replayer(episode, rollout, volatile, new_last_observation)
-    with contextlib.suppress(_EpisodeFailed):
-        await replayer.run()
-    return await episode.close(), replayer.messages
+    is_game = bool(players_of(rollout))
+    if is_game and new_last_observation:
+        raise BadRequest("A game's last observation cannot be replaced. Leave that flag out.")
+    replayer = Replayer(episode, rollout, volatile, new_last_observation)
+    await replayer.run()
+    return await episode.close(), rollout["messages"] if is_game else replayer.messages
 
 
 def _whole_game(rollout: Saved) -> list[Message]:
@@ -64,25 +61,43 @@ def _whole_game(rollout: Saved) -> list[Message]:
     return [*merged, *(message for own in unread.values() for message in own)]
 
 
-class _Replayer:
+class Replayer:
+    """Plays a saved rollout's actions, and leaves the episode open.
+
+    A subclass can watch each turn in `play`, and go on after a difference in `check`.
+    """
+
     def __init__(
         self,
         episode: LiveEpisode,
         rollout: Saved,
         volatile: VolatileText,
-        new_last_observation: bool,
+        new_last_observation: bool = False,
     ) -> None:
         self._episode, self._rollout, self._volatile = episode, rollout, volatile
         self._new_last_observation = new_last_observation
         self._subagent_steps = [*map(from_saved, rollout.get("subagent_steps", ()))]
-        self.messages: list[Message] = rollout["messages"]
+        self.messages = _whole_game(rollout) if players_of(rollout) else rollout["messages"]
 
     async def run(self) -> None:
+        """Replay to the end, or until the episode fails. Raise `Diverged` at a difference."""
+        with contextlib.suppress(_EpisodeFailed):
+            await self._replay_all()
+
+    async def play(self, action: Action) -> State:
+        """Play one action of the main agent or a player, with what its sub-agents did."""
+        return await replay_turn(self._episode, action, self._subagent_steps)
+
+    def check(self, what: str, saved: Sequence[Message], fresh: Sequence[Message]) -> None:
+        """Raise `Diverged` if the latest observation is not the saved one."""
+        check_same(what, saved, fresh, self._volatile)
+
+    async def _replay_all(self) -> None:
         state = self._episode.state
         if state.failure:
             raise _EpisodeFailed
         opening, turns = split_into_turns(self.messages, len(state.observation))
-        check_same("The first observation", opening, state.observation, self._volatile)
+        self.check("The first observation", opening, state.observation)
         if turns:
             await replay_turns(turns[:-1], self._play, self._check_turn)
             await self._replay_last_turn(turns[-1])
@@ -90,7 +105,7 @@ class _Replayer:
 
     async def _play(self, action: Action) -> list[Message]:
         self._check_not_over()
-        state = await replay_turn(self._episode, action, self._subagent_steps)
+        state = await self.play(action)
         if state.failure:
             raise _EpisodeFailed
         return state.observation
@@ -132,7 +147,7 @@ class _Replayer:
             )
 
     def _check_turn(self, turn: int, saved: Sequence[Message], fresh: Sequence[Message]) -> None:
-        check_same(f"The observation after turn {turn}", saved, fresh, self._volatile)
+        self.check(f"The observation after turn {turn}", saved, fresh)
 
 
 def split_into_turns(
