@@ -6,8 +6,10 @@ from forkgym.errors import GymError
 from forkgym_servers.api.request_limits import Items
 from forkgym_servers.api.request_schemas import Body
 from forkgym_servers.api.route_helpers import JsonReply, service_of
+from forkgym_servers.web import replay_route
 
 router = APIRouter(prefix="/page", include_in_schema=False)
+router.include_router(replay_route.router)
 
 SAMPLING = {"max_tokens", "temperature", "top_p", "stop", "chat_template_kwargs"}
 

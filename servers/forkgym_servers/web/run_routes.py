@@ -94,8 +94,6 @@ async def tokens(request: Request, run: Run, number: Number, member: Number) -> 
 
     def query(store: StoreReader) -> list[dict[str, Any]]:
         members = _read_group(store, run, number, member)["rollouts"]
-        if member >= len(members):
-            raise NotFound(f"Group {number} has only {len(members)} rollouts.")
         dumped = store.token_bytes(run.tokenizer)
         known = _load_token_bytes(dumped) if dumped else None
         extra: dict[str, str | None] = {"routed_experts": None}
@@ -118,7 +116,10 @@ def _read_group(store: StoreReader, run: CatalogRun, number: int, member: int | 
     """Read a group with the sequences of only one member, or raise if it is absent or damaged."""
     is_absent = damaged_summary_filter.is_absent(store, run.number, number)
     if packed := store.groups.group(run.number, number, may_scan=not is_absent):
-        return unpack_spooled(packed, 0, only={member})
+        group = unpack_spooled(packed, 0, only={member})
+        if member is not None and member >= len(group["rollouts"]):
+            raise NotFound(f"Group {number} has only {len(group['rollouts'])} rollouts.")
+        return group
     if is_absent:
         raise NotFound(f"Group {number} is not stored. It was dropped or pruned, or is running.")
     places = list(store.rows.matching(STREAM, "run = ? AND number = ?", run.number, number))
@@ -147,14 +148,21 @@ async def read(
     run: CatalogRun, query: Callable[[StoreReader], Any], threads: Executor | None = None
 ) -> Response:
     """Run a query on a separate connection, so that a slow one never blocks a run's writer."""
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(threads, lambda: spooled_reply(_in_snapshot(run, query)))
 
-    def work() -> Response:
-        with ReadOnlyStore(run.state_dir, Path(tempfile.gettempdir())) as snapshot:
-            if (found := snapshot.read(query)) is None:
-                raise NotFound(f"{run.state_dir} no longer has any runs.", code="unknown_run")
-        return spooled_reply(found)
 
-    return await asyncio.get_running_loop().run_in_executor(threads, work)
+async def read_member(run: CatalogRun, number: int, member: int) -> Any:
+    """Return a group with the sequences of only one member, or raise if it has no such member."""
+    query = functools.partial(_read_group, run=run, number=number, member=member)
+    return await asyncio.get_running_loop().run_in_executor(_group_opener, _in_snapshot, run, query)
+
+
+def _in_snapshot(run: CatalogRun, query: Callable[[StoreReader], Any]) -> Any:
+    with ReadOnlyStore(run.state_dir, Path(tempfile.gettempdir())) as snapshot:
+        if (found := snapshot.read(query)) is None:
+            raise NotFound(f"{run.state_dir} no longer has any runs.", code="unknown_run")
+    return found
 
 
 def _shorten_status(status: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -50,6 +50,26 @@ export const post = (path, body = {}, options = {}) =>
     ...options,
   });
 
+const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+const RETRY_MILLISECONDS = [200, 800];
+
+/** Whether a request may have run although it failed. A proxy answers 502 to 504, with no code. */
+export const isLost = ({ status, code }) => status === 0 || (status >= 500 && !code);
+
+/** Post a request, and if its reply is lost, ask for that reply again. It runs at most once. */
+export async function postWithRetries(path, body = {}) {
+  const key = newKey();
+  for (const pause of RETRY_MILLISECONDS) {
+    try {
+      return await post(path, body, { key });
+    } catch (error) {
+      if (!isLost(error)) throw error;
+    }
+    await new Promise((resolve) => setTimeout(resolve, pause));
+  }
+  return post(path, body, { key });
+}
+
 const unansweredKeys = new Map();
 
 /**
@@ -58,8 +78,7 @@ const unansweredKeys = new Map();
  */
 export async function postOnce(path, body = {}) {
   const request = JSON.stringify([path, body]);
-  if (!unansweredKeys.has(request))
-    unansweredKeys.set(request, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+  if (!unansweredKeys.has(request)) unansweredKeys.set(request, newKey());
   const reply = await post(path, body, { key: unansweredKeys.get(request) });
   unansweredKeys.delete(request);
   return reply;

@@ -3,9 +3,10 @@
 import { get } from "./api.js";
 import { centre, fill, h, whenShown } from "./dom.js";
 import { count, duration, exact, number } from "./format.js";
-import { code } from "./highlight.js";
+import { outcome } from "./outcome.js";
+import { conversations, sharedOpening } from "./rollout.js";
+import { isGame, isOutside, turnCount } from "./rollout_turns.js";
 import { tokenView } from "./tokens.js";
-import { transcript, turns } from "./transcript.js";
 import {
   address,
   alertBox,
@@ -13,14 +14,13 @@ import {
   button,
   card,
   empty,
-  facts,
-  failureNote,
   heading,
   link,
   remember,
-  rewardDict,
   table,
 } from "./widgets.js";
+
+export { outcome };
 
 export const about = (group) =>
   h(
@@ -32,15 +32,15 @@ export const about = (group) =>
 export async function groupView({ values, signal, service }) {
   const place = { run: values.run, number: values.number };
   const group = await get("page/group", place, signal);
-  const chosen = new Set(
-    (values.members ?? "0")
-      .split(",")
-      .map(Number)
-      .filter((member) => group.rollouts[member]),
-  );
+  const asked = (values.members || "0").split(",");
+  const exists = (member) => /^\d+$/.test(member) && Number(member) < group.rollouts.length;
+  const absent = asked.filter((member) => !exists(member));
+  const chosen = new Set(asked.filter(exists).map(Number));
+  if (!chosen.size && exists("0")) chosen.add(0);
+  const prefixTurns = group.prefix_turns ?? 0;
   const [modes, reading] = [h("div.tabs"), h("div")];
   const alert = alertBox();
-  let [mode, edition] = [values.mode, 0];
+  let [mode, edition] = [values.mode === "tokens" ? "tokens" : undefined, 0];
 
   async function show() {
     const [members, own] = [[...chosen].sort((a, b) => a - b), ++edition];
@@ -61,19 +61,11 @@ export async function groupView({ values, signal, service }) {
     });
     const rollouts = members.map((member) => group.rollouts[member]);
     const shared = mode || members.length < 2 ? 0 : sharedLength(rollouts);
-    const bodies = mode
-      ? (
-          await Promise.all(
-            members.map((member) => get("page/tokens", { ...place, member }, signal)),
-          )
-        ).map(tokenView)
-      : rollouts.map(({ messages }) =>
-          transcript(messages.slice(shared), turns(messages.slice(0, shared))),
-        );
+    const bodies = await Promise.all(members.map((member) => body(member, shared)));
     if (own !== edition) return;
     const replay = (member) =>
       service?.envs.some(({ name }) => name === group.env) &&
-      !group.rollouts[member].agents &&
+      !isOutside(group.rollouts[member]) &&
       link("play", { ...place, member }, "Replay in Play");
     fill(
       reading,
@@ -86,18 +78,29 @@ export async function groupView({ values, signal, service }) {
             {},
             `They share their first ${shared === 1 ? "message" : `${shared} messages`}`,
           ),
-          transcript(rollouts[0].messages.slice(0, shared)),
+          sharedOpening(rollouts[0], prefixTurns, shared),
         ),
       members.length
         ? h(
             "div.columns",
             {},
-            members.map((member, at) =>
-              card([`Member ${member}`, replay(member)], outcome(rollouts[at]), bodies[at]),
-            ),
+            members.map((member, at) => card([`Member ${member}`, replay(member)], bodies[at])),
           )
         : card(null, empty("Tick a member to read it.")),
     );
+  }
+
+  async function body(member, shared) {
+    const [rollout, where] = [group.rollouts[member], { ...place, member }];
+    const [advantages, sequences] = await Promise.all([
+      rollout.has_tokens && rollout.turns?.length ? get("page/advantages", where, signal) : [],
+      mode && get("page/tokens", where, signal),
+    ]);
+    const figures = { prefixTurns, advantages };
+    return [
+      outcome(rollout, figures),
+      mode ? tokenView(sequences, rollout) : conversations(rollout, figures, shared),
+    ];
   }
 
   const tick = (member) =>
@@ -127,10 +130,17 @@ export async function groupView({ values, signal, service }) {
     [
       ["Compare", (_, member) => tick(member)],
       ["Rollout", (_, member) => only(member)],
-      ["Reward", (rollout) => exact(rollout.failure ? null : rollout.reward), "number strong"],
+      ["Reward", (rollout) => scored(rollout, rollout.env_reward), "number strong"],
+      ...(group.rollouts.some((rollout) => rollout.env_reward != null)
+        ? [["Shaped reward", (rollout) => scored(rollout), "number"]]
+        : []),
       ["Advantage", (rollout) => number(rollout.advantage), "number"],
-      ["Stop reason", (rollout) => badge(rollout.stop_reason)],
-      ["Turns", (rollout) => count(turns(rollout.messages)), "number"],
+      ["Stop reason", (rollout) => [badge(rollout.stop_reason), rollout.masked && badge("masked")]],
+      [
+        prefixTurns ? "Sampled turns" : "Turns",
+        (rollout) => count(turnCount(rollout, prefixTurns)),
+        "number",
+      ],
       ["Model", (rollout) => duration(rollout.timings?.model), "number"],
       ["Environment", (rollout) => duration(rollout.timings?.environment), "number"],
     ],
@@ -147,63 +157,50 @@ export async function groupView({ values, signal, service }) {
       group.tree && link("tree", place, "Show its tree"),
       link("run", { run: values.run }, "Its run"),
     ),
-    card(null, list),
+    absent.length > 0 &&
+      h(
+        "p.notice",
+        {},
+        `This group has no member ${absent.join(" or ")}. `,
+        `Its members are 0 to ${group.rollouts.length - 1}.`,
+      ),
+    card(null, list, groupNotes(group)),
     alert.element,
     modes,
     reading,
   ];
 }
 
+const scored = (rollout, reward) => exact(rollout.failure ? null : (reward ?? rollout.reward));
+
+/** Say what the run's settings did to this group. */
+function groupNotes({ prefix_turns: given, shaping = {}, teacher }) {
+  const weights = Object.entries(shaping.reward_weights ?? {});
+  const sum = weights.map(([key, weight]) => `${exact(weight)} × ${key}`).join(", ");
+  const penalty = shaping.length_penalty;
+  return [
+    given &&
+      `This group started from the middle. The first ${given === 1 ? "turn" : `${given} turns`} ` +
+        "of each rollout came from a known good trajectory, as context that is not trained on.",
+    (sum || penalty) &&
+      "The advantages come from the shaped reward, which " +
+        [sum && `weighs ${sum}`, penalty && `loses ${exact(penalty)} for each sampled token`]
+          .filter(Boolean)
+          .join(", and ") +
+        ".",
+    teacher && `The teacher ${teacher.name} scored the sampled tokens, as Tokens shows.`,
+  ]
+    .filter(Boolean)
+    .map((note) => h("p.hint", {}, note));
+}
+
+/** Count the first messages that all share. Those in which sub-agents worked are each one's own. */
 function sharedLength([first, ...others]) {
+  if ([first, ...others].some(isGame)) return 0;
+  const hasAgents = [first, ...others].some(({ agents }) => agents?.length > 1);
   const differs = (message, at) =>
+    (hasAgents && message.role === "assistant") ||
     others.some((other) => JSON.stringify(other.messages[at]) !== JSON.stringify(message));
   const at = first.messages.findIndex(differs);
   return at < 0 ? first.messages.length : at;
-}
-
-export function outcome(rollout) {
-  const { failure, timings = {}, incidents = {}, info = {}, tokens } = rollout;
-  return h(
-    "div.outcome",
-    {},
-    failureNote(failure),
-    !failure && rewardDict({ reward: rollout.reward, ...rollout.rewards }),
-    facts([
-      ["stop reason", badge(rollout.stop_reason)],
-      ...Object.entries(timings).map(([name, seconds]) => [name, duration(seconds)]),
-      ...Object.entries(incidents).map(([name, times]) => [name, count(times)]),
-      ...Object.entries(tokens ?? {}).map(([name, length]) => [`${name} tokens`, count(length)]),
-    ]),
-    Object.keys(info).length > 0 &&
-      h("details", {}, h("summary", {}, "info"), code(JSON.stringify(info, null, 2), "json")),
-    turnRewards(rollout),
-    (rollout.agents ?? []).map(agentDetails),
-  );
-}
-
-function turnRewards({ turns: steps = [] }) {
-  const rewarded = steps
-    .map(({ agent, reward }, at) => [`turn ${at + 1}, by ${agent}`, reward])
-    .filter(([, reward]) => reward !== null);
-  if (!rewarded.length) return null;
-  const list = rewardDict(Object.fromEntries(rewarded));
-  return h("details", {}, h("summary", {}, "turn rewards"), list);
-}
-
-/** Show one agent. Its conversations may be long, so they are rendered when they are opened. */
-function agentDetails({ name, parent, role, reward, advantage, messages, earlier_conversations }) {
-  const body = h("div", {});
-  const title = `${name} (${role}${parent ? `, started by ${parent}` : ""})`;
-  const details = h("details.agent", {}, h("summary", {}, title), body);
-  const show = () =>
-    fill(
-      body,
-      rewardDict(reward === null ? { advantage } : { reward, advantage }),
-      [...earlier_conversations, messages].map((each, at, all) => [
-        all.length > 1 && h("p.hint", {}, `conversation ${at + 1} of ${all.length}`),
-        transcript(each),
-      ]),
-    );
-  details.addEventListener("toggle", show, { once: true });
-  return details;
 }

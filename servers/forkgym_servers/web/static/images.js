@@ -13,5 +13,8 @@ export function image(url) {
   if (!RASTER.test(source)) return note(`An image that is not loaded: ${source.slice(0, 200)}`);
   const element = h("img", { src: source, alt: "An image that the model was shown" });
   element.addEventListener("error", () => element.replaceWith(note("An unreadable image.")));
+  element.addEventListener("load", () => {
+    element.title = `${element.naturalWidth} × ${element.naturalHeight} pixels`;
+  });
   return element;
 }

@@ -1,9 +1,11 @@
 // Lets the user play a task by hand or with the model, and fork it at any turn.
 
-import { get, post } from "./api.js";
-import { Branch, releaseAll } from "./branches.js";
+import { get } from "./api.js";
+import { Branch, releaseAllBut } from "./branches.js";
 import { fill, h } from "./dom.js";
 import { exact } from "./format.js";
+import { modelReply } from "./model_reply.js";
+import { subagentsByTurn } from "./rollout.js";
 import { envFields } from "./runs.js";
 import { message, transcript } from "./transcript.js";
 import {
@@ -15,6 +17,7 @@ import {
   failureNote,
   field,
   heading,
+  link,
   remember,
   rewardDict,
   select,
@@ -26,18 +29,20 @@ const draft = h("textarea", { rows: 5, spellcheck: "false", "aria-label": "Actio
 const stage = h("div");
 const controls = h("fieldset");
 const alert = alertBox();
-let current, service, sendAs;
+let current, service, sendAs, working;
+
+addEventListener("beforeunload", (event) => {
+  if (draft.value.trim() || branches.some((branch) => branch.hasOwnWork)) event.preventDefault();
+});
+addEventListener("pagehide", () => releaseAllBut([]));
 
 export async function playView({ values, signal, service: served }) {
   if (!(service = served))
     throw new Error("Playing needs environments. Start them with gym serve.");
   if (values.run) {
-    const group = await get("page/group", { run: values.run, number: values.number }, signal);
-    const task = { env: group.env, split: group.split, task_id: group.task_id, seed: group.seed };
-    remember("play");
-    await busy(() =>
-      begin(() => Branch.replayed(task, turnsOf(group.rollouts[values.member].messages))),
-    );
+    while (working) await working;
+    await busy(async () => begin(await replayed(values, signal)));
+    if (!signal.aborted) remember("play");
   }
   show();
   return [
@@ -47,30 +52,53 @@ export async function playView({ values, signal, service: served }) {
   ];
 }
 
-function turnsOf(messages) {
-  const turns = [{ observation: [] }];
-  for (const each of messages) {
-    if (each.role === "assistant") turns.push({ action: each, observation: [] });
-    else turns.at(-1).observation.push(each);
-  }
-  return turns;
+async function replayed({ run, number, member = "0" }, signal) {
+  const group = await get("page/group", { run, number }, signal);
+  const rollout = /^\d+$/.test(member) && group.rollouts[Number(member)];
+  if (!rollout)
+    throw new Error(
+      `This group has no member ${member}. Its members are 0 to ${group.rollouts.length - 1}.`,
+    );
+  const prefixTurns = group.prefix_turns ?? 0;
+  return Branch.stored({ place: { run, number, member }, rollout, prefixTurns });
 }
 
-async function busy(work) {
+/** Do some work with the controls disabled. Whatever is asked for in the meantime is ignored. */
+function busy(work) {
+  if (working) return working;
   controls.disabled = true;
-  await alert.attempt(work);
-  controls.disabled = false;
-  show();
-  (alert.element.textContent ? alert.element : stage.lastElementChild)?.scrollIntoView({
-    block: "nearest",
-  });
-  draft.focus({ preventScroll: true });
+  return (working = alert.attempt(work).then(() => {
+    [working, controls.disabled] = [null, false];
+    releaseAllBut(branches);
+    show();
+    (alert.element.textContent ? alert.element : stage.lastElementChild)?.scrollIntoView({
+      block: "nearest",
+    });
+    draft.focus({ preventScroll: true });
+  }));
 }
 
-async function begin(open) {
-  releaseAll();
-  [branches.length, current] = [0, null];
-  branches.push((current = await open()));
+/** Show a new episode beside the others. It replaces only one that was reset and never played. */
+function begin(branch) {
+  if (current?.isUnplayed && !branches.some(({ origin }) => origin?.number === current.number))
+    branches.splice(branches.indexOf(current), 1);
+  add(branch);
+}
+
+function add(branch) {
+  const numbers = branches.flatMap(({ number, origin }) => [number, origin?.number ?? 0]);
+  branch.number = Math.max(0, ...numbers) + 1;
+  branches.push((current = branch));
+}
+
+function close(branch) {
+  if (branch.hasOwnWork && !confirm(`Close branch ${branch.number}? Its turns are not stored.`))
+    return;
+  busy(async () => {
+    const at = branches.indexOf(branch);
+    branches.splice(at, 1);
+    if (current === branch) current = branches[at] ?? branches.at(-1);
+  });
 }
 
 async function taskForm(last) {
@@ -95,16 +123,8 @@ async function taskForm(last) {
   await listTasks(last.task_id).catch(alert.show);
   const onsubmit = (event) => {
     event.preventDefault();
-    busy(() =>
-      begin(() =>
-        Branch.reset({
-          env: env.value,
-          split: split.value,
-          task_id: task.value,
-          seed: Number(seed.value),
-        }),
-      ),
-    );
+    const chosen = { env: env.value, split: split.value, task_id: task.value };
+    busy(async () => begin(await Branch.reset({ ...chosen, seed: Number(seed.value) })));
   };
   return h(
     "form.controls",
@@ -119,65 +139,126 @@ async function taskForm(last) {
 
 function show() {
   if (!current) return fill(stage, card(null, empty("Pick a task and reset it.")));
-  const { state, turns } = current;
-  const forkAt = (turn) =>
-    button(
-      "Fork here",
-      () => busy(async () => branches.push((current = await current.fork(turn)))),
-      { "aria-label": `Fork at turn ${turn}` },
-    );
+  const { state, task, source, stopped } = current;
   fill(
     stage,
-    h(
-      "div.tabs.branches",
-      {},
-      branches.map((branch) =>
-        button(title(branch), () => ((current = branch), show()), {
-          "aria-pressed": String(branch === current),
-        }),
-      ),
-    ),
+    h("div.tabs.branches", {}, branches.map(tab)),
     card(
-      null,
-      turns.map(({ action, observation, differs }, turn) => [
-        action && message(action),
-        transcript(observation),
-        differs &&
-          h(
-            "p.notice",
-            {},
-            "This turn was replayed, and its observation is not the one that it had before.",
+      [
+        h("span", {}, task.task_id, h("span.hint", {}, ` · ${task.env} · seed ${task.seed}`)),
+        source &&
+          link(
+            "group",
+            { ...source.place, member: null, members: source.place.member },
+            "Its rollout",
           ),
-        h(
-          "div.turn",
-          {},
-          h("span.hint", {}, `turn ${turn}`),
-          !(current.isOver && turn === state.turn) && forkAt(turn),
-        ),
-      ]),
+      ],
+      current.turns.map(turnView(source && subagentsByTurn(source.rollout, source.prefixTurns))),
+      stopped && h("p.notice", {}, `The replay did not end as the rollout did. ${stopped}`),
     ),
     card(
       null,
       failureNote(state.failure),
-      state.scored && rewardDict({ reward: state.reward, ...state.rewards }),
-      current.isOver
-        ? h(
-            "p",
-            {},
-            badge(state.stop_reason),
-            " The episode has ended. Fork an earlier turn to try something else.",
-          )
-        : actionForm(),
+      state.scored && scores(),
+      current.unanswered
+        ? unansweredAction()
+        : current.isOver
+          ? h(
+              "p",
+              {},
+              badge(state.stop_reason),
+              " The episode has ended. Fork an earlier turn to try something else.",
+            )
+          : actionForm(),
     ),
   );
 }
 
-function title(branch) {
-  const { origin, state } = branch;
-  const from = origin
-    ? ` · from ${branches.indexOf(origin.parent) + 1} at turn ${origin.turn}`
-    : "";
-  return `Branch ${branches.indexOf(branch) + 1}${from}${state.scored ? ` · reward ${exact(state.reward)}` : ""}`;
+function tab(branch) {
+  const { number, origin, state, task } = branch;
+  const isMixed = branches.some((other) => other.task.task_id !== task.task_id);
+  const title = [
+    `Branch ${number}`,
+    isMixed && task.task_id,
+    origin && `from ${origin.number} at turn ${origin.turn}`,
+    state.scored && `reward ${exact(state.reward)}`,
+  ];
+  return h(
+    "span.branch",
+    {},
+    button(title.filter(Boolean).join(" · "), () => ((current = branch), show()), {
+      "aria-pressed": String(branch === current),
+    }),
+    button("×", () => close(branch), { "aria-label": `Close branch ${number}`, title: "Close" }),
+  );
+}
+
+const turnView = (subagents) => (played, turn, all) => {
+  const { action, state, before, isStored } = played;
+  const mover = all[turn - 1]?.state.player;
+  const isGiven = isStored && turn <= current.source.prefixTurns;
+  const fork = () => busy(async () => add(await current.fork(turn)));
+  return [
+    action &&
+      message(
+        action,
+        mover && h("span", {}, mover),
+        isGiven && badge("given, not sampled", "given"),
+        state.turn_reward != null && h("span.figure", {}, `reward ${exact(state.turn_reward)}`),
+      ),
+    isStored && subagents(turn),
+    state.observation.map((each) =>
+      message(
+        each,
+        each.role === "assistant" && badge("part of the prompt", "given"),
+        state.player && h("span.hint", {}, `to ${each.role === "tool" ? mover : state.player}`),
+      ),
+    ),
+    before && [
+      h(
+        "p.notice",
+        {},
+        "This turn was replayed, and its observation is not the one that it had before.",
+      ),
+      h("details.aside", {}, h("summary", {}, "The earlier observation"), transcript(before)),
+    ],
+    h(
+      "div.turn",
+      {},
+      h("span.hint", {}, `turn ${turn}`),
+      !(current.isOver && turn === all.length - 1) &&
+        button("Fork here", fork, { "aria-label": `Fork at turn ${turn}` }),
+    ),
+  ];
+};
+
+/** Show the episode's rewards, and beside them the stored ones if a whole replay got others. */
+function scores() {
+  const { state, source, origin, hasOwnWork } = current;
+  const stored = !origin && !hasOwnWork && !source?.rollout.failure && source?.rollout.rewards;
+  const changed = Object.entries(stored || {}).filter(([key, was]) => was !== state.rewards[key]);
+  const listed = changed.map(([key, was]) => `${key} ${exact(was)}`).join(", ");
+  return [
+    rewardDict({ reward: state.reward, ...state.rewards }),
+    listed && h("p.notice", {}, `The stored rollout has other rewards: ${listed}.`),
+  ];
+}
+
+function unansweredAction() {
+  const settle = async () => {
+    const { content, tool_calls: calls } = current.unanswered;
+    await current.step(current.unanswered);
+    if (draft.value === (calls?.[0].function.arguments ?? content)) draft.value = "";
+  };
+  return [
+    message(current.unanswered),
+    h(
+      "p.notice",
+      {},
+      "The reply to this action was lost, so it may have run. Asking again never runs it twice.",
+    ),
+    button("Ask again", () => busy(settle), { class: "primary" }),
+  ];
 }
 
 function actionForm() {
@@ -188,11 +269,13 @@ function actionForm() {
     [["", "text"], ...tools.map((tool) => [tool.function.name, `a call of ${tool.function.name}`])],
     sendAs,
   );
+  const parameters = () =>
+    tools.find((each) => each.function.name === kind.value)?.function.parameters?.properties ?? {};
   const hint = () => {
-    const tool = tools.find((each) => each.function.name === kind.value);
-    draft.placeholder = tool
-      ? `Its arguments as JSON: ${JSON.stringify(tool.function.parameters?.properties ?? {})}`
-      : "Your action. Ctrl+Enter sends it.";
+    const who = current.state.player ? `The action of ${current.state.player}` : "Your action";
+    draft.placeholder = kind.value
+      ? `Its arguments as JSON: ${JSON.stringify(parameters())}`
+      : `${who}. Ctrl+Enter sends it.`;
   };
   kind.addEventListener("change", () => ((sendAs = kind.value), hint()));
   hint();
@@ -201,7 +284,7 @@ function actionForm() {
       const call = {
         id: `call_${current.state.turn}`,
         type: "function",
-        function: { name: kind.value, arguments: draft.value || "{}" },
+        function: { name: kind.value, arguments: draft.value.trim() ? draft.value : "{}" },
       };
       await current.step(
         kind.value
@@ -210,57 +293,24 @@ function actionForm() {
       );
       draft.value = "";
     });
-  draft.onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && send();
+  // The box is empty after each step, so a second press would play an action that nobody wrote.
+  draft.onkeydown = ({ key, ctrlKey, metaKey }) => {
+    if (key === "Enter" && (ctrlKey || metaKey) && draft.value.trim()) send();
+  };
+  const step = () => {
+    const needsNoText = kind.value && !Object.keys(parameters()).length;
+    if (draft.value.trim() || needsNoText || confirm("Send an empty action?")) send();
+  };
+  const letModelAct = async () => current.step(await modelReply(service, current.messages, tools));
   return [
     draft,
     h(
       "div.controls",
       {},
       tools.length > 0 && field("Send as", kind),
-      button("Step", send, { class: "primary" }),
-      service.has_model &&
-        button("Let the model act", () => busy(async () => current.step(await modelReply(tools)))),
+      button("Step", step, { class: "primary" }),
+      service.has_model && button("Let the model act", () => busy(letModelAct)),
       button("Score now", () => busy(() => current.score())),
     ),
   ];
-}
-
-async function modelReply(tools) {
-  const [{ id: model }] = (await get("v1/models")).data;
-  const settings = Object.entries({ ...service.sampling, tools }).filter(
-    ([, value]) => typeof value === "number" || Object.keys(value ?? {}).length,
-  );
-  const { choices } = await post("v1/chat/completions", {
-    model,
-    messages: service.is_hosted ? asTheyCame(current.messages) : current.messages,
-    ...Object.fromEntries(settings),
-  });
-  const { content, refusal, tool_calls, reasoning_content, reasoning } = choices[0].message;
-  const action = {
-    role: "assistant",
-    content: content ?? refusal ?? "",
-    tool_calls: tool_calls?.length ? tool_calls : undefined,
-    reasoning_content: reasoning_content ?? reasoning ?? undefined,
-  };
-  answers.set(action, choices[0].message);
-  return action;
-}
-
-/** This holds the provider's own message for each action that the model took. */
-const answers = new WeakMap();
-const NOT_SENT = ["content", "tool_calls", "refusal", "annotations", "audio", "function_call"];
-
-/** A hosted model gets its messages back as in a run. See engines/provider_fields.py. */
-function asTheyCame(messages) {
-  let hasCalled = false;
-  return messages.map((message) => {
-    const { reasoning_content: _, ...plain } = message;
-    hasCalled ||= Boolean(message.tool_calls);
-    const leftOut = hasCalled ? NOT_SENT : [...NOT_SENT, "reasoning_content", "reasoning"];
-    const own = Object.entries(answers.get(message) ?? {}).filter(
-      ([name, value]) => value !== null && !leftOut.includes(name),
-    );
-    if (message.tool_calls) plain.content ||= null;
-    return { ...Object.fromEntries(own), ...plain };
-  });
 }

@@ -3,55 +3,122 @@
 import { fill, h } from "./dom.js";
 import { count, number } from "./format.js";
 import { image } from "./images.js";
+import { visible } from "./terminal.js";
 import { button, empty } from "./widgets.js";
 
-const SHADES = [-0.05, -0.3, -1, -2, -4]; // Each shade begins below one of these logprobs.
 const CONTEXT = 300;
 const BLOCK = 400; // Only the blocks in view are laid out, or 40,000 tokens would take seconds.
 
-const shade = (logprob) => SHADES.filter((edge) => logprob < edge).length;
+const LOGPROB_EDGES = [-0.05, -0.3, -1, -2, -4]; // Each shade begins below one of these.
+const signed = (edges) => ({
+  shade: (value) => {
+    const size = edges.filter((edge) => Math.abs(value) > edge).length;
+    return size ? `${value > 0 ? "above" : "below"}${size}` : "level";
+  },
+  legend: [
+    ...edges.map((edge, at) => [`below${at + 1}`, `< ${-edge}`]).reverse(),
+    ["level", "0"],
+    ...edges.map((edge, at) => [`above${at + 1}`, `> ${edge}`]),
+  ],
+});
 
-export function tokenView(sequences) {
+/** Tokens can be coloured by each of these values, if some sequence has the list that it `needs`. */
+const COLOURINGS = [
+  {
+    name: "logprob",
+    needs: "logprobs",
+    value: (own, at) => own.logprobs[at],
+    shade: (logprob) => `shade${LOGPROB_EDGES.filter((edge) => logprob < edge).length}`,
+    legend: ["0", ...LOGPROB_EDGES.map((edge) => `< ${edge}`)].map((text, at) => [
+      `shade${at}`,
+      text,
+    ]),
+  },
+  {
+    name: "advantage",
+    needs: "advantages",
+    value: (own, at, rollout) => own.advantages?.[at] ?? rollout.advantage,
+    ...signed([0, 0.3, 1]),
+  },
+  {
+    name: "teacher's logprob minus the policy's",
+    needs: "teacher_logprobs",
+    value: (own, at) => own.teacher_logprobs?.[at] - own.logprobs[at],
+    ...signed([0.1, 0.5, 2]),
+  },
+];
+
+export function tokenView(sequences, rollout) {
   if (!sequences.length)
     return empty(
       "This rollout has no tokens: a hosted model or the reference played it, or it failed first.",
     );
-  const legend = h(
+  const offered = COLOURINGS.filter(({ needs }) => sequences.some((each) => each[needs]));
+  const element = h("div");
+  const show = (colouring) =>
+    fill(
+      element,
+      offered.length > 1 &&
+        h(
+          "div.tabs.colourings",
+          {},
+          h("span.hint", {}, "Colour by"),
+          offered.map((each) =>
+            button(each.name, () => show(each), { "aria-pressed": String(each === colouring) }),
+          ),
+        ),
+      legend(colouring, rollout),
+      !sequences[0].texts &&
+        h(
+          "p.notice",
+          {},
+          sequences[0].damage ??
+            "These are ids. For their text, give gym view the model as --tokenizer.",
+        ),
+      sequences.map((each, at) => {
+        const agent = rollout.agents?.length > 1 ? `, by ${each.agent}` : "";
+        const name = sequences.length > 1 ? `Sequence ${at + 1}${agent}: ` : "";
+        const shade = (place) => colouring.shade(colouring.value(each, place, rollout));
+        return sequence(each, name, shade, rollout.masked);
+      }),
+    );
+  return show(COLOURINGS[0]);
+}
+
+const legend = (colouring, { masked }) =>
+  h(
     "p.legend",
     {},
     h("span.context", {}, "not trained"),
-    "trained, with a logprob of",
-    h(
-      "span",
-      {},
-      ["0", ...SHADES.map((edge) => `< ${edge}`)].map((label, at) =>
-        h(`span.token.shade${at}`, {}, ` ${label} `),
-      ),
-    ),
+    masked
+      ? h("span.token.masked", {}, "sampled, but masked")
+      : [
+          `trained, by ${colouring.name}`,
+          h(
+            "span",
+            {},
+            colouring.legend.map(([shade, text]) => h(`span.token.${shade}`, {}, ` ${text} `)),
+          ),
+        ],
   );
-  return [
-    legend,
-    !sequences[0].texts &&
-      h(
-        "p.notice",
-        {},
-        sequences[0].damage ??
-          "These are ids. For their text, give gym view the model as --tokenizer.",
-      ),
-    sequences.map((each, at) => sequence(each, sequences.length > 1 ? `Sequence ${at + 1}: ` : "")),
-  ];
+
+/** Flag each sampled token. A masked rollout has no loss mask, but keeps its tokens' versions. */
+function sampledFlags({ loss_mask: mask, policy_versions: spans }, isMasked) {
+  if (!isMasked) return mask;
+  const flags = [...mask];
+  for (const { start, end } of spans ?? []) flags.fill(1, start, end);
+  return flags;
 }
 
-function sequence(own, name) {
-  const { token_ids: ids, loss_mask: mask, logprobs } = own;
-  const textOf = (at) => own.texts?.[at] ?? `${ids[at]} `;
+function sequence(own, name, shade, isMasked) {
+  const [ids, mask] = [own.token_ids, sampledFlags(own, isMasked)];
+  const textOf = (at) => visible(own.texts?.[at] ?? `${ids[at]} `);
   const spelled = (start, end) =>
     ids
       .slice(start, end)
       .map((_, at) => textOf(start + at))
       .join("");
   const blocks = [[]];
-  let [trained, total] = [0, 0];
   for (let at = 0; at < ids.length;) {
     const { length } = blocks.at(-1);
     if (length > 10 * BLOCK || (length > BLOCK && textOf(at - 1).endsWith("\n"))) blocks.push([]);
@@ -59,12 +126,12 @@ function sequence(own, name) {
     if (mask[at]) {
       parts.push(
         h(
-          `span.token.shade${shade(logprobs[at])}`,
+          `span.token.${isMasked ? "masked" : shade(at)}`,
           { "data-at": at },
           textOf(at).replaceAll("\n", "↵\n") || "·",
         ),
       );
-      [trained, total, at] = [trained + 1, total + logprobs[at], at + 1];
+      at++;
       continue;
     }
     const [start, next] = [at, mask.indexOf(1, at)];
@@ -79,17 +146,27 @@ function sequence(own, name) {
   const onmouseover = ({ target }) => {
     if (target.dataset.at) target.title = describe(own, Number(target.dataset.at));
   };
-  const mean = trained ? `, with a mean logprob of ${number(total / trained)}` : "";
   return h(
     "section.sequence",
     {},
-    h("h3", {}, `${name}${count(trained)} of ${count(ids.length)} tokens are trained${mean}`),
+    h("h3", {}, name, summary(own)),
     h(
       "pre.tokens",
       { onmouseover },
       blocks.map((parts) => h("div", {}, parts)),
     ),
   );
+}
+
+function summary({ loss_mask: mask, logprobs, teacher_logprobs: teacher }) {
+  const trained = mask.filter(Boolean).length;
+  const mean = (values) =>
+    number(values.reduce((sum, value, at) => sum + (mask[at] ? value : 0), 0) / trained);
+  return [
+    `${count(trained)} of ${count(mask.length)} tokens are trained`,
+    trained > 0 && `, with a mean logprob of ${mean(logprobs)}`,
+    trained > 0 && teacher != null && ` (${mean(teacher)} for the teacher)`,
+  ];
 }
 
 function context(spelled, start, end) {
@@ -121,11 +198,15 @@ function folded(spelled, { start, end, url }) {
 
 function describe(sequence, at) {
   const { token_ids, logprobs, policy_versions = [], constrained, advantages, weights } = sequence;
+  const [isTrained, teacher] = [sequence.loss_mask[at], sequence.teacher_logprobs?.[at]];
+  const likelihood = (logprob) =>
+    `logprob ${number(logprob)}, probability ${number(Math.exp(logprob))}`;
   const holds = ({ start, end }) => start <= at && at < end;
   const span = policy_versions.find(holds);
   return [
     `id ${token_ids[at]}, at position ${at}`,
-    `logprob ${number(logprobs[at])}, probability ${number(Math.exp(logprobs[at]))}`,
+    isTrained ? likelihood(logprobs[at]) : "masked",
+    isTrained && teacher != null && `the teacher's ${likelihood(teacher)}`,
     span && `version ${span.version}`,
     constrained?.some(holds) && "sampled under a grammar",
     advantages && `advantage ${number(advantages[at])}`,

@@ -1,25 +1,25 @@
 // Shows chat messages, with their code highlighted.
 
-import { fill, h } from "./dom.js";
-import { count } from "./format.js";
+import { h } from "./dom.js";
+import { folded } from "./folding.js";
 import { code } from "./highlight.js";
 import { image } from "./images.js";
-import { button } from "./widgets.js";
+import { isTerminalOutput, terminalOutput, visible } from "./terminal.js";
 
-const [CHARACTERS, LINES] = [2000, 30];
-const [LAST_CHARACTERS, LAST_LINES] = [500, 6];
 const FENCE = /(```([\w+-]*)[ \t]*\r?\n)([^]*?)(```|$)/g;
 
-export const turns = (messages) => messages.filter(({ role }) => role === "assistant").length;
+export const isReply = ({ role }) => role === "assistant";
 
-/** Render messages. `turn` is the number of replies that came before them. */
-export const transcript = (messages, turn = 0) =>
-  messages.map((each) =>
-    message(each, each.role === "assistant" && h("span.hint", {}, `turn ${++turn}`)),
-  );
+export const transcript = (messages) => messages.map((each) => message(each));
 
 export function message({ role, content, reasoning_content, reasoning, tool_calls }, ...extras) {
-  const parts = Array.isArray(content) ? content.map(part) : content ? text(content) : null;
+  const render = (whole) =>
+    role !== "assistant" && isTerminalOutput(whole) ? terminalOutput(whole) : text(whole);
+  const part = (each) =>
+    each.image_url?.url
+      ? image(each.image_url.url)
+      : render(typeof each.text === "string" ? each.text : JSON.stringify(each));
+  const parts = Array.isArray(content) ? content.map(part) : content ? render(content) : null;
   const thought = reasoning_content ?? reasoning;
   return h(
     "article.message",
@@ -27,31 +27,37 @@ export function message({ role, content, reasoning_content, reasoning, tool_call
     h("h3", {}, role, extras),
     thought && h("div.thought", {}, text(String(thought))),
     parts ?? (!tool_calls?.length && h("p.hint", {}, "(empty)")),
-    (tool_calls ?? []).map(({ function: { name, arguments: given } }) =>
-      code(`${name}(${typeof given === "string" ? given : JSON.stringify(given ?? {})})`, "json"),
-    ),
+    (tool_calls ?? []).map(toolCall),
   );
 }
 
-function part(each) {
-  if (each.image_url?.url) return image(each.image_url.url);
-  return text(typeof each.text === "string" ? each.text : JSON.stringify(each));
+/** Show a call. If its one argument is a command or a program, show that without JSON's escapes. */
+function toolCall({ function: { name, arguments: given } }) {
+  const written = typeof given === "string" ? given : JSON.stringify(given ?? {});
+  const [key, value] = onlyArgument(written) ?? [];
+  const isCode = typeof value === "string" && (key === "command" || value.includes("\n"));
+  const whole = visible(isCode ? value : `${name}(${written})`);
+  const language = isCode ? "" : "json";
+  return [
+    isCode && h("p.hint.called", {}, h("span.call", {}, name), `, with the ${key}`),
+    folded(h("div"), whole, (start, end) => code(whole.slice(start, end), language)),
+  ];
 }
 
-/**
- * Render text, folding the middle of a long one. The end stays visible, since answers and
- * exceptions are there.
- */
-export function text(whole) {
-  const beginning = whole.slice(0, CHARACTERS).split("\n", LINES).join("\n");
-  const end = whole.slice(-LAST_CHARACTERS).split("\n").slice(-LAST_LINES).join("\n");
-  const hidden = whole.length - beginning.length - end.length;
-  if (hidden < 200) return h("div.text", {}, blocks(whole));
-  const more = button(`Show ${count(hidden)} more characters`, () => fill(element, blocks(whole)), {
-    class: "more",
-  });
-  const element = h("div.text", {}, blocks(beginning), more, end);
-  return element;
+function onlyArgument(written) {
+  try {
+    const entries = Object.entries(JSON.parse(written));
+    return entries.length === 1 ? entries[0] : null;
+  } catch {
+    return null;
+  }
+}
+
+/** Render prose and code. The end of a folded text may begin within a block, so it stays plain. */
+export function text(written) {
+  const whole = visible(written);
+  const render = (start, end) => (start ? whole.slice(start, end) : blocks(whole.slice(0, end)));
+  return folded(h("div.text"), whole, render);
 }
 
 /**
