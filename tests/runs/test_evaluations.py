@@ -170,7 +170,8 @@ async def test_every_kind_of_update_waits_for_the_evaluation(serve, routes):
             assert f"evaluates run {run.id} at version {old}" in status["pause_reason"]
             assert await trainer.gym.policy_version() == old
             (held,) = trainer.service.runs.evaluations.holds.holders()
-            await until(lambda held=held: held.progress.trainer_waited)
+            before = held.progress.trainer_waited
+            await until(lambda held=held, before=before: held.progress.trainer_waited > before)
             trainer.let_go()
             await update
             evaluations = await run.evaluations(wait=True)
@@ -179,6 +180,7 @@ async def test_every_kind_of_update_waits_for_the_evaluation(serve, routes):
             for version, evaluation in evaluations.items():
                 assert await trainer.versions_in(evaluation["run_id"]) == {(version, version)}
             await run.cancel()
+            assert (await run.status())["seconds"]["evaluations"] > 0
 
 
 async def test_an_evaluation_that_takes_too_long_fails_and_training_goes_on(serve):

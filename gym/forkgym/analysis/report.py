@@ -132,7 +132,8 @@ class Report:
             if tally.versions.is_mixed:
                 notes.append(
                     f"The rollouts of {name} mix {tally.versions.span}, so their overall figures "
-                    "describe no single model. See the figures by version."
+                    "describe no single model. See the figures by version. To evaluate one "
+                    "version, set hold_weights, or give a training run eval_every."
                 )
             if middle := self._from_middle.get(key):
                 notes.append(

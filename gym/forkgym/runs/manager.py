@@ -356,7 +356,7 @@ class RunManager:
                 request = await distillation.prepare()
             sampler = self._samplers.create(run_state.id, request, engine)
             log_context.event("run began", resumed=resumed)
-            with run_state.timed(engine):
+            with run_state.timed(engine, lambda: self.evaluations.holds.waited):
                 await Scheduler(run_state, plan, sampler, self._success_files, distillation).run()
             await self.evaluations.record_figures(run_state)
         except NotServed as error:  # A later start of the service may have the missing part.

@@ -214,10 +214,12 @@ class RunState:
     # These events come from sampling.
 
     @contextlib.contextmanager
-    def timed(self, engine: object) -> Iterator[None]:
+    def timed(self, engine: object, evaluating: Callable[[], float]) -> Iterator[None]:
         """Add the time of the block, in which a scheduler runs, to the progress's `seconds`."""
         progress, loop = self._progress, asyncio.get_running_loop()
-        clock = self._clock = RunClock(progress.seconds, engine, is_new=not progress.attempts)
+        clock = self._clock = RunClock(
+            progress.seconds, engine, evaluating, is_new=not progress.attempts
+        )
 
         def save() -> None:
             nonlocal timer

@@ -59,6 +59,8 @@ class WeightHolds:
         self._runs, self._policy, self._start_due = runs, policy, start_due
         self._in_progress: Counter[Change] = Counter()
         self._waiting = 0
+        self.waited = 0.0
+        """Changes have waited this many seconds in all for held runs."""
         self._counted_until = 0.0  # Several requests may wait at once, and that time counts once.
         # A trainer that repeats its request does not start a run's `hold_timeout` again.
         self._waited_since: dict[str, float] = {}
@@ -144,6 +146,7 @@ class WeightHolds:
         began = time.monotonic()
         await asyncio.sleep(POLL_SECONDS)
         began, self._counted_until = max(began, self._counted_until), time.monotonic()
+        self.waited += (self._counted_until - began) * bool(runs)
         for run in runs:
             if run.progress.status == "running":
                 run.add_trainer_wait(self._counted_until - began)

@@ -5,7 +5,12 @@ from typing import Any
 
 Row = tuple[str, Any]
 
-RUN_PARTS = {"sampling": "sampling", "trainer": "waiting for the trainer", "other": "other"}
+RUN_PARTS = {
+    "sampling": "sampling",
+    "trainer": "waiting for the trainer",
+    "evaluations": "waiting for evaluations",
+    "other": "other",
+}
 
 
 def zero_reward_rows(summary: dict[str, Any]) -> Iterator[Row]:

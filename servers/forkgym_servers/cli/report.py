@@ -60,7 +60,12 @@ def report(
     groups = SavedGroups(sources, settings.runtime.state_dir)
     earlier = SavedGroups(baseline, settings.runtime.state_dir) if baseline else None
     evaluations = stored_evaluations(groups.runs, settings.runtime.state_dir)
-    groups.may_be_empty = bool(evaluations) and not baseline  # Its groups may all be pruned.
+    # A run whose groups were all pruned or dropped still has its evaluations and its time.
+    has_time = any(
+        run["seconds"] and (run["pruned"] or run["dropped"].get("zero_variance"))
+        for run in groups.runs.values()
+    )
+    groups.may_be_empty = bool(evaluations or has_time) and not baseline
     tally = _add_groups(Report(min_reward, ks or (), diagnose=True), groups)
     statuses = [*groups.runs.values(), *({"run_id": str(file)} for file in groups.files)]
     output: dict[str, Any] = {

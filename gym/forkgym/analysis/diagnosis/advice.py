@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from forkgym.analysis.diagnosis.error_messages import NO_ACTION
+
 
 class Advice(NamedTuple):
     """`what` continues "N rollouts". `setting` is the one that would help most, if one would."""
@@ -14,15 +16,23 @@ class Advice(NamedTuple):
     advice: str
 
 
+# Among causes that are equally common, one that can lead to another comes first.
 CAUSES = {
+    "cut_off": Advice(
+        "had a reply cut off at a token limit",
+        "max_tokens",
+        "Raise max_tokens, unless the reply only rambles. If the reply is shorter than that, "
+        "max_response_tokens or the context's length cut it.",
+    ),
     "unreadable_call": Advice(
         "wrote a tool call that could not be read",
         "model_format",
         "If the call looks right, set model_format to the syntax that it uses. If it is "
-        "malformed, lower temperature or show a call in the prompt.",
+        "malformed, lower temperature or show a call in the prompt. If it was cut off, raise "
+        "max_tokens.",
     ),
     "no_call": Advice(
-        "called no tool, although they had tools",
+        "never called a tool or ran code",
         None,
         "Show a call in the prompt, or use a model that was trained to call tools. If the "
         "replies hold calls in another syntax, set model_format.",
@@ -32,14 +42,13 @@ CAUSES = {
         "agent",
         "Check that the agent steps the episode or returns its answer.",
     ),
-    "cut_off": Advice(
-        "had a reply cut off at a token limit",
-        "max_tokens",
-        "Raise max_tokens, unless the reply only rambles. If the reply is shorter than that, "
-        "max_response_tokens or the context's length cut it.",
+    "only_errors": Advice(
+        "got an error for every reply, until a limit ended them",
+        None,
+        "A higher limit would hardly help. See the commonest errors.",
     ),
     "repeated_reply": Advice(
-        "ended by giving the same reply three times",
+        "reached a limit while giving the same reply again and again",
         "temperature",
         "Raise temperature, or make the observation say what is wrong. More turns would not help.",
     ),
@@ -126,8 +135,8 @@ _FAILURES = {
     "environment_error": (None, "Fix the environment. `gym check` may find the fault."),
 }
 _ERRORS = {
-    r"^Nothing was run|^Call a tool": "The reply held no action. Show one in the prompt.",
-    r"no tool '": "The model made up a tool. Name the tools in the prompt.",
+    NO_ACTION.pattern: "The reply held no action. Show one in the prompt.",
+    r"no tool '": "The model made up a tool. Show a call of a real one in the prompt.",
 }
 
 

@@ -9,11 +9,15 @@ from forkgym.environment import Message
 MAX_CHARS = 240
 SEARCHED_CHARS = 2000  # This much of each end of a long observation is searched.
 
+NO_ACTION = re.compile(r"Nothing was run\.|Call a tool: ")
+"""This is how forkgym's environments answer a reply that holds no action."""
+
 _ERROR_LINE = re.compile(
     r"^[ \t]*(?:"
     r"(?:[\w.]{0,80}(?:Error|Exception)|error|ERROR|fatal|Error during execution)(?::|$)"
+    r"|Execution failed\."
     r"|\{\s*\"error\":\s*\"[^\"]"
-    r"|Nothing was run\.|Call a tool: "
+    rf"|{NO_ACTION.pattern}"
     r").*",
     re.MULTILINE,
 )

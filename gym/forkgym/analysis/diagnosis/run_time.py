@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-ACTIVITIES = ("sampling", "trainer", "other")
+ACTIVITIES = ("sampling", "trainer", "evaluations", "other")
 OFTEN = 0.25  # Engines that are idle for this share of the time get advice.
 
 NOT_IN_FILES = (
     "How long the run waited for the trainer, and how long its engines stood idle, is not known, "
-    "because a file does not hold that. The stored run does."
+    "because a file does not hold that. To see it, report on the stored run by its id."
 )
 NOT_RECORDED = (
     "How long the run waited for the trainer, and how long its engines stood idle, is not known. "
@@ -28,6 +28,11 @@ def run_time(status: Mapping[str, Any]) -> dict[str, Any]:
     share, findings = f"{seconds[slowest] / total:.0%}", []
     if slowest == "trainer":
         findings.append(f"The run waited for the trainer {share} of the time. {_overlap(settings)}")
+    elif slowest == "evaluations":
+        findings.append(
+            f"New weights waited for evaluations {share} of the time. Raise eval_every, or "
+            "evaluate fewer tasks."
+        )
     elif slowest == "sampling":
         findings.append(f"The run sampled {share} of the time, so its rollouts set the pace.")
     else:
@@ -41,7 +46,7 @@ def run_time(status: Mapping[str, Any]) -> dict[str, Any]:
         idle = min(idle, total)
         seconds = seconds | {"engines_idle": idle}
         findings.append(f"The engines stood idle {idle / total:.0%} of the time.")
-        if idle - seconds["trainer"] - seconds["other"] > OFTEN * total:
+        if idle - (total - seconds["sampling"]) > OFTEN * total:
             findings[-1] += f" Much of that was during sampling. {_more_calls(settings)}"
     if not seconds["complete"]:
         findings.append("This leaves out the run's start, which an older forkgym sampled.")

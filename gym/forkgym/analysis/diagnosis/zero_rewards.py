@@ -11,16 +11,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forkgym.analysis.diagnosis import advice
-from forkgym.analysis.diagnosis.error_messages import error_in, text_of, without_numbers
+from forkgym.analysis.diagnosis.error_messages import NO_ACTION, error_in, text_of, without_numbers
 from forkgym.analysis.diagnosis.examples import CommonMessages, example_of
 from forkgym.endings import StopReason
 from forkgym.environment import Message
 from forkgym.records import MAIN_AGENT, env_reward, is_solved
 
 REPEATS = 3
-LIMITS = (StopReason.MAX_TURNS, StopReason.MAX_TOKENS, StopReason.CONTEXT_LENGTH)
+LIMITS = (
+    StopReason.MAX_TURNS,
+    StopReason.MAX_TOKENS,
+    StopReason.CONTEXT_LENGTH,
+    StopReason.TRUNCATED,
+)
 INCIDENT_CAUSES = {
-    **{name: name for name in ("no_action", "step_timeout", "rollout_timeout", "timeout")},
+    **{
+        name: name
+        for name in ("unreadable_call", "no_action", "step_timeout", "rollout_timeout", "timeout")
+    },
     **{name: name for name in ("memory", "disk", "grade_timeout", "ungraded", "subagent_limit")},
     **dict.fromkeys(("crash", "error", "unrestorable"), "crash"),
     **dict.fromkeys(
@@ -46,8 +54,10 @@ class ZeroRewards:
                 continue
             self._scored += 1
             example, played = example_of(group, member), _played_messages(rollout)
-            errors = _errors(rollout, played)
-            causes = {*_causes(group, rollout, played), *["errors"] * bool(errors)}
+            errors = _distinct_errors(rollout, answers := _errors_in(played))
+            causes = set(_causes(group, rollout, played, answers))
+            if errors and not causes & {"only_errors", "no_call"}:
+                causes.add("errors")
             is_zero = env_reward(rollout) <= 0 and not is_solved(rollout, self._min_reward)
             for error in errors:
                 (self._errors if is_zero else self._errors_in_others).add(error, example)
@@ -87,33 +97,39 @@ class ZeroRewards:
 
 
 def _causes(
-    group: Mapping[str, Any], rollout: Mapping[str, Any], played: list[Message]
+    group: Mapping[str, Any],
+    rollout: Mapping[str, Any],
+    played: list[Message],
+    answers: list[str | None],
 ) -> Iterator[str]:
+    """`answers` has the error, or None, of each observation in `played`."""
     incidents, stop_reason = Counter(rollout.get("incidents", {})), rollout["stop_reason"]
     replies = [message for message in played if message["role"] == "assistant"]
     found = {cause for name, cause in INCIDENT_CAUSES.items() if incidents[name]}
     yield from found - ({"ungraded"} if found & {"grade_timeout", "grader_limit"} else set())
-    # A call that was cut off is unreadable too, but no format would read it.
-    if incidents["unreadable_call"] > incidents["cut_off"]:
-        yield "unreadable_call"
     # These two limits cut the last reply, whatever max_tokens is.
     if incidents["cut_off"] > (stop_reason in (StopReason.MAX_TOKENS, StopReason.CONTEXT_LENGTH)):
         yield "cut_off"
-    could_call = group.get("tools") and len(replies) > incidents["cut_off"]
-    if could_call and not (incidents["unreadable_call"] or _has_acted(rollout, replies)):
-        yield "no_call"
-    if stop_reason in (*LIMITS, StopReason.TRUNCATED):
+    if not (incidents["unreadable_call"] or _has_called(rollout, replies)):
+        was_told = answers and all(NO_ACTION.match(answer or "") for answer in answers)
+        # An environment that offers a tool may also take its action as a block of code.
+        is_prose = replies and not any("```" in text_of(reply) for reply in replies)
+        if was_told or (group.get("tools") and is_prose):
+            yield "no_call"
+    # A rollout that gets nowhere always ends at some limit, and a higher one would not help.
+    if stop_reason in LIMITS:
         last = [*map(_wording, replies[-REPEATS:])]
-        is_loop = len(last) == REPEATS and last.count(last[0]) == REPEATS
-        if is_loop and not incidents["cut_off"]:
+        if len(answers) > 1 and all(answers):
+            yield "only_errors"
+        elif len(last) == REPEATS and last.count(last[0]) == REPEATS:
             yield "repeated_reply"
-        yield str(stop_reason)
+        else:
+            yield str(stop_reason)
 
 
-def _has_acted(rollout: Mapping[str, Any], replies: list[Message]) -> bool:
-    """An environment that offers a tool may also take its action as a block of code."""
+def _has_called(rollout: Mapping[str, Any], replies: list[Message]) -> bool:
     return any(turn.get("tool_names") for turn in rollout.get("turns", ())) or any(
-        reply.get("tool_calls") or "```" in text_of(reply) for reply in replies
+        reply.get("tool_calls") for reply in replies
     )
 
 
@@ -132,13 +148,16 @@ def _played_messages(rollout: Mapping[str, Any]) -> list[Message]:
     return messages[replies[0] :] if replies else []
 
 
-def _errors(rollout: Mapping[str, Any], played: list[Message]) -> list[str]:
-    """Return each error once that any of the rollout's agents saw."""
-    messages = list(played)
+def _errors_in(messages: list[Message]) -> list[str | None]:
+    return [error_in(message) for message in messages if message["role"] != "assistant"]
+
+
+def _distinct_errors(rollout: Mapping[str, Any], answers: list[str | None]) -> list[str]:
+    """Return each error once, from the main agent's `answers` and from the other agents."""
+    found = list(answers)
     for agent in rollout.get("agents", ())[1:]:
-        messages += _played_messages({"messages": agent["messages"]})
+        found += _errors_in(_played_messages({"messages": agent["messages"]}))
     errors: dict[str, str] = {}
-    for message in messages:
-        if message["role"] != "assistant" and (error := error_in(message)):
-            errors.setdefault(without_numbers(error), error)
+    for error in filter(None, found):
+        errors.setdefault(without_numbers(error), error)
     return list(errors.values())
