@@ -61,6 +61,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.search --real
 	$(BIN)/python -m benchmarks.teacher
+	$(BIN)/python -m benchmarks.curriculum
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.store
 	$(BIN)/python -m benchmarks.page

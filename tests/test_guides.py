@@ -19,7 +19,7 @@ from tests.agents import teams
 from tests.runs.tagging_engine import END
 from tests.second_models.teacher_server import TeacherServer, check_taught, expected_logprobs
 from tests.servers.model.fake_vllm import FakeVllm, save_model, save_weights
-from tests.support import GYM, ROOT, clean_environment, listed, read_groups, served
+from tests.support import GYM, ROOT, clean_environment, listed, read_groups, refusal, served
 from tests.test_docs import blocks
 
 from forkgym import Action, ToolCall
@@ -182,6 +182,17 @@ async def test_runs_and_versions_are_evaluated_and_compared(tmp_path, model, cap
     await engine.stop()
     assert re.findall(r"^(\d) +game +test +4 ", printed, re.M) == ["0", "2", "3"]
     assert "pass@4" in printed and "baseline" in printed.lower()
+
+
+@pytest.mark.slow
+async def test_hard_tasks_start_from_the_middle_and_mixed_ones_are_favored(tmp_path, model):
+    await follow("guides/hard-tasks", tmp_path, model)
+    for name, count in [("middle", 4), ("from-successes", 2)]:
+        assert sizes(tmp_path / f"{name}.jsonl") == [4] * count
+        assert all(group["prefix_turns"] >= 3 for group in read_groups(tmp_path / f"{name}.jsonl"))
+    assert sizes(tmp_path / "favored.jsonl") == [8] * 8
+    unused = ("rollout", "game", "--success-files", tmp_path / "solved.jsonl")
+    assert "--start-from successes" in await asyncio.to_thread(refusal, *unused)
 
 
 async def test_rollouts_are_exported(tmp_path):

@@ -65,3 +65,7 @@ class ManySafes(Safe):
 
     async def tasks(self, split):
         return [Task(f"2{'easy' if n % 4 else 'half'}{n}") for n in range(10**6)]
+
+
+class ReplayedSafe(Safe):
+    branching = "replay"

@@ -6,12 +6,12 @@ import contextlib
 from collections import deque
 from collections.abc import Sequence
 
-from forkgym.analysis.observation_comparison import check_same
 from forkgym.analysis.saved_groups import Saved
 from forkgym.endings import StopReason
 from forkgym.environment import Action, Message
 from forkgym.episode import State, action_from
 from forkgym.episodes.live_episode import LiveEpisode
+from forkgym.episodes.observation_comparison import check_same
 from forkgym.episodes.subagent_world import from_saved, replay_turn
 from forkgym.errors import BadRequest
 from forkgym.records import players_of

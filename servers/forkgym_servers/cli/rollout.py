@@ -98,6 +98,9 @@ def rollout(
     if url is not None and ignored:
         flag = ignored[0].replace("_", "-")
         raise BadRequest(f"--{flag} cannot change the service at --url. Give it to `gym serve`.")
+    uses_files = settings.adaptive.uses_successes or resume is not None
+    if is_given(context.params.get("success_files")) and not uses_files:
+        raise BadRequest("--success-files does nothing without --start-from successes or both.")
     if weight and len(weight) != len(envs):
         raise BadRequest(f"Give --weight once for each of the {len(envs)} environments.")
     if resume is not None and url is None and "state_dir" not in settings.runtime.model_fields_set:

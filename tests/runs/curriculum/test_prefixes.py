@@ -175,3 +175,11 @@ async def test_what_cannot_work_is_refused(scripted, tmp_path):
         ]:
             with pytest.raises(GymError, match=message):
                 await client.start_run(env, **settings)
+
+
+async def test_a_fork_that_diverges_is_a_failure_and_not_a_reward(scripted):
+    setup = {"env": f"{ENVS}/safe.py:ReplayedSafe", "option": ["noisy=true"]}
+    async with scripted(expert, **setup) as client:
+        (name,) = [env["name"] for env in await client.envs()]
+        with pytest.raises(GymError, match=r"2 of 2 rollouts failed.*volatile_patterns"):
+            await first_group(client, name)
