@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect_left
 from collections.abc import Iterable
 
 Span = tuple[float, float]
@@ -20,9 +21,8 @@ class BusyTime:
 
     def __init__(self) -> None:
         self._since: float | None = None
-        self._spans: list[Span] = []  # These use the monotonic clock.
-        self._forgotten = 0.0
-        self._tidied = time.monotonic()
+        self._spans: list[Span] = []  # These are in order, never overlap, and use monotonic time.
+        self._total = 0.0
 
     def begin(self) -> None:
         if self._since is None:
@@ -30,40 +30,41 @@ class BusyTime:
 
     def end(self) -> None:
         if self._since is not None:
-            self._spans.append((self._since, now := time.monotonic()))
+            self._add(self._since, time.monotonic())
             self._since = None
-            if now - self._tidied > KEPT_SECONDS:
-                self._tidy()
 
     def seconds(self) -> float:
         """Return the total so far, including a span that is still open."""
-        self._tidy()
-        return self._forgotten + sum(end - start for start, end in self._spans)
+        self._add_open_span()
+        return self._total
 
     def take(self) -> list[Span]:
-        """Remove and return the spans so far, for another process to `merge`."""
-        self._tidy()
+        """Return the spans since the last call, for another process to `merge`."""
+        self._add_open_span()
         spans, self._spans, epoch = self._spans, [], time.time() - time.monotonic()
         return [(start + epoch, end + epoch) for start, end in spans]
 
     def merge(self, spans: Iterable[Span]) -> None:
-        epoch = time.time() - (now := time.monotonic())
-        self._spans += [(start - epoch, end - epoch) for start, end in spans]
-        if now - self._tidied > KEPT_SECONDS:
-            self._tidy()
+        epoch = time.time() - time.monotonic()
+        for start, end in spans:
+            self._add(start - epoch, end - epoch)
 
-    def _tidy(self) -> None:
-        """Join the spans that overlap, and keep only the sum of the old ones."""
-        now = self._tidied = time.monotonic()
+    def _add_open_span(self) -> None:
         if self._since is not None:
-            self._spans.append((self._since, now))
-            self._since = now
-        joined: list[Span] = []
-        for start, end in sorted(self._spans):
-            if joined and start <= joined[-1][1]:
-                joined[-1] = joined[-1][0], max(end, joined[-1][1])
-            else:
-                joined.append((start, end))
-        oldest = now - KEPT_SECONDS
-        self._forgotten += sum(end - start for start, end in joined if end < oldest)
-        self._spans = [span for span in joined if span[1] >= oldest]
+            start, self._since = self._since, time.monotonic()
+            self._add(start, self._since)
+
+    def _add(self, start: float, end: float) -> None:
+        """Replace the spans that this one touches with their union, and forget old ones."""
+        spans = self._spans
+        first = last = len(spans)
+        if spans and start <= spans[-1][1]:
+            first = last = bisect_left(spans, start, key=lambda span: span[1])
+            while last < len(spans) and spans[last][0] <= end:
+                self._total -= spans[last][1] - spans[last][0]
+                start, end = min(start, spans[last][0]), max(end, spans[last][1])
+                last += 1
+        spans[first:last] = [(start, end)]
+        self._total += end - start
+        if end - spans[0][1] > 2 * KEPT_SECONDS:
+            del spans[: bisect_left(spans, end - KEPT_SECONDS, key=lambda span: span[1])]
