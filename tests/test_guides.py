@@ -42,7 +42,8 @@ class SometimesRight(FakeVllm):
         said = [*byte_tokenizer().encode(text), END][: body["max_tokens"]]
         logprob = 0.0 if body["top_k"] == 1 else -1.0
         choice = {"token_ids": said, "logprobs": {"token_logprobs": [logprob] * len(said)}}
-        return web.json_response({"choices": [choice | {"finish_reason": "stop"}]})
+        finish = "stop" if said[-1] == END else "length"
+        return web.json_response({"choices": [choice | {"finish_reason": finish}]})
 
 
 @pytest.fixture
@@ -193,6 +194,12 @@ async def test_hard_tasks_start_from_the_middle_and_mixed_ones_are_favored(tmp_p
     assert sizes(tmp_path / "favored.jsonl") == [8] * 8
     unused = ("rollout", "game", "--success-files", tmp_path / "solved.jsonl")
     assert "--start-from successes" in await asyncio.to_thread(refusal, *unused)
+
+
+async def test_cut_off_replies_are_diagnosed(tmp_path, model):
+    printed = " ".join((await follow("guides/diagnose", tmp_path, model)).split())
+    assert "8 of 8 scored rollouts cut_off 8 had a reply cut off" in printed
+    assert re.search(r"The engines stood idle \d+% of the time", printed)
 
 
 async def test_rollouts_are_exported(tmp_path):

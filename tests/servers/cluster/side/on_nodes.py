@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import signal
+import time
 
 import httpx
 import psutil
@@ -210,6 +211,30 @@ async def test_no_group_is_lost_or_mislabelled_while_nodes_die_and_weights_chang
         check(group)
     assert [line for line in log if not line.startswith("{")] == []
     assert sum(json.loads(line)["message"] == "rollout ended" for line in log) > 960
+
+
+async def test_the_calls_of_workers_count_as_the_engines_use(cluster, tmp_path):
+    engine, answer = await TaggingEngine(save_model(tmp_path / "base")).start(), asyncio.Event()
+    calls = []
+
+    async def delay(_):
+        calls.append(time.monotonic())
+        await answer.wait()
+
+    async with beside(cluster, TALLY, "--model-url", engine.url) as (_, gym):
+        await listed(await gym.start_run("tally", limit=1))  # The engine has been probed by now.
+        engine.delay = delay
+        run = await gym.start_run("tally", limit=4, group_size=2)
+        await asyncio.to_thread(eventually, lambda: len(calls) == 8)
+        await asyncio.sleep(0.5)
+        held = time.monotonic() - calls[0]
+        answer.set()
+        groups = await listed(run)
+        seconds = (await run.status())["seconds"]
+    await engine.stop()
+    assert held - 0.01 <= seconds["sampling"] + seconds["other"] - seconds["engines_idle"]
+    assert seconds["engines_idle"] > 0  # Overlapping calls, counted twice, would leave none.
+    assert all("reset" in r["timings"] for group in groups for r in group["rollouts"])
 
 
 async def test_an_outside_agent_plays_on_the_workers_and_dies_with_a_node(cluster, tmp_path):
