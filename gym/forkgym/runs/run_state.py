@@ -220,6 +220,7 @@ class RunState:
         clock = self._clock = RunClock(
             progress.seconds, engine, evaluating, is_new=not progress.attempts
         )
+        timer: asyncio.TimerHandle
 
         def save() -> None:
             nonlocal timer
