@@ -14,7 +14,7 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, PreTrainedModel, logging
 
-from forkgym.client import Batch, Client, mask_logprob_errors
+from forkgym.client import Batch, Client, Evaluation, mask_logprob_errors
 
 MAX_RATIO = MAX_ERROR = 2.0
 COLUMNS = ("step", "seconds", "reward", "logprob_error", "masked", "held_out", "low", "high")
@@ -43,11 +43,13 @@ def learn(model: PreTrainedModel, batch: Batch, rows_at_once: int) -> list[float
     return errors
 
 
-def evaluate(gym: Client, env: str, split: str) -> dict[str, float]:
+def held_out(evaluation: Evaluation | None) -> dict[str, float]:
     """Return the share of held-out tasks solved, and Wilson's 95% interval around it."""
-    rollouts = [group["rollouts"][0] for group in gym.start_run(env, split=split).groups()]
-    solved = [r["rewards"]["reward/success"] for r in rollouts if not r["failure"]]
-    share, pull = statistics.fmean(solved), 1.96**2 / len(solved)
+    if not (evaluation and evaluation["summaries"]):
+        return {}
+    (summary,) = evaluation["summaries"]
+    share = summary["rewards"]["reward/success"]
+    pull = 1.96**2 / (summary["rollouts"] - summary["failed"])
     half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
     low, high = ((share + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1))
     return {"held_out": share, "low": abs(low), "high": high}
@@ -71,45 +73,52 @@ def main(
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0, fused=True)
-    start = gym.policy_version() + 1
+    # The service evaluates versions that are multiples of eval_every, so step 0 gets such a one.
+    start = (gym.policy_version() // eval_every + 1) * eval_every
 
     def publish(step: int) -> None:
         model.save_pretrained(folder := out / f"version-{start + step}")
         gym.update_weights(start + step, folder)
         shutil.rmtree(out / f"version-{start + step - 1}", ignore_errors=True)
 
-    def record(step: int, **row: float) -> None:
-        if step % eval_every == 0 or step == steps:
-            row |= evaluate(gym, env, eval_split)
-        row = {"step": step, "seconds": round(time.monotonic() - began), **row}
-        curve.writerow(row := {name: round(value, 3) for name, value in row.items()})
-        print(", ".join(f"{name} {value}" for name, value in row.items()))
+    def write_curve(evaluations: dict[int, Evaluation]) -> None:
+        with (out / "curve.csv").open("w") as file:
+            (curve := csv.DictWriter(file, COLUMNS, lineterminator="\n")).writeheader()
+            for step, row in enumerate(rows):
+                values = {"step": step, **row, **held_out(evaluations.get(start + step))}
+                curve.writerow({name: round(value, 3) for name, value in values.items()})
 
     publish(0)  # The service may hold other weights, so give it this model first.
-    with (out / "curve.csv").open("w", buffering=1) as file:
-        (curve := csv.DictWriter(file, COLUMNS, lineterminator="\n")).writeheader()
-        record(0)
-        run = gym.start_run(
-            env,
-            epochs=0,
-            shuffle=True,
-            max_groups=steps * groups,
-            group_size=group_size,
-            groups_per_version=groups,
-            max_staleness=1,
-            temperature=1.0,
-        )
-        for step, batch in enumerate(run.batches(consumer="trainer"), 1):
-            errors = learn(model, batch, rows_at_once)
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            publish(step)
-            run.ack("trainer", batch.seq)
-            if errors:  # A batch has no rows if all its rollouts failed.
-                masked = sum(not error <= MAX_ERROR for error in errors)
-                reward, error = float(batch.rewards.mean()), statistics.median(errors)
-                record(step, reward=reward, logprob_error=error, masked=masked)
+    rows: list[dict[str, float]] = [{"seconds": round(time.monotonic() - began)}]
+    run = gym.start_run(
+        env,
+        epochs=0,
+        shuffle=True,
+        max_groups=steps * groups,
+        group_size=group_size,
+        groups_per_version=groups,
+        max_staleness=1,
+        temperature=1.0,
+        eval_every=eval_every,
+        eval_split=eval_split,
+    )
+    for step, batch in enumerate(run.batches(consumer="trainer"), 1):
+        errors = learn(model, batch, rows_at_once)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        publish(step)
+        run.ack("trainer", batch.seq)
+        rows.append(row := {"seconds": round(time.monotonic() - began)})
+        if errors:  # A batch has no rows if all its rollouts failed.
+            row["reward"] = float(batch.rewards.mean())
+            row["logprob_error"] = statistics.median(errors)
+            row["masked"] = sum(not error <= MAX_ERROR for error in errors)
+        print(f"step {step},", ", ".join(f"{name} {value:.4g}" for name, value in row.items()))
+        write_curve(run.evaluations())
+    write_curve(evaluations := run.evaluations(wait=True))
+    for version, evaluation in evaluations.items():
+        print(f"step {version - start},", evaluation["error"] or held_out(evaluation))
 
 
 if __name__ == "__main__":
