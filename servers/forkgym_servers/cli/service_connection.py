@@ -13,6 +13,7 @@ from forkgym.client import AsyncClient
 from forkgym.episodes.environment_discovery import served_name
 from forkgym.errors import GymError
 from forkgym_servers.settings import Settings
+from forkgym_servers.trackers.settings import ROLLOUT_FLUSH_SECONDS
 
 
 @contextlib.asynccontextmanager
@@ -41,6 +42,8 @@ async def _private_service(
 
     private = {"host": "127.0.0.1", "port": 0, "api_key": SecretStr(key)}
     private["no_model"] = settings.inference.no_model or settings.plan.policy == "reference"
+    if settings.trackers.tracker_flush_timeout is None:
+        private["tracker_flush_timeout"] = ROLLOUT_FLUSH_SECONDS
     with contextlib.ExitStack() as stack:
         if "state_dir" not in settings.runtime.model_fields_set:
             private["state_dir"] = stack.enter_context(_temporary_state())

@@ -19,12 +19,11 @@ from forkgym_servers.trackers.journal import Journal
 from forkgym_servers.trackers.protocol import TrackedRun
 from forkgym_servers.trackers.registry import installed_destinations
 from forkgym_servers.trackers.sender import Sender
-from forkgym_servers.trackers.settings import TrackerSettings
+from forkgym_servers.trackers.settings import SHORT_FLUSH_SECONDS, TrackerSettings
 
 log = logging.getLogger("forkgym")
 
 POLL_SECONDS = 0.2
-FLUSH_SECONDS_AFTER_CTRL_C = 1.0
 LISTED_TASKS = 100
 
 
@@ -61,11 +60,12 @@ class RunTracking:
         runs.on_sampling, runs.on_deleted = self._follow, self._forget
         runs.evaluations.listeners.append(self._add_evaluation)
         polling = asyncio.create_task(self._keep_polling())
-        seconds = self._settings.tracker_flush_timeout
+        if (seconds := self._settings.tracker_flush_timeout) is None:
+            seconds = SHORT_FLUSH_SECONDS
         try:
             yield
-        except asyncio.CancelledError:
-            seconds = min(seconds, FLUSH_SECONDS_AFTER_CTRL_C)
+        except asyncio.CancelledError:  # This is Ctrl-C.
+            seconds = min(seconds, SHORT_FLUSH_SECONDS)
             raise
         finally:
             self._stopping.set()

@@ -98,8 +98,9 @@ class Sender:
         for delivery in self._deliveries.values():
             self._report_unsent(
                 delivery,
-                "They are dropped unless a service starts again with this --state-dir and "
-                "--tracker. If the tracker is only slow, raise --tracker-flush-timeout.",
+                "The next service with this --state-dir and --tracker sends them, but gym rollout "
+                "without --state-dir drops them. If the tracker is only slow, raise "
+                "--tracker-flush-timeout.",
             )
 
     def _report_unsent(self, delivery: Delivery, consequence: str) -> None:

@@ -6,6 +6,10 @@ from pydantic import Field, field_validator
 
 from forkgym.composed_settings import SettingsPart
 
+SHORT_FLUSH_SECONDS = 1.0
+ROLLOUT_FLUSH_SECONDS = 10.0
+"""`gym rollout` stops as soon as its run ends, and no later service may send what is left."""
+
 
 class TrackerSettings(SettingsPart):
     """These settings send the figures of every run to experiment trackers."""
@@ -26,11 +30,11 @@ class TrackerSettings(SettingsPart):
         ge=0,
         description="Send the transcript of one group in this many. 0 sends none.",
     )
-    tracker_flush_timeout: float = Field(
-        default=10,
+    tracker_flush_timeout: float | None = Field(
+        default=None,
         ge=0,
         description="When the service stops, give trackers that are working this many seconds to "
-        "take their last points.",
+        "take their last points. By default, gym serve waits 1 s and gym rollout 10 s.",
     )
 
     @field_validator("tracker")
