@@ -9,7 +9,7 @@ from forkgym.errors import NotFound
 from forkgym_servers.api import errors
 from forkgym_servers.api.authentication import WEB, AccessControl
 from forkgym_servers.settings import Settings
-from forkgym_servers.web import diagnosis_route, run_routes, turn_advantages
+from forkgym_servers.web import curriculum_route, diagnosis_route, run_routes, turn_advantages
 from forkgym_servers.web.run_catalog import Catalog
 
 router = APIRouter(include_in_schema=False)
@@ -38,6 +38,7 @@ def install(
     app.state.catalogs, app.state.spellings = catalogs, spellings
     app.include_router(router)
     app.include_router(run_routes.router)
+    app.include_router(curriculum_route.router)
     app.include_router(diagnosis_route.router)
     app.include_router(turn_advantages.router)
 

@@ -5,12 +5,15 @@ import contextlib
 import json
 from statistics import fmean
 
+import httpx
 import pytest
 from playwright.async_api import expect
 from tests.sampling.credit import NIM
 from tests.servers.web.browser import button, fact, link
 from tests.servers.web.serving import site
 from tests.support import COUNTER, TALLY, paused, served, status_when
+
+from forkgym.records import is_solved
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
@@ -31,6 +34,13 @@ def cells(within, first):
 
 def mean(values):
     return f"{fmean(values):.3g}"
+
+
+@contextlib.asynccontextmanager
+async def viewing(*arguments):
+    with contextlib.ExitStack() as stack:
+        viewer = served(*arguments, command="view", wait="/")
+        yield (await asyncio.to_thread(stack.enter_context, viewer)).url
 
 
 @pytest.fixture
@@ -67,6 +77,34 @@ async def test_two_versions_have_a_mean_reward_keys_and_a_shaped_reward(page, tm
         await expect(page.locator(".legend span")).to_have_text(["● tally", "● tally, shaped"])
 
 
+async def test_gym_view_shows_evaluations_and_a_curriculum(page, tmp_path):
+    async with site(tmp_path, [TALLY], digit) as web:
+        settings = {"limit": 6, "group_size": 2, "curriculum": True, **IN_STEP}
+        run = await web.gym.start_run("tally", eval_every=1, eval_split="train", **settings)
+        groups = []
+        async for group in run.groups():
+            groups.append(group)
+            if len(groups) == 3:
+                await run.evaluations(wait=True)
+                web.update()
+        evaluations = await run.evaluations(wait=True)
+    assert list(evaluations) == [0, 1]
+    mixed = [sum(map(is_solved, group["rollouts"])) == 1 for group in groups]
+    async with viewing(run.id, "--state-dir", tmp_path) as url:
+        await page.goto(url)
+        await expect(page.locator("td.name")).to_have_text([run.id])
+        await link(page, run.id).click()
+        await expect(fact(page, "Mixed groups")).to_have_text(mean(100 * m for m in mixed) + "%")
+        shown = card(page, "Evaluations")
+        await expect(shown.locator("td.strong")).to_have_text(
+            [mean([evaluations[version]["summaries"][0]["reward"]]) for version in (1, 0)]
+        )
+        await expect(shown.locator("path.range")).to_have_count(2)
+        await link(shown, "1").click()
+        await expect(page.locator("h1")).to_contain_text(evaluations[1]["run_id"])
+        await expect(link(page, f"An evaluation of {run.id}")).to_be_visible()
+
+
 async def test_each_role_has_its_reward(page, tmp_path):
     async with site(tmp_path, [NIM], ["1", "I resign."]) as web:
         run, groups = await web.finished("nim", limit=1)
@@ -84,12 +122,9 @@ async def test_every_failed_attempt_is_counted(page, tmp_path, tasks):
             settings = {"group_size": 2, "drop_zero_variance": drops, "max_failure_rate": 1}
             run = await web.gym.start_run("tally", **settings)
             await status_when(run, lambda status: status["status"] != "running")
-            attempts = await web.service.runs.get(run.id).store.read(
-                lambda store, run=run: store.attempts(
-                    web.service.runs.get(run.id).number, range(99)
-                )
-            )
-            failed = sum(bool(attempt["failure"]) for attempt in attempts)
+            async with httpx.AsyncClient(trust_env=False) as http:
+                attempts = (await http.get(f"{web.url}/v1/runs/{run.id}/attempts")).json()
+            failed = sum(bool(attempt["failure"]) for attempt in attempts["attempts"])
             await page.goto(f"{web.url}/#run?run={run.id}")
             await expect(fact(page, "Failures")).to_contain_text(f"2 {fate}")
             await expect(fact(page, "Failures")).to_contain_text(f"{failed} (")
@@ -137,19 +172,20 @@ async def test_a_file_keeps_starts_from_the_middle_apart(page, tmp_path):
         line("easy", 2, [1, 0]),
     ]
     (file := tmp_path / "groups.jsonl").write_text("\n".join(lines))
-    with contextlib.ExitStack() as stack:
-        viewer = await asyncio.to_thread(
-            stack.enter_context, served(file, command="view", wait="/")
-        )
-        await page.goto(f"{viewer.url}/#run?run={file}")
+    async with viewing(file) as url:
+        await page.goto(f"{url}/#run?run={file}")
         for name, value in {
             "Mean reward on e": "0.25",
             "Solved": "25%",
             "Reward from the middle on e": "0.75",
             "Given turns": "3",
+            "Mixed groups": "50%",
         }.items():
             await expect(fact(page, name)).to_have_text(value)
         await expect(cells(page, "reward/success")).to_have_text(["reward/success", "0.25"])
+        await expect(cells(card(page, "Most played"), "hard")).to_have_text(
+            ["hard", "e", "3", "0%"]
+        )
         await expect(card(page, "Started from the middle").locator("circle")).to_have_count(4)
         await link(page, "Read them").click()
         await expect(page.locator("td:nth-child(12)")).to_have_text(["2", "2", "4", "4"])

@@ -85,7 +85,8 @@ export function rewardCard(run, charts) {
   });
   const notes = [
     "These are means over the scored rollouts, dropped and pruned ones too.",
-    middle.length > 0 && "Groups that started from the middle are left out.",
+    middle.length > 0 &&
+      "Groups that started from the middle are left out, so the hardest tasks may be missing.",
     hasCurve(versions) && "A rollout counts under the version of its oldest token.",
     series.length > means.length &&
       "The trainer gets the shaped reward. Every other figure is the environment's own.",
@@ -106,7 +107,7 @@ export function middleCard(run, charts) {
   const [named, envs] = [sumsOf(charts, true), byEnv(charts.middle)];
   const filter = { run: run.run_id, start: "middle" };
   const curves = (column) => chart(envs.map(([env, own]) => curve(env, own, column, filter)));
-  return card(
+  const shown = card(
     ["Started from the middle", link("rollouts", filter, "Read them")],
     envs.map(([env, own]) =>
       facts([
@@ -116,12 +117,13 @@ export function middleCard(run, charts) {
         ["Rollouts from there", count(rollouts(own))],
       ]),
     ),
-    hasCurve(charts.middle) && [
-      h("h3", {}, "Reward by policy version"),
-      curves("reward"),
-      h("h3", {}, "Given turns by policy version"),
-      curves("prefix_turns"),
-    ],
+    hasCurve(charts.middle) &&
+      h(
+        "div.grid",
+        {},
+        h("div", {}, h("h3", {}, "Reward by policy version"), curves("reward")),
+        h("div", {}, h("h3", {}, "Given turns by policy version"), curves("prefix_turns")),
+      ),
     h(
       "p.hint",
       {},
@@ -129,6 +131,8 @@ export function middleCard(run, charts) {
       "Fewer turns are given as a task gets solved.",
     ),
   );
+  shown.classList.toggle("wide", hasCurve(charts.middle));
+  return shown;
 }
 
 /** List each environment's sums whose names begin with `prefix`, by the rest of the name. */

@@ -2,6 +2,8 @@
 
 import { activityCards, attemptCards } from "./activity_cards.js";
 import { get, poll, post } from "./api.js";
+import { curriculumCards } from "./curriculum_cards.js";
+import { diagnosis } from "./diagnosis.js";
 import { h } from "./dom.js";
 import { evaluationCard } from "./evaluation_card.js";
 import { code } from "./highlight.js";
@@ -13,7 +15,7 @@ import { alertBox, badge, button, card, heading, link } from "./widgets.js";
 // Each takes the run's status and the reply of page/charts, and returns its cards, if it has any.
 const CARDS = [rewardCard, evaluationCard, middleCard, rewardKeysCard, rolesCard, activityCards];
 // Each takes the run's status and an abort signal, and fetches its own data after the first paint.
-const SECTIONS = [];
+const SECTIONS = [diagnosis, curriculumCards];
 
 export async function runView({ values: { run: name }, signal, service }) {
   const [top, figures, plots, troubles] = [h("div"), h("div"), h("div.grid"), h("div")];
@@ -27,6 +29,7 @@ export async function runView({ values: { run: name }, signal, service }) {
     button(label, () => {
       if (verb === "cancel" && !confirm(`Cancel run ${name}? Its finished groups are kept.`))
         return;
+      checkedState = null; // The model may have changed since Resume was offered.
       refusal.attempt(() => post(`v1/runs/${encodeURIComponent(name)}/${verb}`).then(refresh));
     });
 

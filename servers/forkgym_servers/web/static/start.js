@@ -71,6 +71,7 @@ function sourceRows(envs) {
   function add() {
     const { env, split, fields } = envFields(envs, { env: envs[rows.size % envs.length].name });
     const weight = h("input", { name: "weight", type: "number", min: 0, step: "any" });
+    weight.placeholder = "by size";
     const remove = () => (rows.delete(row), line.remove(), arrange());
     const ofMix = h("div.controls.of-mix", {}, field("Weight", weight), button("Remove", remove));
     const [row, line] = [{ env, split, weight }, h("div.controls", {}, fields, ofMix)];
