@@ -8,7 +8,7 @@ import orjson
 
 from forkgym.analysis.report import Report
 from forkgym.records import Group
-from forkgym.run_data.evaluations import EvaluationFigures
+from forkgym.run_data.evaluation_figures import EvaluationFigures
 
 # A service keeps every evaluation's figures in memory, so those that list tasks are left out.
 KEPT = (

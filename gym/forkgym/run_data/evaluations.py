@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING
+
+from forkgym.run_data.evaluation_figures import EvaluationFigures
 
 if TYPE_CHECKING:  # The clients import this module, and need none of the settings.
     from forkgym.run_data.metadata import RunMetadata
     from forkgym.run_data.read_only_progress import ProgressView
-
-
-class EvaluationFigures(TypedDict):
-    """Holds what is computed from an evaluation's groups. Both are empty until it is done."""
-
-    sampled_versions: list[int]
-    """These are the weight versions with which the stored tokens are labelled."""
-    summaries: list[dict[str, Any]]
-    """There is one for each environment and split, with fields of `gym report --json`."""
 
 
 class Evaluation(EvaluationFigures):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import orjson
 
 from forkgym.records import Attempt, RunSeconds
-from forkgym.run_data.evaluations import EvaluationFigures
+from forkgym.run_data.evaluation_figures import EvaluationFigures
 from forkgym.run_data.seq_ranges import SeqRanges
 from forkgym.run_data.tracker_tally import Tally
 

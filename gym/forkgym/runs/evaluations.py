@@ -19,7 +19,8 @@ from typing import Protocol
 from forkgym import group_packing
 from forkgym.errors import BadRequest, Conflict, GymError, NotFound
 from forkgym.records import Group
-from forkgym.run_data.evaluations import Evaluation, EvaluationFigures, evaluations_of
+from forkgym.run_data.evaluation_figures import EvaluationFigures
+from forkgym.run_data.evaluations import Evaluation, evaluations_of
 from forkgym.run_data.metadata import RunMetadata
 from forkgym.run_data.resumable_progress import Progress
 from forkgym.runs.evaluation_schedule import is_due
@@ -207,7 +208,7 @@ class Evaluations:
         newest = next(reversed(self._by_training_run.get(training.id, {}).values()), None)
         versions = (
             training.progress.evaluated_version,
-            newest and newest.metadata.evaluates_version,
+            newest.metadata.evaluates_version if newest else None,
         )
         return max((version for version in versions if version is not None), default=None)
 

@@ -12,7 +12,7 @@ from forkgym import metrics
 from forkgym.episode import Failure
 from forkgym.records import Attempt
 from forkgym.run_data import damage_messages
-from forkgym.run_data.evaluations import EvaluationFigures
+from forkgym.run_data.evaluation_figures import EvaluationFigures
 from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.seq_ranges import SeqRanges, has_seq, with_seq
 from forkgym.run_data.tracker_tally import Tally

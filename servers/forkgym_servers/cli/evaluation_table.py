@@ -44,7 +44,11 @@ def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
         )
         results.print(table)
         if waited := sum(e["trainer_waited"] for e in evaluations if e["evaluation_of"] == run_id):
-            results.print(f"The trainer waited {waited:.1f} s for these evaluations.")
+            results.print(
+                f"Weight updates waited {waited:.1f} s for these evaluations, which the run's time "
+                "counts as waiting for the trainer. To wait less, evaluate fewer tasks.",
+                soft_wrap=True,
+            )
         for note in notes:
             results.print(printable(note), style="yellow", soft_wrap=True)
 
