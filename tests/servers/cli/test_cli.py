@@ -38,7 +38,9 @@ def test_rollout_writes_groups_with_progress_and_a_summary_that_report_repeats(t
     assert "3/3 groups" in done.stderr
     assert re.search(r"reward/total +6\.000", done.stdout)
     assert "sampled tokens" not in done.stdout
-    assert run_gym("report", out, out).stdout == done.stdout
+    # The tables of where the time went follow, which `gym rollout` shortens.
+    summary, times, _ = done.stdout.split("\n\n", 2)
+    assert run_gym("report", out, out).stdout.startswith(summary) and "largest share" in times
     assert list(tmp_path.iterdir()) == [out]
 
 
