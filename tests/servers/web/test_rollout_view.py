@@ -1,9 +1,12 @@
 """What the page shows of one rollout."""
 
+import re
+
 import pytest
 from playwright.async_api import expect
 from tests.agents.teams import TEAM, ask, call, following
 from tests.sampling.credit import NIM, by_turn
+from tests.second_models.teacher_server import TeacherServer, save_teacher
 from tests.servers.web.browser import button, fact, link
 from tests.servers.web.serving import site
 from tests.support import ENVS, PROBES, TALLY
@@ -113,20 +116,22 @@ async def test_terminal_output_is_shown_as_on_a_screen_and_as_it_was_read(page, 
     async with site(tmp_path, [PROBES["plain"]], [code]) as web:
         await opened(page, web, "plain", max_turns=1)
         screen = page.locator(".terminal")
-        assert (await screen.text_content()).startswith("no <b>\n100%\nac␇⟨U+202E⟩\nline\n")
+        assert (await screen.text_content()).startswith("no <b>\n100%\nac⟨BEL⟩⟨0x202e⟩\nline\n")
         await expect(screen.locator(".ansi1.bold")).to_have_text("no")
         await expect(screen.locator(".exit.bad")).to_have_text("[Exit code 2.]")
         assert (await screen.text_content()).count("line") < 50
         await screen.get_by_role("button").click()
         assert (await screen.text_content()).count("line") == 5000
         await button(page, "Show it as the model read it").click()
-        assert (await screen.text_content()).startswith("␛[1;31mno␛[0m <b>\n 10%␍100%\n")
+        exact = "⟨ESC⟩[1;31mno⟨ESC⟩[0m <b>\n 10%⟨CR⟩100%\n"
+        assert (await screen.text_content()).startswith(exact)
 
 
 async def test_shaped_rewards_and_masked_rollouts_are_told_from_the_others(page, tmp_path):
     async with site(tmp_path, [FEW_SHOT], lambda prompt, _: "78"["4 + 4" in prompt]) as web:
         await opened(page, web, "few_shot", length_penalty=0.125)
         await expect(labels(page)).to_contain_text(["part of the prompt", "turn 1", "turn 2"])
+        await expect(page.locator(".columns")).to_contain_text("3 + 4?assistantturn 1")
         await expect(fact(page, "reward")).to_have_text("1")
         await expect(fact(page, "shaped reward")).to_have_text("0.5")  # Four tokens were sampled.
         await expect(page.get_by_text("loses 0.125 for each sampled token")).to_be_visible()
@@ -134,3 +139,32 @@ async def test_shaped_rewards_and_masked_rollouts_are_told_from_the_others(page,
         await opened(page, web, "few_shot", "&mode=tokens", mask_truncated=True, max_turns=1)
         await expect(page.locator(".notice")).to_contain_text("not trained on")
         await expect(page.locator(".tokens .masked")).to_have_text(["7", "<|im_end|>"])
+
+
+async def test_a_prefix_is_marked_and_a_teachers_logprobs_are_shown(page, tmp_path):
+    teacher = await TeacherServer(save_teacher(tmp_path / "teacher")).start()
+    models = {"big": {"url": teacher.url}}
+    try:
+        async with site(tmp_path / "state", [FEW_SHOT], ["8"], second_models=models) as web:
+            group = await opened(page, web, "few_shot", start_from="reference", teacher="big")
+            kinds = ["part of the prompt", "given, not sampled", "reward 0.5"]
+            await expect(labels(page)).to_contain_text(kinds)
+            await expect(page.locator(".sampled + .message h3")).to_contain_text("turn 2")
+
+            await button(page, "Tokens").click()
+            await button(page, "teacher's logprob minus the policy's").click()
+            (sequence,) = group["rollouts"][0]["sequences"]
+            at = sequence["loss_mask"].index(1)
+            own, taught = sequence["logprobs"][at], sequence["teacher_logprobs"][at]
+            assert abs(taught - own) > 0.1
+            token = page.locator(".tokens .token").first
+            await expect(token).to_have_class(re.compile("above" if taught > own else "below"))
+            await token.hover()
+            shown = re.search(r"teacher's logprob (\S+),", await token.get_attribute("title"))
+            assert float(shown[1]) == pytest.approx(taught, rel=0.01)
+
+            await link(page, "Replay in Play").click()
+            await expect(button(page, "Branch 1 · reward 1")).to_be_visible()
+            await expect(labels(page)).to_contain_text(kinds)
+    finally:
+        await teacher.stop()

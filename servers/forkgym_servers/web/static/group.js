@@ -20,8 +20,6 @@ import {
   table,
 } from "./widgets.js";
 
-export { outcome };
-
 export const about = (group) =>
   h(
     "span.hint",
@@ -93,7 +91,7 @@ export async function groupView({ values, signal, service }) {
   async function body(member, shared) {
     const [rollout, where] = [group.rollouts[member], { ...place, member }];
     const [advantages, sequences] = await Promise.all([
-      rollout.has_tokens && rollout.turns?.length ? get("page/advantages", where, signal) : [],
+      rollout.turns?.some(({ spans }) => spans.length) ? get("page/advantages", where, signal) : [],
       mode && get("page/tokens", where, signal),
     ]);
     const figures = { prefixTurns, advantages };

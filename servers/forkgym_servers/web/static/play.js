@@ -6,7 +6,6 @@ import { fill, h } from "./dom.js";
 import { exact } from "./format.js";
 import { modelReply } from "./model_reply.js";
 import { subagentsByTurn } from "./rollout.js";
-import { envFields } from "./runs.js";
 import { message, transcript } from "./transcript.js";
 import {
   alertBox,
@@ -14,6 +13,7 @@ import {
   button,
   card,
   empty,
+  envFields,
   failureNote,
   field,
   heading,

@@ -79,7 +79,7 @@ class RolloutView {
       const kind = kinds.next().value;
       const element = message(each, labels(kind));
       element.classList.toggle("given", Boolean(kind.given || kind.isPrompt));
-      const isFirstSampled = this.prefixTurns && kind.turn?.index === 0;
+      const isFirstSampled = this.prefixTurns > 0 && kind.turn?.index === 0;
       return [
         isFirstSampled && h("div.turn.sampled", {}, "Sampling starts here"),
         element,

@@ -8,8 +8,6 @@ import { player, progress } from "./run_facts.js";
 import { startForm } from "./start.js";
 import { alertBox, badge, card, empty, heading, link, table } from "./widgets.js";
 
-export { envFields } from "./widgets.js";
-
 const COLUMNS = [
   ["Run", (run) => link("run", { run: run.run_id }, run.run_id), "name"],
   ["Environment", (run) => run.envs.join(", ")],

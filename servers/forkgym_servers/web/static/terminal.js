@@ -11,12 +11,13 @@ const ESCAPE =
   /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-Z\\^-~]/;
 const PIECES = new RegExp(`${ESCAPE.source}|[^]`, "gu");
 
-/** Write each control character as a symbol, such as ␛, since a browser shows most as nothing. */
+const NAMES = { "\0": "NUL", "\x07": "BEL", "\b": "BS", "\r": "CR", "\x1b": "ESC" };
+
+/** Name each control character, as in ⟨ESC⟩, since a browser shows most of them as nothing. */
 export const visible = (text) =>
   text.replace(CONTROLS, (character) => {
-    const code = character.charCodeAt(0);
-    if (code < 0x20) return String.fromCharCode(0x2400 + code);
-    return code === 0x7f ? "␡" : `⟨U+${code.toString(16).toUpperCase().padStart(4, "0")}⟩`;
+    const code = character.charCodeAt(0).toString(16).padStart(2, "0");
+    return `⟨${NAMES[character] ?? `0x${code}`}⟩`;
   });
 
 export const isTerminalOutput = (text) => text.search(EXIT_STATUS) >= 0 || text.includes("\x1b[");

@@ -4,7 +4,8 @@ import { get } from "./api.js";
 import { childrenOf, diagram, pathTo } from "./diagram.js";
 import { centre, fill, h, whenShown } from "./dom.js";
 import { count, exact, number } from "./format.js";
-import { about, outcome } from "./group.js";
+import { about } from "./group.js";
+import { outcome } from "./outcome.js";
 import { fetchList, filters, lastColumns, pager } from "./listing.js";
 import { message, text, transcript } from "./transcript.js";
 import { card, empty, facts, heading, link, remember, table } from "./widgets.js";
@@ -55,9 +56,15 @@ export async function treeView({ values, signal }) {
         [
           `The path to node ${node}`,
           rollout !== null &&
-            link("group", { ...place, members: rollout, mode: "tokens" }, "Its tokens"),
+            h(
+              "span",
+              {},
+              link("group", { ...place, members: rollout }, "Its rollout"),
+              " · ",
+              link("group", { ...place, members: rollout, mode: "tokens" }, "Its tokens"),
+            ),
         ],
-        rollout !== null && outcome(rollouts[rollout]),
+        rollout !== null && outcome(rollouts[rollout], { prefixTurns: group.prefix_turns }),
         path(tree.nodes, node),
       ),
     );
