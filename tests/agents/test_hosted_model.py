@@ -207,8 +207,9 @@ async def test_a_reply_that_cannot_be_played_is_a_failure_and_not_a_zero(gym, pr
 
 
 async def test_what_needs_tokens_is_refused(gym):
-    with pytest.raises(GymError, match="max_response_tokens needs"):
-        await gym.start_run("counter", max_response_tokens=9)
+    for name, value in {"max_response_tokens": 9, "length_penalty": 0.1, "teacher": "big"}.items():
+        with pytest.raises(GymError, match=f"{name} needs"):
+            await gym.start_run("counter", **{name: value})
     with pytest.raises(GymError, match="needs tokens"):
         await (await gym.reset("counter", "ten")).record()
     with pytest.raises(openai.BadRequestError, match="needs tokens"):

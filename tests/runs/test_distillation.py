@@ -196,6 +196,8 @@ async def test_a_bad_reply_is_asked_for_again_and_then_drops_its_group(taught, t
     async with taught(own={"retries": 1}) as run:
         (group,) = await listed(started := await run.start("linear", limit=2))
         assert (await started.status())["dropped"] == {"teacher_error": 1}
+        with pytest.raises(GymError, match="could not score 1 of 2 groups"):
+            await listed(await run.start("linear", limit=2, max_failure_rate=0.4))
     check_taught(group)
     assert group["task_id"] == "b"
 

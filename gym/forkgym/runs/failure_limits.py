@@ -8,6 +8,7 @@ from forkgym.episode import Failure
 from forkgym.errors import GymError
 from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.settings import PlanSettings
+from forkgym.runs.distillation import TEACHER_ERROR
 
 BLOCK_SIZE = 64
 MAX_DROPS_IN_A_ROW = 1024
@@ -51,6 +52,12 @@ class FailureLimits:
         """Raise `GymError` if a finished run stored no group, or too many failed rollouts."""
         if not progress.rollouts_done:
             raise GymError(f"Every group was dropped. {self._last_drop_reason}".strip())
+        unscored = progress.dropped.get(TEACHER_ERROR, 0)
+        if unscored > self._plan.max_failure_rate * (groups := unscored + progress.released):
+            raise GymError(
+                f"The teacher could not score {unscored} of {groups} groups. The service's log has "
+                "the causes."
+            )
         failed, done = progress.rollouts_failed, progress.rollouts_done
         if failed == done or failed > self._plan.max_failure_rate * done:
             cause = (progress.failures[-1]["failure"] or {}).get("message")

@@ -12,7 +12,7 @@ from forkgym_servers.settings import Settings
 
 log = logging.getLogger("forkgym")
 
-SETTINGS = (*SERVICE_SETTINGS, "agent", "routed_experts")
+SETTINGS = (*SERVICE_SETTINGS, "agent", "teacher", "routed_experts")
 FIRST_FLAGS = (
     *("model", "model_url", "no_model", "data", "option", "host", "port", "api_key"),
     *("state_dir", "max_episodes", "ray", "config"),
