@@ -2,18 +2,24 @@
 
 import asyncio
 import json
+import tarfile
 from statistics import fmean
 
+import httpx
 import pytest
 from tests.servers.web.serving import site
 from tests.servers.web.test_reading import ask
 from tests.storage.damaging import sql
-from tests.support import TALLY
+from tests.support import ROOT, TALLY, status_when
 
+from forkgym.storage.offline_reading import StoredGroups
 from forkgym.storage.sqlite_store import Store
+from forkgym_servers.settings import Settings
 from forkgym_servers.web import summary_queries
 from forkgym_servers.web.damaged_summary_filter import query_intact
 from forkgym_servers.web.rollout_files import FileCatalog
+from forkgym_servers.web.run_catalog import StoreCatalog
+from forkgym_servers.web.site import viewer
 
 
 def digit(prompt, sampling):
@@ -86,3 +92,36 @@ async def test_a_start_from_the_middle_never_counts_as_a_true_start(tmp_path):
     assert [(row["rollouts"], row["reward"]) for row in charts["versions"]] == [(1, 0)]
     assert "damaged" in charts["damage"]
     store.close()
+
+
+async def test_the_first_releases_store_shows_its_reward_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr("forkgym_servers.web.reward_totals.READING_SECONDS", 600)
+    with tarfile.open(ROOT / "tests/release/recordings/0.1.0/data.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder, compared = min(tmp_path.rglob("runs.sqlite")).parent, 0
+    app = httpx.ASGITransport(viewer(Settings(), [StoreCatalog(folder)], None))
+    async with httpx.AsyncClient(transport=app, base_url="http://127.0.0.1/page") as http:
+        for status in (await http.get("runs")).json():
+            run = {"run": status["run_id"]}
+            assert (await http.get("curriculum", params=run)).json()["tasks"] == []
+            shown = means((await http.get("charts", params=run)).json())
+            groups = list(StoredGroups(folder, status["run_id"]))
+            scored = [r["rewards"] for g in groups for r in g["rollouts"] if not r["failure"]]
+            for key in scored[0] if scored and not status["groups_held"] else ():
+                expected = fmean(rewards[key] for rewards in scored if key in rewards)
+                assert shown[f"key:{key}"] == pytest.approx(expected)
+                compared += 1
+    assert compared
+
+
+async def test_a_failure_in_a_group_that_never_finished_is_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr("forkgym.sampling.retries.RETRY_DELAYS", (0.001, 0.001))
+    replies = ["no digit"] * 3 + ["hang"]
+    async with site(tmp_path, [TALLY], lambda *_: replies.pop()) as web:
+        run = await web.gym.start_run("tally", limit=1, group_size=2)
+        await status_when(run, lambda _: not replies)
+        await status_when(run, lambda status: len(status["slowest"]) == 1)
+        await run.cancel()
+        status = await run.status()
+        charts = await asyncio.to_thread(ask, web.url, "charts", run=run.id)
+    assert (len(status["failures"]), status["retries"], charts["interrupted_failures"]) == (3, 2, 1)
