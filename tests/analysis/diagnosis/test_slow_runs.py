@@ -22,6 +22,7 @@ from forkgym.analysis.diagnosis.run_time import run_time
 from forkgym.analysis.report import Report
 from forkgym.engines.busy_time import BusyTime
 from forkgym.runs import run_state
+from forkgym.sampling.search.delivered_tree import leaf_paths
 
 SLOW = SLOW_SECONDS * 0.99
 
@@ -67,7 +68,8 @@ async def test_the_slow_part_of_a_rollout_is_named(scripted):
 
 @pytest.mark.parametrize("sampler", ["tree", "mcts"])
 async def test_a_search_counts_each_shared_turn_once(scripted, sampler):
-    def reply(prompt, sampling):
+    async def reply(prompt, sampling):
+        await asyncio.sleep(0.005)  # A reply that is counted twice must show beside the rounding.
         return call("look", page=sampling.seed % 1000) if turn_of(prompt) < 3 else call("give_up")
 
     sizes = {"group_size": 6} if sampler == "tree" else {"width": 2, "max_iterations": 6}
@@ -80,14 +82,13 @@ async def test_a_search_counts_each_shared_turn_once(scripted, sampler):
     assert spent["seconds"]["environment"] >= stepped - 0.0001 * steps
     assert spent["seconds"] == found["tree"]["timings"] and spent["seconds"]["forks"] > 0
     if sampler == "tree":  # MCTS also samples replies that it merges, and no leaf holds.
-        # Each distinct path to a turn is one reply.
         replies = {
-            (*(str(m["tool_calls"]) for m in leaf["messages"][1 : 2 * n + 2 : 2]),): turn
-            for leaf in leaves
-            for n, turn in enumerate(leaf["turns"])
+            node: turn
+            for leaf, path in zip(leaves, leaf_paths(found["tree"]["nodes"]), strict=True)
+            for node, turn in zip(path[1:], leaf["turns"], strict=True)
         }
         once = sum(turn["timings"]["model"] for turn in replies.values())
-        assert spent["seconds"]["model"] == pytest.approx(once, abs=0.0001 * steps)
+        assert spent["seconds"]["model"] == pytest.approx(once, abs=0.0001 * (steps + 1))
 
 
 async def test_the_tools_of_subagents_count_and_the_step_that_waits_for_them_does_not(scripted):
@@ -175,6 +176,14 @@ def test_idle_engines_during_sampling_get_the_setting_that_would_help():
         found = run_time({"run_id": "a", "seconds": seconds, "settings": settings})["findings"]
         assert "idle 90%" in found[1] and f"Raise {name}" in found[1]
         assert "older forkgym" in found[2]
+    status = {"run_id": "a", "seconds": seconds, "settings": {"teacher": "large"}}
+    assert "the teacher" in run_time(status)["findings"][0]
+
+
+def test_a_slow_outside_agent_is_named(gym):
+    member = rollout(1, timings={"model": 1, "environment": 1, "agent": 8, "reset": 0}, turns=[])
+    spent = gym.summary(save([group("a", [member])]))["time"]
+    assert "80%, went to the outside agent" in spent["finding"]
 
 
 def test_spans_of_several_workers_count_once_where_they_overlap():

@@ -35,6 +35,8 @@ def run_time(status: Mapping[str, Any]) -> dict[str, Any]:
         )
     elif slowest == "sampling":
         findings.append(f"The run sampled {share} of the time, so its rollouts set the pace.")
+        if settings.get("teacher"):
+            findings[-1] += " So may the teacher, whose time is not among that of the rollouts."
     else:
         findings.append(
             f"The run neither sampled nor waited for the trainer {share} of the time. It may have "
