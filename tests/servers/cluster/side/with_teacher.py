@@ -4,6 +4,8 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
+from tests.runs.tagging_engine import END
 from tests.sampling.searching import leaves
 from tests.second_models.teacher_server import TeacherServer, check_taught
 from tests.servers.cluster.local import local_cluster
@@ -12,6 +14,14 @@ from tests.servers.model.fake_vllm import save_model
 from tests.support import ENVS, eventually, metric, served
 
 from forkgym.client import Client
+
+
+class CutDigits(Digits):
+    async def _complete(self, request, body):
+        reply = json.loads((await super()._complete(request, body)).text)
+        (choice,) = reply["choices"]
+        choice["finish_reason"] = "stop" if choice["token_ids"][-1] == END else "length"
+        return web.json_response(reply)
 
 
 def play(cluster, engine, teacher):
@@ -40,7 +50,7 @@ def play(cluster, engine, teacher):
 
 async def test_shaping_and_a_teacher_are_the_same_on_a_cluster(tmp_path):
     folder = save_model(tmp_path / "model")
-    engine, teacher = await Digits(folder).start(), await TeacherServer(folder).start()
+    engine, teacher = await CutDigits(folder).start(), await TeacherServer(folder).start()
     try:
         with local_cluster() as cluster:
             cluster.add()
