@@ -17,7 +17,7 @@ import statistics
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tests.conftest import ScriptedModel
 from tests.support import ROOT
@@ -75,8 +75,14 @@ async def service(state: Path, real: bool) -> AsyncIterator[AsyncClient]:
         yield client
 
 
-async def cost(client: AsyncClient, state: Path, **settings: Any) -> tuple[int, int, int]:
-    """Return a run's sampled tokens, its dropped groups, and the tasks among its useful groups."""
+class Cost(NamedTuple):
+    tokens: int
+    dropped: int
+    tasks: int
+    """This counts the different tasks among the useful groups."""
+
+
+async def cost(client: AsyncClient, state: Path, **settings: Any) -> Cost:
     (env,) = await client.envs()
     fixed = {"drop_zero_variance": True, "epochs": 0, "shuffle": True, "group_size": GROUP_SIZE}
     run = await client.start_run(env["name"], **fixed, **settings)
@@ -86,39 +92,48 @@ async def cost(client: AsyncClient, state: Path, **settings: Any) -> tuple[int, 
     with contextlib.closing(sqlite3.connect(state / "runs.sqlite")) as store:
         ((tokens,),) = store.execute("SELECT sum(new_tokens) FROM summaries")
     await run.delete()
-    return tokens, status["dropped"].get("zero_variance", 0), len(set(tasks))
+    return Cost(tokens, status["dropped"].get("zero_variance", 0), len(set(tasks)))
 
 
 async def compare(cases: dict[str, dict[str, Any]], seeds: int, real: bool) -> None:
+    sides: dict[str, dict[str, Any]] = {"no curriculum": {}, "curriculum": {"curriculum": True}}
+    if not real:
+        sides["explore 0.5"] = {"curriculum": True, "curriculum_explore": 0.5}
     with tempfile.TemporaryDirectory() as folder:
         async with service(state := Path(folder), real) as client:
             for name, settings in cases.items():
                 print(f"{name}: {settings['max_groups']} useful groups, {seeds} seeds")
-                tokens = {}
-                for curriculum in (False, True):
-                    asked = settings | {"curriculum": curriculum}
-                    runs = [
-                        await cost(client, state, seed=n * 10**6, **asked) for n in range(seeds)
-                    ]
-                    tokens[curriculum] = [run[0] for run in runs]
-                    spent, dropped, tasks = map(statistics.median, zip(*runs, strict=True))
-                    line = f"{spent:.0f} tokens, {dropped:.0f} groups dropped, {tasks:.0f} tasks"
-                    print(f"  curriculum {'on ' if curriculum else 'off'}  {line}", flush=True)
-                saved = [1 - on / off for off, on in zip(*tokens.values(), strict=True)]
-                print(
-                    f"  saved {statistics.median(saved):.0%} ({min(saved):.0%} to {max(saved):.0%})"
-                )
+                plain: list[Cost] = []
+                for side, own in sides.items():
+                    asked = [settings | own | {"seed": n * 10**6} for n in range(seeds)]
+                    costs = [await cost(client, state, **each) for each in asked]
+                    print(f"  {side:<15}{describe(costs, plain)}", flush=True)
+                    plain = plain or costs
+
+
+def describe(costs: list[Cost], plain: list[Cost]) -> str:
+    """Give the medians over the seeds, and the share saved of the `plain` runs' tokens."""
+    tokens, dropped, tasks = map(statistics.median, zip(*costs, strict=True))
+    line = f"{tokens:.0f} tokens, {dropped:.0f} groups dropped, {tasks:.0f} different tasks"
+    if saved := [1 - own.tokens / other.tokens for own, other in zip(costs, plain, strict=False)]:
+        line += f", saved {statistics.median(saved):.0%} ({min(saved):.0%} to {max(saved):.0%})"
+    return line
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", action="store_true", help="SmolLM2-135M does sums, and no script")
     parser.add_argument("--seeds", type=int, help="default: 3, or 1 with --real")
+    parser.add_argument("--case", help="run only the case with this name")
     options = parser.parse_args()
+    cases: dict[str, dict[str, Any]]
     if options.real:
-        cases = {"sums": {"limit": 200, "max_groups": 40, "concurrency": 32}}
+        sums: dict[str, Any] = {"limit": 200, "max_groups": 40, "concurrency": 32}
+        right_only = sums | {"reward_weights": {"reward/success": 1.0}}
+        cases = {"right-only": right_only, "also-answered": sums}
     else:
         cases = {split: {"split": split, "max_groups": 500} for split in CHANCES}
+    cases = {options.case: cases[options.case]} if options.case else cases
     asyncio.run(compare(cases, options.seeds or (1 if options.real else 3), options.real))
 
 
