@@ -82,11 +82,11 @@ def test_a_search_of_another_environment_does_not_name_appworld(gym):
         assert said.count("any published score") == 2 and "AppWorld" not in said
 
 
-def test_the_first_releases_data_keeps_its_json_and_is_printed_corrected(gym):
+def test_the_first_releases_data_gets_an_interval_within_the_range(gym):
     groups = [searched(task, PROMPT) for task in "ab"]
     for each, reward in zip(groups, (0, 1), strict=True):
         each["rollouts"] = [rollout(reward, has_tokens=False)] * 2
     found = gym.summary(save(groups))
-    assert found["reward_interval"][1] > 1 >= found["corrected"]["reward_interval"][1]
+    assert 0 <= found["reward_interval"][0] < found["reward_interval"][1] <= 1
     table = gym("report", "groups.jsonl").stdout
     assert "AppWorld" not in table and re.search(r"interval 0\.\d+ to 0\.\d+", table)

@@ -6,6 +6,7 @@ import re
 import pytest
 from tests.release import reading
 from tests.release.comparison import lost_data
+from tests.release.corrections import corrected
 from tests.release.harness import RECORDINGS, RELEASES, recorded, serving, unpack
 from tests.release.stand_in import logprob_of
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.parametrize("release", RELEASES)
 
 @pytest.fixture
 def old(release):
-    return recorded(release, "data.json.xz")
+    return corrected(release, recorded(release, "data.json.xz"))
 
 
 @pytest.fixture

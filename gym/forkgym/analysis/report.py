@@ -19,7 +19,6 @@ from forkgym.analysis.diagnosis.examples import CommonMessages, example_of
 from forkgym.analysis.diagnosis.rollout_time import RolloutTime
 from forkgym.analysis.diagnosis.zero_rewards import ZeroRewards
 from forkgym.analysis.opening_messages import OpeningMessages
-from forkgym.analysis.released_values import as_released, is_from_first_release
 from forkgym.analysis.role_summary import RoleSummary
 from forkgym.analysis.saved_groups import Saved
 from forkgym.analysis.search_summary import SearchSummary
@@ -59,7 +58,7 @@ class _Tally:
         self.means, self.versions = TaskMeans(), VersionSummary(min_reward)
         self.zeros, self.time = ZeroRewards(min_reward), RolloutTime()
         self.prefix_turns: array[int] = array("q")
-        self.is_from_first_release, self.masked = True, 0
+        self.masked = 0
         self.groups = self.groups_without_variance = self.sampled_tokens = self.skipped_rows = 0
 
     def scored(self) -> dict[str, list[_Outcome]]:
@@ -98,7 +97,6 @@ class Report:
         if searched := tally.searches.add(group):  # The rollouts of a search share tokens.
             tally.sampled_tokens += group["tree"]["tokens"]
         for member, rollout in enumerate(group["rollouts"]):
-            tally.is_from_first_release &= is_from_first_release(rollout)
             tally.stop_reasons[rollout["stop_reason"]] += 1
             tally.incidents.update(rollout.get("incidents", {}))
             tally.openings.add(group["task_id"], group.get("seed"), rollout)
@@ -167,9 +165,6 @@ class Report:
                 **(_diagnosis(middle) if self._diagnose else {}),
                 "prefix_turns": estimates.distribution(middle.prefix_turns),
             }
-        if tally.is_from_first_release:
-            is_binary = all(o.reward in (0, 1) for each in tally.scored().values() for o in each)
-            return as_released(summary, [*tally.means.by_task().values()], is_binary)
         return summary
 
     def _outcome(self, rollout: Saved, seed: int | None) -> _Outcome:

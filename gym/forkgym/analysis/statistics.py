@@ -2,8 +2,8 @@
 
 For rewards of 0 or 1, a mean's interval is Wilson's with Student's quantile. Its effective sample
 size lies between the numbers of tasks and of rollouts, depending on the spread of the tasks' means.
-For other rewards, it is Student's interval over the tasks' means. There is no interval for a single
-task, or for other rewards whose means are all equal.
+For other rewards, it is Student's interval over the tasks' means, adjusted to stay in the reward's
+range. There is no interval for a single task.
 """
 
 from __future__ import annotations

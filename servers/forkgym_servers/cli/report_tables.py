@@ -19,7 +19,7 @@ def show_summaries(summaries: list[dict[str, Any]], *, brief: bool = False) -> N
     for summary in summaries:
         env, split = summary["env"], f"split {summary['split']}"
         if summary["groups"]:
-            _show_summary(env, split, summary | summary.get("corrected", {}))
+            _show_summary(env, split, summary)
         if middle := summary["from_middle"]:
             _show_summary(env, f"{split}, begun in the middle of an episode", middle)
         if "time" in summary:
