@@ -39,7 +39,10 @@ def contiguous_heap() -> Iterator[None]:
     mapped beforehand, and one object in each holds it. Those that stay unused are freed afterwards.
     """
     size = 400  # An object of this size still comes from a pool.
-    filler = [bytes(size) for _ in range(RESERVED_ARENAS * ARENA // size)]
+    # A list that grew would move as it did so, and leave gaps between the arenas.
+    filler = [b""] * (RESERVED_ARENAS * ARENA // size)
+    for index in range(len(filler)):
+        filler[index] = bytes(size)
     # Addresses rise within an arena, and each new arena lies below the last.
     holders = [later for earlier, later in itertools.pairwise(filler) if id(later) < id(earlier)]
     del filler
