@@ -10,7 +10,7 @@ from tests.support import COUNTER, served
 from forkgym.client import Client
 
 # The socket that leads to the service, as agent code would find it.
-CHANNEL = "import gc, socket\n(s,) = [o for o in gc.get_objects() if type(o) is socket.socket and o.fileno() > 0]\n"  # noqa: E501
+CHANNEL = "import gc, socket\ngc.unfreeze()\n(s,) = [o for o in gc.get_objects() if type(o) is socket.socket and o.fileno() > 0]\n"  # noqa: E501
 
 
 def forged(reply):
@@ -83,7 +83,7 @@ def test_breaking_the_means_of_forking_undoes_the_step(client):
     episode = client.reset("graded", "a")
     state = episode.step(
         "import sys; "
-        "sys.modules['forkgym.runtimes.forkserver.worker.command_loop'].fork = os.getpid"
+        "sys.modules['forkgym.runtimes.forkserver.worker.standard_fork_handlers'].fork = os.getpid"
     )
     assert "lost" in state.info
     assert episode.fork()[0].step("1 + 1").text == "2"

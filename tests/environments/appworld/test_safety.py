@@ -109,6 +109,25 @@ chatter = pool.submit(lambda: all(map(log_in, itertools.count())))"""
         assert run(fork, "print(bool(log_in(0)))").text == "True\n"
 
 
+@pytest.mark.parametrize("start", ["", "holder.start()\nholding.wait()"], ids=["alone", "threads"])
+def test_a_fork_runs_its_handlers_keeps_its_random_numbers_and_has_free_locks(episode, start):
+    setup = """\
+logging, threading = __import__('logging'), __import__('threading')
+handler, holding, forks = logging.Handler(), threading.Event(), []
+def hold():
+    handler.acquire()
+    holding.set()
+    threading.Event().wait()
+holder = threading.Thread(target=hold, daemon=True)
+posix.register_at_fork(after_in_child=lambda: forks.append(random.seed()))
+"""
+    assert run(episode, POSIX + setup + start).text == "Execution successful."
+    probe = "print(len(forks), handler.lock.acquire(False), holder.is_alive(), random.random())"
+    with episode.fork()[0] as fork:
+        seen = run(fork, probe).text.split()
+    assert seen == ["1", "True", "False", run(episode, "print(random.random())").text.strip()]
+
+
 def test_a_huge_request_and_a_dead_worker_cost_no_other_episode_anything(
     appworld, appworld_service, episode, starter_root
 ):

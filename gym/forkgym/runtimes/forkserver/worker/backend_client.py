@@ -13,6 +13,7 @@ from typing import Any
 from forkgym.errors import GymError
 from forkgym.runtimes.forkserver.worker import backend_messages
 from forkgym.runtimes.forkserver.worker.backend_messages import BINARY, MAX_REQUEST
+from forkgym.runtimes.forkserver.worker.input_wait import input_wait
 from forkgym.runtimes.forkserver.worker.run_sync import run_sync
 
 ALARMS = (int(SIGALRM), int(SIGPROF), int(SIGVTALRM))
@@ -26,17 +27,15 @@ class BackendClient:
     that keep calling cannot keep a step from ending.
     """
 
-    def __init__(self) -> None:
-        self._channel: socket.socket | None = None
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel, self._wait_for_reply = channel, input_wait(channel)
         self._main_thread = get_ident()
         self._turnstile, self._line = Lock(), Lock()
         self._close()
 
-    def run_connected(
-        self, channel: socket.socket, command: Callable[..., Any], *arguments: Any
-    ) -> Any:
+    def run_connected(self, command: Callable[..., Any], *arguments: Any) -> Any:
         """Run a method of the environment, and allow calls until it has finished."""
-        self._channel = channel
+        self._connected = True
         self._line.release()
         self._turnstile.release()
         try:
@@ -45,7 +44,7 @@ class BackendClient:
             self._close()
 
     def call(self, function: str, /, *positional: Any, **named: Any) -> Any:
-        if self._channel is None and get_ident() == self._main_thread:
+        if not self._connected and get_ident() == self._main_thread:
             raise GymError("call_backend works only during reset() and step().")
         # The service refuses a request that is too long, and needs no more than this to tell.
         request = backend_messages.encode_request(function, positional, named)[: MAX_REQUEST + 1]
@@ -61,10 +60,10 @@ class BackendClient:
         return backend_messages.decode_reply(reply)
 
     def _exchange(self, body: bytes) -> bytes:
-        assert self._channel
         frame = len(body).to_bytes(4) + body
         try:
             self._channel.sendall(frame)
+            self._wait_for_reply()
             missing, parts = int.from_bytes(self._channel.recv(4, socket.MSG_WAITALL)), []
             while missing and (part := self._channel.recv(missing, socket.MSG_WAITALL)):
                 parts.append(part)
@@ -78,4 +77,4 @@ class BackendClient:
     def _close(self) -> None:
         self._turnstile.acquire()
         self._line.acquire()
-        self._channel = None
+        self._connected = False

@@ -6,6 +6,7 @@ out.
 """
 
 import importlib.machinery
+import importlib.util
 import os
 import sys
 
@@ -22,7 +23,19 @@ class PackageFinder:
         return importlib.machinery.PathFinder.find_spec(name, [os.path.dirname(self.folders[name])])
 
 
+def _make_fork_handlers_skippable() -> None:
+    """Run that module ahead of its package, whose imports would register the handlers."""
+    name = "forkgym.runtimes.forkserver.worker.standard_fork_handlers"
+    file = os.path.join(os.path.dirname(__file__), "standard_fork_handlers.py")
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.make_skippable()
+
+
 if __name__ == "__main__":
+    _make_fork_handlers_skippable()
     sys.meta_path.insert(0, PackageFinder(dict(mount.split("=", 1) for mount in sys.argv[2:])))
     channel = int(sys.argv[1])
     del sys.argv[1:]

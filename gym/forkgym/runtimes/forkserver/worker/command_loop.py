@@ -22,7 +22,6 @@ from os import (  # These names are bound now, because the policy's code may pat
     _exit,
     close,
     dup2,
-    fork,
     get_inheritable,
     getenv,
     set_inheritable,
@@ -54,6 +53,7 @@ from forkgym.runtimes.forkserver.worker.backend_messages import BINARY
 from forkgym.runtimes.forkserver.worker.connection_log import LOG_VARIABLE, log_connections
 from forkgym.runtimes.forkserver.worker.freeze_heap import contiguous_heap, prepare_for_forking
 from forkgym.runtimes.forkserver.worker.inherited_resources import InheritedResources
+from forkgym.runtimes.forkserver.worker.input_wait import input_wait
 from forkgym.runtimes.forkserver.worker.library_mappings import merge_library_mappings
 from forkgym.runtimes.forkserver.worker.run_sync import run_sync
 from forkgym.runtimes.forkserver.worker.sandbox import (
@@ -63,6 +63,7 @@ from forkgym.runtimes.forkserver.worker.sandbox import (
     package_paths,
 )
 from forkgym.runtimes.forkserver.worker.service_client import ServiceClient
+from forkgym.runtimes.forkserver.worker.standard_fork_handlers import fork_without_them
 from forkgym.service_calls import connected
 
 EPISODE_COMMANDS = ("reset", "step", "reward", "grade")
@@ -71,6 +72,7 @@ _encode_reply = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 _encode_evidence = json.JSONEncoder().encode
 
 MAX_FORKS = 16  # One command can ask for this many.
+ROOM_FOR_DESCRIPTORS = socket.CMSG_LEN(4 * MAX_FORKS)
 CPU_LIMIT_SIGNALS = (signal.SIGPROF, signal.SIGVTALRM, signal.SIGXCPU)
 
 
@@ -119,7 +121,7 @@ class Commands:
         """Warm up the zygote, and prepare the sandbox that its forks will enter."""
         if sandbox and (backend := backend_of(type(self.environment))):
             sandbox[1].extend(package_paths(backend.hidden_packages))
-            self.backend_client = BackendClient()
+            self.backend_client = BackendClient(self._worker.channel)
             vars(self.environment)["call_backend"] = self.backend_client.call
             with contiguous_heap():
                 run_sync(self.environment.warm(zygote))
@@ -195,7 +197,7 @@ class Commands:
     def _run_with_backend(self, method: Callable[..., Any], *arguments: Any) -> Any:
         if self.backend_client is None:
             return run_sync(method(*arguments))
-        return self.backend_client.run_connected(self._worker.channel, method, *arguments)
+        return self.backend_client.run_connected(method, *arguments)
 
     def _references(self, task: Task) -> list[Any]:
         """Return the task's solution, its wrong solutions, and any error from either method."""
@@ -225,6 +227,7 @@ class Worker:
 
     def __init__(self, channel: socket.socket) -> None:
         self.channel = channel
+        self._wait_for_command = input_wait(channel)
         self.commands = Commands(self)
         self.children: set[int] = set()
         self.out_of_cpu: set[int] = set()
@@ -232,7 +235,9 @@ class Worker:
     def serve(self) -> None:
         self.channel.sendall(b"!")  # The kernel attaches this process's pid to the message.
         while True:
-            head, fds, _, _ = socket.recv_fds(self.channel, 4, MAX_FORKS)
+            self._wait_for_command()
+            head, attached, _, _ = self.channel.recvmsg(4, ROOM_FOR_DESCRIPTORS)
+            fds = memoryview(attached[0][2]).cast("i").tolist() if attached else []
             if not head:
                 return
             name, arguments = loads(self._read(int.from_bytes(head + self._read(4 - len(head)))))
@@ -265,7 +270,7 @@ class Worker:
         self._reap()
         generator = random.getstate()
         try:
-            while pid := fork():
+            while pid := fork_without_them():
                 self.children.add(pid)
                 close(sockets.pop())
                 if not sockets:
@@ -279,14 +284,15 @@ class Worker:
             return
         descriptor = sockets.pop()
         _close_all(sockets)  # These lead to other episodes.
-        # CPython reseeds `random` in every child, so restore the parent's state.
-        random.setstate(generator)
+        random.setstate(generator)  # A fork handler may have reseeded it.
         self.children = set()
-        self.channel.close()
-        self.channel = socket_from(descriptor)
+        dup2(descriptor, self.channel.fileno(), inheritable=False)  # This closes the parent's.
+        close(descriptor)
         fork_gate = self.commands.sandbox.enter() if confine and self.commands.sandbox else None
-        socket.send_fds(self.channel, [b"!"], [] if fork_gate is None else [fork_gate])
-        if fork_gate is not None:
+        if fork_gate is None:
+            self.channel.sendall(b"!")
+        else:
+            socket.send_fds(self.channel, [b"!"], [fork_gate])
             close(fork_gate)
 
     def _reap(self) -> None:
