@@ -6,16 +6,12 @@ here. It lends the state with each call, and gets it back if the apps drew from 
 
 from __future__ import annotations
 
-import functools
 import json
-import struct
 from typing import Any, NamedTuple
 
-RANDOM_STATE = struct.Struct("625I")
-METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+from forkgym_envs.appworld import random_stream
 
-# Few calls draw a number, so an episode lends the same state many times.
-_unpack_lent_state = functools.lru_cache(maxsize=32)(RANDOM_STATE.unpack)
+METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
 
 class Request(NamedTuple):
@@ -39,32 +35,30 @@ class Reply(NamedTuple):
     task_completed: bool = False
 
 
-def pack_call(request: Request, random_state: tuple[int, ...]) -> bytes:
-    return RANDOM_STATE.pack(*random_state) + json.dumps(request).encode()
+def pack_call(request: Request, random_state: bytes) -> bytes:
+    return random_state + json.dumps(request).encode()
 
 
-def unpack_call(data: bytes) -> tuple[Request, tuple[int, ...]]:
+def unpack_call(data: bytes) -> tuple[Request, bytes]:
     """Read what the sandbox sent. Raise ValueError for whatever `pack_call` cannot have made."""
+    random_state = data[: random_stream.STATE.size]
     try:
-        random_state = _unpack_lent_state(data[: RANDOM_STATE.size])
-        request = Request(*json.loads(data[RANDOM_STATE.size :]))
+        request = Request(*json.loads(data[len(random_state) :].decode()))
         "".join(request).encode()
-    except (struct.error, TypeError, RecursionError) as error:
+    except (TypeError, RecursionError) as error:
         raise ValueError(error) from None
-    if request.method not in METHODS or random_state[-1] >= len(random_state):
+    if request.method not in METHODS or not random_stream.is_valid(random_state):
         raise ValueError("The method or the random state is not valid.")
     return request, random_state
 
 
-def pack_reply(reply: Reply, random_state: tuple[int, ...] | None = None) -> bytes:
+def pack_reply(reply: Reply, random_state: bytes = b"") -> bytes:
     """Return a line of JSON, any random state, and then the text, which needs no escaping there."""
-    state = RANDOM_STATE.pack(*random_state) if random_state else b""
-    head = json.dumps([len(state), reply.status, *reply[2:]]).encode()
-    return b"".join((head, b"\n", state, reply.text.encode()))
+    head = json.dumps([len(random_state), reply.status, *reply[2:]]).encode()
+    return b"".join((head, b"\n", random_state, reply.text.encode()))
 
 
-def unpack_reply(data: bytes) -> tuple[Reply, tuple[int, ...] | None]:
+def unpack_reply(data: bytes) -> tuple[Reply, bytes]:
     head, _, rest = data.partition(b"\n")
-    state_size, status, *fields = json.loads(head)
-    random_state = RANDOM_STATE.unpack_from(rest) if state_size else None
-    return Reply(status, rest[state_size:].decode(), *fields), random_state
+    state_size, status, *fields = json.loads(head.decode())
+    return Reply(status, rest[state_size:].decode(), *fields), rest[:state_size]

@@ -6,12 +6,12 @@ import contextlib
 import json
 import os
 from collections.abc import Callable
-from random import getstate, setstate  # These are bound now, because agent code may patch `random`.
 from threading import RLock
 from typing import Any
 
 from forkgym import Refused
 from forkgym_envs.appworld.api_messages import Reply, Request, pack_call, unpack_reply
+from forkgym_envs.appworld.random_stream import fastest_stream
 
 FORBIDDEN = 403
 
@@ -20,7 +20,7 @@ class BackendLink:
     """Holds the environment's `call_backend`, and whether a reply said that the task is over."""
 
     def __init__(self, call_backend: Callable[..., Any]) -> None:
-        self._call_backend = call_backend
+        self._call_backend, self._random = call_backend, fastest_stream()
         self.task_completed = False
         self._renew_lock()
         os.register_at_fork(after_in_child=self._renew_lock)  # Its holder does not survive a fork.
@@ -30,14 +30,13 @@ class BackendLink:
 
     def send(self, request: Request) -> Reply:
         with self._lending_random:
-            version, state, next_gaussian = getstate()
             try:
-                data = self._call_backend("call_api", pack_call(request, state))
+                data = self._call_backend("call_api", pack_call(request, self._random.read()))
             except Refused as refusal:
                 return _refusal_reply(str(refusal))
             reply, drawn = unpack_reply(data)
             if drawn:
-                setstate((version, drawn, next_gaussian))
+                self._random.write(drawn)
         self.task_completed |= reply.task_completed
         return reply
 

@@ -17,6 +17,7 @@ from forkgym import Refused, Task, Ungradable
 from forkgym_envs.appworld.api_messages import pack_reply, unpack_call
 from forkgym_envs.appworld.clock import Clock
 from forkgym_envs.appworld.dataset_reader import APPS
+from forkgym_envs.appworld.random_stream import fastest_stream
 from forkgym_envs.appworld.simulator import evaluation, patches
 from forkgym_envs.appworld.simulator.credentials import Credentials
 from forkgym_envs.appworld.simulator.databases import Databases, Uncharged
@@ -42,7 +43,7 @@ class Simulation:
         self._start = Databases("start", root / "data", uncharged)
         self._end = Databases("end", root / "data", uncharged)
         self._views = evaluation.collection(self._start), evaluation.collection(self._end)
-        self._clock = Clock()
+        self._clock, self._random = Clock(), fastest_stream()
         _warm_models()
 
     def call(self, task: Task, world: World, call: bytes) -> bytes:
@@ -52,15 +53,16 @@ class Simulation:
         except ValueError:
             raise Refused("This is not a request for an API.") from None
         self._open(task, world, logging_in=request.path.endswith(LOGIN_PATH))
-        random.setstate((random.Random.VERSION, random_state, None))
+        self._random.write(random_state)
+        self._random.forget_gaussian()
         reply = self._apis.answer(request)
         if reply is NOT_DOCUMENTED or self._credentials.refused:
             self._end.close(None)
             raise Refused(f"{reply.status} {reply.text}")
         if "supervisor" in self._end.close(world):
             reply = reply._replace(task_completed=self._task_completed())
-        drawn = random.getstate()[1]
-        return pack_reply(reply, None if drawn == random_state else drawn)
+        drawn = self._random.read()
+        return pack_reply(reply, b"" if drawn == random_state else drawn)
 
     def grade(self, task: Task, world: World) -> list[str]:
         """Return the requirements whose tests pass."""
