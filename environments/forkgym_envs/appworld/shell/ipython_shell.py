@@ -50,6 +50,7 @@ class Shell(AppWorld):  # type: ignore[misc]
         self._clock = Clock()
         self.repeatable = True
         appworld.environment.capture_output = CapturedOutput(max_output_chars)
+        appworld.environment.ast = SimpleNamespace(parse=self._cells.check_syntax)
 
     def start(self, iso_time: str, seed: int) -> None:
         self._clock.set(iso_time)

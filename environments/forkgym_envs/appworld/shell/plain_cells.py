@@ -22,6 +22,11 @@ class CellRunner:
     def __init__(self, ipython: Any) -> None:
         self._ipython, self._names = ipython, ipython.user_ns
         self._customized = False
+        self._parsed: tuple[str, ast.Module] | None = None
+
+    def check_syntax(self, code: str) -> None:
+        """Parse a cell as stock does before it runs one, and keep the tree for `run`."""
+        self._parsed = f"{code}\n", ast.parse(code)
 
     def run(self, code: str) -> Any:
         """Run a cell, and return its result. IPython runs it, unless it is plain."""
@@ -39,6 +44,7 @@ class CellRunner:
 
     def _compiled(self, code: str) -> list[Any] | None:
         """Compile each statement of a plain cell. Return None for any other cell."""
+        parsed, self._parsed = self._parsed, None
         try:
             rewritten = MAY_BE_REWRITTEN.search(code)
             cell = self._ipython.transform_cell(code) if rewritten else f"{code}\n"
@@ -46,7 +52,8 @@ class CellRunner:
                 self._customized = "get_ipython" in cell or "__future__" in cell
                 return None
             name = self._ipython.compile.cache(cell, 1, raw_code=code)  # Tracebacks quote from it.
-            modules = (ast.Module([node], []) for node in ast.parse(cell, name).body)
+            tree = parsed[1] if parsed and parsed[0] == cell else ast.parse(cell, name)
+            modules = (ast.Module([node], []) for node in tree.body)
             return [compile(module, name, "exec", dont_inherit=True) for module in modules]
         except Exception:
             return None

@@ -59,9 +59,9 @@ class Code:
     @property
     def needs_safety_scan(self) -> bool:
         """Return False only if AppWorld's scan, which outlasts most steps, would find nothing."""
-        return not self._imports <= ALLOWED_MODULE_NAMES or any(
-            names <= self._names for names in FORBIDDEN_CALLS
-        )
+        if not self._imports <= ALLOWED_MODULE_NAMES:
+            return True
+        return bool(self._names) and any(names <= self._names for names in FORBIDDEN_CALLS)
 
     @property
     def repeatable(self) -> bool:

@@ -8,11 +8,12 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from forkgym import Task
-from forkgym_envs.appworld import prompt
+from forkgym import Action, Task
+from forkgym_envs.appworld import action_execution, prompt
 from forkgym_envs.appworld.api_messages import Reply
 from forkgym_envs.appworld.shell import appworld_without_apps
 from forkgym_envs.appworld.shell.backend_link import BackendLink
+from forkgym_envs.prompts_and_replies import fenced
 
 if TYPE_CHECKING:
     from forkgym_envs.appworld.shell.ipython_shell import Shell
@@ -48,7 +49,7 @@ def build_shell(link: BackendLink, max_output_chars: int, *, subclassed: bool) -
     step_shortcuts.apply()
     shell = Shell(max_output_chars)
     for source in WARM_UP_CELLS * WARM_UP_RUNS:
-        shell.run(source)
+        action_execution.perform(Action(text=fenced(source)), shell.run)
     client.send = link.send
     shell = Shell(max_output_chars)
     for run in range(WARM_UP_RUNS):

@@ -6,7 +6,10 @@ Less work also means fewer of the zygote's memory pages that an episode has to c
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
+from types import SimpleNamespace
+from typing import Any
 
 import appworld.collections.apis
 import appworld.requester
@@ -14,15 +17,25 @@ from IPython.core import compilerop
 
 from forkgym_envs.appworld.shell.indented_json import indent_json_in_one_pass
 
+ATOMS = frozenset({str, int, float, bool, type(None)})
+
 
 def apply() -> None:
     indent_json_in_one_pass()
     # Each API call would freeze the clock again, at the time at which it already stands.
     appworld.collections.apis.freeze_time = contextlib.nullcontext
     _skip_parsing_paths()
+    appworld.requester.copy = SimpleNamespace(deepcopy=_copy_arguments)
     # IPython names a cell by its SHA-1. Python's own code for that touches less than OpenSSL's.
     with contextlib.suppress(ImportError):
         vars(compilerop)["hashlib"] = importlib.import_module("_sha1")
+
+
+def _copy_arguments(data: Any) -> Any:
+    """Copy a call's arguments deeply. The requester does so twice, and most are flat."""
+    if type(data) is dict and ATOMS.issuperset(map(type, (*data, *data.values()))):
+        return data.copy()
+    return copy.deepcopy(data)
 
 
 def _skip_parsing_paths() -> None:
