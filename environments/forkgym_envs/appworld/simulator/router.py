@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from starlette.routing import Mount
 
 from forkgym_envs.appworld import endpoint_errors
 from forkgym_envs.appworld.api_messages import Reply, Request
+from forkgym_envs.appworld.simulator import bodiless_routes
 
 MAX_REMEMBERED_PATH = 200
 NO_QUERY = QueryParams()
@@ -112,7 +113,7 @@ async def _call_route(target: Target, request: Request) -> Reply:
     scope |= {"root_path": target.mount_path, "path_params": dict(target.path_params)}
     incoming = IncomingRequest(scope, receive)
     try:
-        response = await _handler(target.route.get_route_handler)(incoming)
+        return await _handler(target.route.get_route_handler)(incoming)
     except Exception as error:
         handlers = target.app.exception_handlers
         if not (handle := next(filter(None, map(handlers.get, type(error).__mro__)), None)):
@@ -124,8 +125,17 @@ async def _call_route(target: Target, request: Request) -> Reply:
 
 
 @functools.cache
-def _handler(build: Callable[[], Any]) -> Any:
-    return build()
+def _handler(build: Any) -> Callable[[IncomingRequest], Awaitable[Reply]]:
+    """Return what serves a route, given its `get_route_handler`. A route itself has no hash."""
+    if bodiless_routes.fits(route := build.__self__):
+        return bodiless_routes.BodilessRoute(route).answer
+    general = build()
+
+    async def answer(incoming: IncomingRequest) -> Reply:
+        response = await general(incoming)
+        return Reply(response.status_code, response.body.decode())
+
+    return answer
 
 
 async def _call_app(app: Any, request: Request) -> Reply:

@@ -45,9 +45,10 @@ def read_rows_without_sessions() -> None:
             nonlocal direct
             outer, direct = direct, True
             try:
-                with contextlib.suppress(*FALL_BACK_ON):
+                try:
                     return on_stand_ins(*arguments, **filters)
-                direct = False
+                except FALL_BACK_ON:
+                    direct = False
                 return stock(*arguments, **filters)
             finally:
                 direct = outer

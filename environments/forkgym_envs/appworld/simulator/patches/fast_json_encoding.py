@@ -59,6 +59,8 @@ def _encoder(field: Any) -> Encoder:
     if field.shape == SHAPE_SINGLETON and not field.sub_fields:
         if kind in SCALARS and len(field.validators) == 1:
             return lambda value: value if type(value) is kind else by_pydantic(value)
+        if [check.__name__ for check in field.validators] == ["parse_datetime"]:
+            return lambda time: time.isoformat() if isinstance(time, kind) else by_pydantic(time)
         if isinstance(kind, type) and issubclass(kind, BaseModel) and _is_plain(kind):
             return lambda value: (
                 _encode_model(kind, value) if type(value) is dict else by_pydantic(value)

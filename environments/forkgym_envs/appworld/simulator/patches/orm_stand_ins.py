@@ -102,9 +102,11 @@ class Session:
         pass
 
     def get(self, model: Any, identity: Any) -> Any:
-        if not (conditions := plain_conditions(model, {"id": identity})):
+        table = table_of(model)
+        if type(identity) is not int or table.plain_types.get("id") is not int:
             raise UnsupportedRead
-        return Select(model).where(conditions[0]).first()
+        found = table.records(model.db.connection.execute(table.select_by_id, [identity]))
+        return found[0] if found else None
 
     def query(self, column: Any) -> Select:
         return Select(column)

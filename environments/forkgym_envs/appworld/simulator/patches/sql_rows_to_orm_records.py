@@ -42,6 +42,7 @@ class Table:
             if _is_time(column)
         }
         self.select_all = f"SELECT {', '.join(self.sql_names.values())} FROM {self.name}"
+        self.select_by_id = f"{self.select_all} WHERE {self.name}.id = ?"
 
     @functools.cached_property
     def unconverted(self) -> Any:
