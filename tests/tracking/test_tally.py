@@ -70,6 +70,30 @@ def test_each_version_has_one_point_of_exactly_its_stored_groups(seed, tmp_path)
     ]
 
 
+def test_a_stopped_run_repeats_its_version_only_for_new_groups(tmp_path):
+    progress = tracked(100)
+    for status, rewards, version in [
+        ("cancelled", [1], 0),
+        ("cancelled", [], 0),
+        ("failed", [0], 0),
+        ("cancelled", [], 1),
+        ("cancelled", [0.25], 1),
+        ("done", [0.75], 1),
+    ]:
+        progress.version, progress.status = version, "running"
+        for reward in rewards:
+            group = figures({"mean_reward": reward}, version)
+            progress.tally = tally.with_group(progress.tally, group, 0, progress)
+        for progress.status in ("running", status):
+            progress.tally = tally.with_complete_windows_closed(progress.tally, progress)
+        progress = Progress.load(progress.dump())
+        Journal(tmp_path / "points").append(progress.tally["unsaved"])
+    points = map(point_in, complete_lines(tmp_path / "points", 0))
+    name = "by_version/env/train/mean_reward"
+    means = [(each["step"], each["values"][name]) for each in points if each["axis"] == "version"]
+    assert means == [(0, 1), (0, 0.5), (1, 0.25), (1, 0.5)]
+
+
 def test_odd_names_stay_apart_and_an_overflow_is_no_number():
     progress = tracked(2)
     means = {"reward/../<b>": 1.0, "reward/../{b}": 2.0, "reward/é": 3.0, "reward/big": 1e308}

@@ -30,10 +30,20 @@ class Point(TypedDict):
     step: int
     values: dict[str, float]
     texts: NotRequired[dict[str, str]]
+    revision: NotRequired[int]
+    """This counts the earlier points of the same version, which this one supersedes."""
 
 
 SECTIONS = {"version": "by_version", "groups": "by_groups", "evaluated_version": "evaluation"}
 """The name of each figure begins with the section of its axis."""
+
+
+class VersionPoint(TypedDict):
+    """Says how many groups a version's point covered."""
+
+    version: int
+    groups: int
+    revision: int
 
 
 class Tally(TypedDict):
@@ -48,6 +58,7 @@ class Tally(TypedDict):
     versions: Mapping[str, Window]
     """This has the groups of each weight version that may still get more."""
     first_open_version: int
+    last_version_point: NotRequired[VersionPoint]
     last_evaluated: int
     points: int
     unsaved: list[Point]

@@ -17,7 +17,7 @@ from forkgym.sampling.advantages.agents_and_turns import can_teach, has_turn_rew
 from forkgym.sampling.group_assembly import assemble_group
 from forkgym.sampling.retries import TOO_LONG
 from forkgym.sampling.sampler import Sample
-from forkgym.storage.group_totals import Totals, group_totals
+from forkgym.storage.group_totals import Totals, group_totals, reward_sums
 from forkgym.storage.rollout_summaries import Summary, summaries
 from forkgym.tracking.group_figures import REWARDS, GroupFigures, group_figures
 
@@ -80,13 +80,13 @@ def finish_group(
         unscored = len(rollouts) - len(failures) < 2
         drop = Drop("failed", failures[-1]["message"]) if unscored else NO_VARIANCE
     rows = summaries(heading.number, group, None, kept=not drop)
-    min_reward = request.sampling.search.min_reward
+    sums = reward_sums(group, rows, request.sampling.search.min_reward)
     return FinishedGroup(
         drop or group_packing.pack(group),
         rows,
-        group_totals(heading.number, group, rows),
+        group_totals(heading.number, group, sums),
         failures,
         any(map(has_turn_rewards, rollouts)),
-        group_figures(group, rows, drop.reason if drop else None, min_reward, heading.detail),
+        group_figures(group, rows, sums, drop.reason if drop else None, heading.detail),
         outcome_of(group, prefix, request) if request.adaptive.adapts else None,
     )

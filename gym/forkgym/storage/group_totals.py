@@ -2,12 +2,13 @@
 
 A rollout's summary has fixed columns. These rows hold what varies from one environment to another,
 as named sums. Like the summaries, they stay when their group is dropped or pruned. Groups that an
-older forkgym stored have none.
+older forkgym stored have none. Trackers and Prometheus take their rewards from the same sums.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import orjson
@@ -32,39 +33,59 @@ class Totals(NamedTuple):
     """This is a JSON object, which SQLite can add up."""
 
 
-def group_totals(
-    number: int, group: Mapping[str, Any], summaries: Sequence[Summary]
-) -> list[Totals]:
-    """Return at least one row for a group, given the summaries of its rollouts."""
+class RewardSums(NamedTuple):
+    """Holds one row of `Totals` before it is serialized."""
+
+    version: int | None
+    scored: int
+    reward: float
+    """This is the sum of the environment's rewards, which the store has in the summaries."""
+    sums: dict[str, float]
+    """A name that a user chose follows a colon, as in `key:reward/success`."""
+
+
+def reward_sums(
+    group: Mapping[str, Any], summaries: Sequence[Summary], min_reward: float | None
+) -> list[RewardSums]:
+    """Add up a group's scored rollouts, given the summaries of all its rollouts."""
     parts: dict[tuple[Any, ...], list[Mapping[str, Any]]] = {}
     for rollout, summary in zip(group["rollouts"], summaries, strict=True):
         if not rollout["failure"]:
             parts.setdefault((summary.version, *rollout["rewards"]), []).append(rollout)
-    rows, given = [], group.get("prefix_turns") or 0
-    for part, ((version, *_), rollouts) in enumerate((parts or {(None,): []}).items()):
-        sums: dict[str, float] = {}
-        for rollout in rollouts:
-            for name, amount in _amounts(rollout):
-                sums[name] = sums.get(name, 0) + amount
-        text = orjson.dumps(sums).decode()
-        rows.append(Totals(number, part, group["env"], version, given, len(rollouts), text))
-    return rows
+    return [
+        RewardSums(key[0], len(each), sum(map(env_reward, each)), _sums(each, min_reward))
+        for key, each in parts.items()
+    ]
 
 
-def _amounts(rollout: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    """Yield what a scored rollout adds to each sum. A name that a user chose follows a colon."""
-    yield "solved", is_solved(rollout)
-    if "env_reward" in rollout:
-        yield "shaping", rollout["reward"] - rollout["env_reward"]
-    if rollout.get("masked"):
-        yield "masked", 1
-    for key, value in rollout["rewards"].items():
-        yield f"key:{key}", value
-    for agent in rollout.get("agents") or ():
-        yield f"agents:{agent['role']}", 1
-        if agent["reward"] is not None:
-            yield f"rewarded:{agent['role']}", 1
-            yield f"role:{agent['role']}", env_reward(agent)
-    for turn in rollout.get("turns") or ():
-        if turn["reward"] is not None:
-            yield "turn_rewards", turn["reward"]
+def group_totals(
+    number: int, group: Mapping[str, Any], parts: Sequence[RewardSums]
+) -> list[Totals]:
+    """Return at least one row for a group."""
+    env, given = group["env"], group.get("prefix_turns") or 0
+    return [
+        Totals(number, at, env, part.version, given, part.scored, orjson.dumps(part.sums).decode())
+        for at, part in enumerate(parts or [RewardSums(None, 0, 0, {})])
+    ]
+
+
+def _sums(rollouts: Sequence[Mapping[str, Any]], min_reward: float | None) -> dict[str, float]:
+    """Add up scored rollouts that have the same reward keys."""
+    sums: dict[str, float] = defaultdict(int)
+    sums["solved"] = sum([is_solved(rollout, min_reward) for rollout in rollouts])
+    for key in rollouts[0]["rewards"]:
+        sums[f"key:{key}"] = sum([rollout["rewards"][key] for rollout in rollouts])
+    for rollout in rollouts:
+        if "env_reward" in rollout:
+            sums["shaping"] += rollout["reward"] - rollout["env_reward"]
+        if rollout.get("masked"):
+            sums["masked"] += 1
+        for agent in rollout.get("agents") or ():
+            sums[f"agents:{agent['role']}"] += 1
+            if agent["reward"] is not None:
+                sums[f"rewarded:{agent['role']}"] += 1
+                sums[f"role:{agent['role']}"] += env_reward(agent)
+        for turn in rollout.get("turns") or ():
+            if turn["reward"] is not None:
+                sums["turn_rewards"] += turn["reward"]
+    return dict(sums)

@@ -6,11 +6,11 @@ This runs where the group is packed, so that on a cluster the service opens no g
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from forkgym.endings import StopReason
-from forkgym.records import env_reward, is_solved, sampled_tokens
+from forkgym.storage.group_totals import RewardSums
 from forkgym.storage.rollout_summaries import Summary
 from forkgym.tracking.transcript import transcript_of
 
@@ -36,55 +36,45 @@ class GroupFigures(NamedTuple):
     version: int | None = None
     """This is the weight version of the oldest token of the scored rollouts."""
     transcript: str | None = None
+    by_version: Sequence[GroupFigures] = ()
+    """If the rollouts began under several versions, this has the figures of each version's."""
 
 
 def group_figures(
     group: Mapping[str, Any],
     rows: Sequence[Summary],
+    sums: Sequence[RewardSums],
     dropped: str | None,
-    min_reward: float | None,
     detail: int,
 ) -> GroupFigures:
-    """Measure a group, given the summary of each of its rollouts and why it is dropped, if so."""
-    rollouts = group["rollouts"]
+    """Measure a group, given its rollouts' summaries and sums, and why it is dropped, if so."""
     kind = "from_middle" if group.get("prefix_turns") else TRUE_START
     if kind == TRUE_START and "tree" in group:
         kind = "search"
-    scored = [rollout for rollout in rollouts if not rollout["failure"]]
-    means = _reward_means(scored, min_reward)
+    names, rewards = (group["env"], group["split"], kind), _reward_means(sums)
     if detail == REWARDS:
-        return GroupFigures(group["env"], group["split"], kind, means)
+        return GroupFigures(*names, rewards)
 
-    values: dict[str, list[float]] = defaultdict(list)
-    counts = Counter({f"stop_reasons/{reason.value}": 0 for reason in StopReason})
-    for rollout, row in zip(rollouts, rows, strict=True):
-        counts[f"stop_reasons/{row.stop_reason}"] += 1
-        counts.update({f"incidents/{name}": n for name, n in rollout["incidents"].items()})
-        if "shaping" in group:
-            counts["masked"] += rollout.get("masked", False)
-        if row.failure:
-            counts[f"failures/{row.failure}"] += 1
-            continue
-        for name, value in _measures(rollout, row):
-            values[name].append(value)
-    means |= {name: sum(each) / len(each) for name, each in values.items()}
-    if scored:
-        means["any_passed"] = float(means["pass_rate"] > 0)
-        means["all_passed"] = float(means["pass_rate"] == 1)
-    if kind == "from_middle":
-        means["prefix_turns"] = group["prefix_turns"]
-    versions = {
-        span["version"]
-        for rollout in scored
-        for sequence in rollout["sequences"]
-        for span in sequence["policy_versions"]
-    }
-    if versions:
-        means["mixed_versions"] = float(len(versions) > 1)
-    version = min(versions, default=None)
-    transcript = transcript_of(group, version) if detail == WITH_TRANSCRIPT else None
-    names = group["env"], group["split"], kind
-    return GroupFigures(*names, means, dict(counts), len(rollouts), dropped, version, transcript)
+    shared = _whole_group_means(group, rewards.get("pass_rate"))
+    versions = sorted({part.version for part in sums if part.version is not None})
+    oldest = versions[0] if versions else None
+
+    def figures_of(members: Sequence[int], rewards: dict[str, float]) -> GroupFigures:
+        means, counts = _measured(group, rows, members)
+        return GroupFigures(*names, rewards | means | shared, counts, len(members), dropped)
+
+    def part_of(version: int) -> GroupFigures:
+        """Rollouts that failed or have no tokens go with the oldest version."""
+        own = (version, None) if version == oldest else (version,)
+        members = [row.member for row in rows if (None if row.failure else row.version) in own]
+        rewards = _reward_means([part for part in sums if part.version in own])
+        return figures_of(members, rewards)._replace(version=version)
+
+    return figures_of(range(len(rows)), rewards)._replace(
+        version=oldest,
+        transcript=transcript_of(group, oldest) if detail == WITH_TRANSCRIPT else None,
+        by_version=[part_of(version) for version in versions] if len(versions) > 1 else (),
+    )
 
 
 def reward_name(key: str) -> str:
@@ -96,35 +86,69 @@ def reward_name(key: str) -> str:
     return key if key.startswith("reward/") else f"reward_key/{key}"
 
 
-def _reward_means(
-    scored: Sequence[Mapping[str, Any]], min_reward: float | None
-) -> dict[str, float]:
-    if not (count := len(scored)):
+def _reward_means(parts: Sequence[RewardSums]) -> dict[str, float]:
+    if not parts:
         return {}
-    means = {
-        "mean_reward": sum(map(env_reward, scored)) / count,
-        "pass_rate": sum([is_solved(rollout, min_reward) for rollout in scored]) / count,
-    }
-    if any("env_reward" in rollout for rollout in scored):
-        means["shaped_reward"] = sum([rollout["reward"] for rollout in scored]) / count
-    by_key = [rollout["rewards"] for rollout in scored]
-    for key in {key for rewards in by_key for key in rewards}:
-        values = [rewards[key] for rewards in by_key if key in rewards]
-        means[reward_name(key)] = sum(values) / len(values)
+    scored, reward = 0, 0.0
+    totals: dict[str, float] = {}
+    covered: dict[str, int] = {}
+    for part in parts:
+        scored, reward = scored + part.scored, reward + part.reward
+        for name, amount in part.sums.items():
+            totals[name] = totals.get(name, 0) + amount
+            covered[name] = covered.get(name, 0) + part.scored
+    means = {"mean_reward": reward / scored, "pass_rate": totals["solved"] / scored}
+    for name, total in totals.items():
+        kind, _, chosen = name.partition(":")
+        if kind == "key":
+            means[reward_name(chosen)] = total / covered[name]
+        elif kind == "role":
+            means[f"role_reward/{chosen}"] = total / totals[f"rewarded:{chosen}"]
+        elif kind == "shaping":
+            means["shaped_reward"] = (reward + total) / scored
+        elif kind == "turn_rewards":
+            means[name] = total / scored
     return means
 
 
-def _measures(rollout: Mapping[str, Any], row: Summary) -> Iterator[tuple[str, float]]:
-    """Yield a scored rollout's lengths and times, and the rewards of its agents."""
-    yield "lengths/turns", row.turns
-    if sequences := rollout["sequences"]:
-        yield "lengths/sampled_tokens", sampled_tokens(rollout)
-        yield "lengths/context_tokens", max(len(each["token_ids"]) for each in sequences)
-    for name, seconds in rollout["timings"].items():
-        yield f"seconds/{name}", seconds
-    for agent in rollout.get("agents") or ():
-        if agent["reward"] is not None:
-            yield f"role_reward/{agent['role']}", env_reward(agent)
-    for turn in rollout.get("turns") or ():
-        if turn["reward"] is not None:
-            yield "turn_reward", turn["reward"]
+def _whole_group_means(group: Mapping[str, Any], pass_rate: float | None) -> dict[str, float]:
+    """Return the figures that describe a group, and not its single rollouts."""
+    means: dict[str, float] = {}
+    if pass_rate is not None:
+        means |= {"any_passed": float(pass_rate > 0), "all_passed": float(pass_rate == 1)}
+    if given := group.get("prefix_turns"):
+        means["prefix_turns"] = given
+    versions = {
+        span["version"]
+        for rollout in group["rollouts"]
+        if not rollout["failure"]
+        for sequence in rollout["sequences"]
+        for span in sequence["policy_versions"]
+    }
+    if versions:
+        means["mixed_versions"] = float(len(versions) > 1)
+    return means
+
+
+def _measured(
+    group: Mapping[str, Any], rows: Sequence[Summary], members: Sequence[int]
+) -> tuple[dict[str, float], dict[str, int]]:
+    """Return the mean lengths and times of these rollouts, and the counts of their events."""
+    values: dict[str, list[float]] = defaultdict(list)
+    counts = Counter({f"stop_reasons/{reason.value}": 0 for reason in StopReason})
+    for member in members:
+        rollout, row = group["rollouts"][member], rows[member]
+        counts[f"stop_reasons/{row.stop_reason}"] += 1
+        counts.update({f"incidents/{name}": n for name, n in rollout["incidents"].items()})
+        if "shaping" in group:
+            counts["masked"] += rollout.get("masked", False)
+        if row.failure:
+            counts[f"failures/{row.failure}"] += 1
+            continue
+        values["lengths/turns"].append(max(row.turns - group.get("prefix_turns", 0), 0))
+        if sequences := rollout["sequences"]:
+            values["lengths/sampled_tokens"].append(row.tokens)
+            values["lengths/context_tokens"].append(max(len(s["token_ids"]) for s in sequences))
+        for name, seconds in rollout["timings"].items():
+            values[f"seconds/{name}"].append(seconds)
+    return {name: sum(each) / len(each) for name, each in values.items()}, dict(counts)

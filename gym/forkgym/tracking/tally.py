@@ -69,10 +69,11 @@ def with_group(tally: Tally, figures: GroupFigures, index: int, progress: Progre
     tally = tally.copy()
     tally["groups"] += 1
     tally["recent"] = window.with_group(tally["recent"], figures)
-    version = progress.running[index] if figures.version is None else figures.version
-    if version >= tally["first_open_version"]:
-        added = window.with_group(tally["versions"].get(str(version), {}), figures)
-        tally["versions"] = {**tally["versions"], str(version): added}
+    for part in figures.by_version or [figures]:
+        version = progress.running[index] if part.version is None else part.version
+        if version >= tally["first_open_version"]:
+            added = window.with_group(tally["versions"].get(str(version), {}), part)
+            tally["versions"] = {**tally["versions"], str(version): added}
     if figures.transcript:
         name = f"{window.series_of(figures.env, figures.split, figures.kind)}/transcript"
         tally = _with_point(tally, "groups", tally["groups"], {}, {name: figures.transcript})
@@ -82,17 +83,19 @@ def with_group(tally: Tally, figures: GroupFigures, index: int, progress: Progre
 def with_complete_windows_closed(tally: Tally, progress: ProgressView) -> Tally:
     """Make a point of each version that can get no more groups, and of a stopped run's last groups.
 
-    The current version of a cancelled run stays open, because resuming the run adds to it.
+    The current version of a cancelled or failed run gets a point too, but stays open, because
+    resuming the run may add to it. It then gets another point, of all its groups.
     """
     is_running = progress.status == "running"
     first_open = min([progress.version, *(progress.running.values() if is_running else ())])
     is_over = progress.exhausted or progress.status == "done"
     for version in sorted(map(int, tally["versions"])):
         if version < first_open or is_over:
-            versions = dict(tally["versions"])
-            values = window.values_of(versions.pop(str(version)), tally["recent"])
-            tally = _with_point(tally, "version", version, values)
-            tally["versions"], tally["first_open_version"] = versions, version + 1
+            tally = _with_version_point(tally, version)
+            versions = {key: each for key, each in tally["versions"].items() if key != str(version)}
+            tally = {**tally, "versions": versions, "first_open_version": version + 1}
+        elif version == first_open and not is_running:
+            tally = _with_version_point(tally, version)
     return tally if is_running else _close_recent(tally, progress)
 
 
@@ -132,6 +135,20 @@ def _evaluation_values(summary: Mapping[str, Any]) -> dict[str, float | None]:
     return values | {f"metrics/{k}": each for k, each in metrics if isinstance(each, int | float)}
 
 
+def _with_version_point(tally: Tally, version: int) -> Tally:
+    """Make a point of a version's groups so far, unless the last one had them all."""
+    sums = tally["versions"][str(version)]
+    groups = sum(each["groups"] for each in sums.values())
+    last = tally.get("last_version_point")
+    if last and (last["version"], last["groups"]) == (version, groups):
+        return tally
+    revision = last["revision"] + 1 if last and last["version"] == version else 0
+    values = window.values_of(sums, tally["recent"])
+    tally = _with_point(tally, "version", version, values, revision=revision)
+    tally["last_version_point"] = {"version": version, "groups": groups, "revision": revision}
+    return tally
+
+
 def _close_recent(tally: Tally, progress: ProgressView) -> Tally:
     if not (values := window.values_of(tally["recent"], {})):
         return tally
@@ -151,12 +168,15 @@ def _with_point(
     step: int,
     values: Mapping[str, float],
     texts: Mapping[str, str] | None = None,
+    revision: int = 0,
 ) -> Tally:
     section, number, unsaved = SECTIONS[axis], tally["points"] + 1, tally["unsaved"]
     named = {f"{section}/{name}": float(value) for name, value in values.items()}
     point = Point(number=number, time=time.time(), axis=axis, step=step, values=named)
     if texts:
         point["texts"] = {f"{section}/{name}": text for name, text in texts.items()}
+    if revision:
+        point["revision"] = revision
     if len(unsaved) >= MAX_UNSAVED_POINTS:
         lost, *unsaved = unsaved
         log.warning(

@@ -62,6 +62,8 @@ def values_of(window: Window, seen: Window) -> dict[str, float]:
         dropped = dict.fromkeys(before["dropped"], 0) | sums["dropped"]
         own: dict[str, float] = {"groups": groups, "rollouts": sums["rollouts"]}
         own |= {name: s / n for name, (s, n) in sums["means"].items() if s is not None}
+        if "turn_rewards" in own:  # A group in which no turn earned a reward counts as 0.
+            own["turn_rewards"] *= sums["means"]["turn_rewards"][1] / sums["means"]["pass_rate"][1]
         own |= {name: count / max(sums["rollouts"], 1) for name, count in counts.items()}
         own |= {f"dropped/{reason}": count / groups for reason, count in dropped.items()}
         values |= {f"{series}/{safe_path(name)}": value for name, value in own.items()}

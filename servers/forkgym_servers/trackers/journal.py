@@ -21,15 +21,15 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines = self.last_number = self._size = 0
-        self._last_steps: dict[tuple[str, bool], int] = {}
+        self._last_places: dict[tuple[str, bool], tuple[int, int]] = {}
         for line in complete_lines(path, 0):
             self.lines, self._size = self.lines + 1, self._size + len(line)
             if point := point_in(line):
                 self._note(point)
 
     def append(self, points: Sequence[Point]) -> None:
-        """Add the points whose steps the file lacks. Any call can safely be repeated."""
-        new = [each for each in points if each["step"] > self._last_steps.get(_kind(each), -1)]
+        """Add the points that the file lacks. Any call can safely be repeated."""
+        new = [each for each in points if _place(each) > self._last_places.get(_kind(each), ())]
         if not new:
             return
         data = b"".join(b"%08x %b\n" % (zlib.crc32(text), text) for text in map(orjson.dumps, new))
@@ -43,12 +43,16 @@ class Journal:
             self._note(point)
 
     def _note(self, point: Point) -> None:
-        self.last_number, self._last_steps[_kind(point)] = point["number"], point["step"]
+        self.last_number, self._last_places[_kind(point)] = point["number"], _place(point)
 
 
 def _kind(point: Point) -> tuple[str, bool]:
-    """Among a run's points of one kind, the steps rise."""
+    """Among a run's points of one kind, the places rise."""
     return point["axis"], "texts" in point
+
+
+def _place(point: Point) -> tuple[int, int]:
+    return point["step"], point.get("revision", 0)
 
 
 def complete_lines(path: Path, offset: int) -> Iterator[bytes]:

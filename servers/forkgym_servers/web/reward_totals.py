@@ -7,6 +7,7 @@ import functools
 import sqlite3
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import orjson
 from forkgym.storage import schema
 from forkgym.storage.damage_tolerant_reader import StoreReader
 from forkgym.storage.errors import MALFORMED
-from forkgym.storage.group_totals import group_totals
+from forkgym.storage.group_totals import group_totals, reward_sums
 from forkgym.storage.rollout_summaries import summaries
 from forkgym.storage.slow_reader_spool import unpack_spooled
 
@@ -52,12 +53,13 @@ class _OlderGroups:
     opened: set[int] = field(default_factory=set)
     sums: dict[tuple[Any, ...], tuple[float, int]] = field(default_factory=dict)
 
-    def add(self, store: StoreReader, run: int, number: int) -> None:
+    def add(self, store: StoreReader, run: int, number: int, min_reward: float | None) -> None:
         """Add one group. A damaged one adds nothing."""
         if packed := store.groups.group(run, number):
             with contextlib.suppress(*MALFORMED):  # Format 1 has no checksums.
                 group = unpack_spooled(packed, 0)
-                for row in group_totals(number, group, summaries(number, group, None)):
+                parts = reward_sums(group, summaries(number, group, None), min_reward)
+                for row in group_totals(number, group, parts):
                     for name, amount in orjson.loads(row.sums).items():
                         key = (row.env, row.version, row.prefix_turns > 0, name)
                         total, scored = self.sums.get(key, (0, 0))
@@ -71,7 +73,7 @@ def _older_groups(path: Path, run_id: str) -> _OlderGroups:
 
 
 def with_older_groups(
-    store: StoreReader, run: int, run_id: str, found: dict[str, Any]
+    store: StoreReader, run: int, status: Mapping[str, Any], found: dict[str, Any]
 ) -> dict[str, Any]:
     """Add to `found` the sums of the groups that an older forkgym stored without totals.
 
@@ -79,10 +81,12 @@ def with_older_groups(
     """
     if not (lacking := set(found.pop("lacking"))):
         return found | {"unread": 0}
-    older, deadline = _older_groups(store.path, run_id), time.monotonic() + READING_SECONDS
+    older = _older_groups(store.path, status["run_id"])
+    min_reward = status.get("settings", {}).get("min_reward")
+    deadline = time.monotonic() + READING_SECONDS
     with older.lock:
         for number in sorted(lacking - older.opened):
-            older.add(store, run, number)
+            older.add(store, run, number, min_reward)
             if time.monotonic() > deadline:
                 break
         sums = [*found["sums"], *((*key, *value) for key, value in older.sums.items())]

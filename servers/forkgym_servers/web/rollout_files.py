@@ -10,7 +10,7 @@ from typing import Any
 
 from forkgym import group_packing
 from forkgym.analysis.saved_groups import Saved, SavedGroups
-from forkgym.storage.group_totals import group_totals
+from forkgym.storage.group_totals import group_totals, reward_sums
 from forkgym.storage.rollout_summaries import summaries
 from forkgym.storage.sqlite_store import Changes, Store
 from forkgym_servers.web.run_catalog import CatalogRun
@@ -65,7 +65,7 @@ def _read_batch(groups: Iterator[tuple[int, Saved]]) -> Changes:
         changes.groups.append((number, group_packing.pack(group)))
         rows = summaries(number, group, None)
         changes.summaries += rows
-        changes.totals += group_totals(number, group, rows)
+        changes.totals += group_totals(number, group, reward_sums(group, rows, None))
         if time.monotonic() > deadline:
             break
     return changes

@@ -67,7 +67,7 @@ async def charts(run: Run) -> Response:
         )
         if run.status.get("interrupted"):
             found["interrupted_failures"] = _count_interrupted_failures(store, run.number)
-        return reward_totals.with_older_groups(store, run.number, run.status["run_id"], found)
+        return reward_totals.with_older_groups(store, run.number, run.status, found)
 
     return await read(run, query)
 

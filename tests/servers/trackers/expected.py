@@ -11,10 +11,15 @@ def mean_of(groups, value=lambda rollout: rollout["reward"]):
 
 
 def by_version(groups, figure=mean_of):
+    """Each version gets, of every group, the scored rollouts whose oldest token it sampled."""
     versions = defaultdict(list)
     for group in groups:
-        sequences = [s for r in group["rollouts"] if not r["failure"] for s in r["sequences"]]
-        versions[min(v["version"] for s in sequences for v in s["policy_versions"])].append(group)
+        own = defaultdict(list)
+        for rollout in (each for each in group["rollouts"] if not each["failure"]):
+            spans = [v for s in rollout["sequences"] for v in s["policy_versions"]]
+            own[min(span["version"] for span in spans)].append(rollout)
+        for version, rollouts in own.items():
+            versions[version].append({"rollouts": rollouts})
     return [(version, figure(versions[version])) for version in sorted(versions)]
 
 

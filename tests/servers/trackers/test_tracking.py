@@ -1,6 +1,7 @@
 """Runs of a real service, sent to a stand-in for W&B. test_real_trackers.py has the libraries."""
 
 import asyncio
+import itertools
 import json
 import os
 from collections import Counter
@@ -13,9 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.runs.conftest import engine, tagged, tasks  # noqa: F401
 from tests.runs.tagging_engine import version_folder
 from tests.servers.trackers.expected import by_version, mean_of, rounded, series_of
+from tests.servers.web.test_reading import ask
 from tests.support import COUNTER, listed, paused, running, until
 
 from forkgym import GymError
+from forkgym.analysis.report import Report
 from forkgym_servers.service import Service
 from forkgym_servers.settings_loading import load_settings
 from forkgym_servers.trackers import sender
@@ -24,6 +27,27 @@ from forkgym_servers.trackers import sender
 STAND_IN = Path(__file__).with_name("side") / "stand_in"
 TRACKED = {"tracker": ["wandb=sums"], "tracker_flush_timeout": 120}
 TALLY = "by_version/tally/train/"
+DUEL = """
+from forkgym import Environment, Step, Task
+
+class Duel(Environment):
+    players = {"a": "reward/success", "b": "reward/b"}
+    reward_defaults = {"reward/success": 0.0, "reward/b": 0.0}
+
+    def tasks(self, split):
+        return [Task(name, {}) for name in ("paid", "unpaid", "free")]
+
+    def reset(self, task, seed):
+        self.pay, self.said = 0.5 if task.id == "paid" else None, []
+        return "Go."
+
+    def step(self, action):
+        self.said.append(len(action.text))
+        return Step("Go.", len(self.said) == 2, reward=self.pay, player="b")
+
+    def reward(self):
+        return dict(zip(self.players.values(), self.said))
+"""
 
 
 class Board:
@@ -93,6 +117,56 @@ async def test_a_version_is_one_point_once_its_slowest_group_is_in(board, tagged
     assert series["by_groups/tally/train/groups"] == [(5, 5), (10, 5), (12, 2)]
     texts = [text for _, text in series["by_groups/tally/train/transcript"]]
     assert len(texts) == 2 and any(f"{run.id}-0, task t0, weight version 0" in t for t in texts)
+
+
+def summary_of(groups, min_reward=None):
+    report = Report(min_reward)
+    for group in groups:
+        report.add(group)
+    return report.summaries()[0]
+
+
+async def test_a_group_that_spans_an_update_counts_as_in_the_report_and_the_page(
+    board, tagged, engine, tmp_path
+):
+    calls, reached, updated = itertools.count(), asyncio.Event(), asyncio.Event()
+
+    async def delay(prompt):
+        if next(calls) == 9:  # This is the last turn of the second group's second rollout.
+            reached.set()
+            await updated.wait()
+
+    engine.delay = delay
+    async with tagged(**TRACKED, min_reward=0.5) as client:
+        run = await client.start_run("tally", limit=4, group_size=3, concurrency=1)
+        await reached.wait()
+        await client.update_weights(1, version_folder(tmp_path, 1))
+        updated.set()
+        groups = await listed(run)
+        page = await asyncio.to_thread(ask, client._url, "charts", run=run.id)
+    series, rows = board.series(run), summary_of(groups, 0.5)["versions"]
+    assert [row["rollouts"] for row in rows] == [5, 7]
+    for name, key in {
+        "rollouts": "rollouts",
+        "mean_reward": "reward",
+        "pass_rate": "solved",
+    }.items():
+        assert rounded(series[TALLY + name]) == rounded((r["version"], r[key]) for r in rows), name
+    assert [each["rollouts"] for each in page["versions"]] == [5, 7]
+    passed = sum(rollout["reward"] >= 0.5 for group in groups for rollout in group["rollouts"])
+    assert 0 < passed == sum(row[4] for row in page["sums"] if row[3] == "solved")
+
+
+async def test_turn_rewards_and_roles_are_the_reports(board, scripted, tmp_path):
+    (file := tmp_path / "duel.py").write_text(DUEL)
+    async with scripted(lambda _, sampling: "x" * (1 + sampling.seed % 5), file, **TRACKED) as gym:
+        summary = summary_of(await listed(run := await gym.start_run("duel", group_size=3)))
+    point = board.only(run, "by_version/duel/train/")
+    assert point["turn_rewards"] == pytest.approx(summary["turn_rewards"]) == 1 / 3
+    for role in ("a", "b"):
+        assert point[f"role_reward/{role}"] == pytest.approx(summary["roles"][role]["reward"])
+    for name, length in summary["lengths"].items():
+        assert point[f"lengths/{name}"] == pytest.approx(length["mean"])
 
 
 async def prometheus_sums(client, kind="true_start"):
@@ -190,19 +264,21 @@ async def test_evaluations_and_groups_from_the_middle_have_figures_of_their_own(
     assert series["evaluation/tally/train/lengths/turns"] == [(0, 2), (1, 2)]
     assert rounded(series[TALLY + "from_middle/mean_reward"]) == rounded(by_version(groups))
     assert series[TALLY + "from_middle/prefix_turns"] == [(0, 1)]
+    assert series[TALLY + "from_middle/lengths/turns"] == [(0, 1)]
     assert series[TALLY + "from_middle/lengths/sampled_tokens"] == [(0, 3)]
     assert TALLY + "mean_reward" not in series
     assert [file.stem for file in board.folder.glob("*.jsonl")] == [f"sums-{run.id}"]
 
 
-async def test_a_cancelled_run_keeps_its_version_open_and_counts_on_without_a_tracker(
-    board, tagged
-):
+async def test_a_cancelled_run_has_its_last_version_and_counts_on_without_a_tracker(board, tagged):
     async with tagged(**TRACKED) as client:
         run = await client.start_run("tally", limit=6, group_size=2, max_unacked=2)
         await paused(run)
         await run.cancel()
-    assert TALLY + "groups" not in board.series(run)
+        await board.finished(run)
+        await run.resume()
+        await run.cancel()
+    assert board.series(run)[TALLY + "groups"] == [(0, 2)]
     async with tagged() as client:
         await (run := client.run(run.id)).resume()
         await run.ack("trainer", 2)
@@ -211,8 +287,10 @@ async def test_a_cancelled_run_keeps_its_version_open_and_counts_on_without_a_tr
         run = client.run(run.id)
         await run.ack("trainer", 4)
         groups = await listed(run)
-    assert board.series(run)[TALLY + "groups"] == [(0, 6)]
-    assert rounded(board.series(run)[TALLY + "mean_reward"]) == rounded(by_version(groups))
+    assert board.series(run)[TALLY + "groups"] == [(0, 2), (0, 6)]
+    assert rounded(board.series(run)[TALLY + "mean_reward"]) == rounded(
+        by_version(groups[:2]) + by_version(groups)
+    )
 
 
 async def test_a_tracker_that_was_down_gets_each_point_once(board, scripted, caplog, tmp_path):
