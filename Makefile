@@ -65,6 +65,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.store
 	$(BIN)/python -m benchmarks.page
+	$(BIN)/python -m benchmarks.learning_with_forks
 	benchmarks/learning.sh
 
 docs: setup
