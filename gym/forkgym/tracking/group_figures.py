@@ -136,6 +136,7 @@ def _measured(
     """Return the mean lengths and times of these rollouts, and the counts of their events."""
     values: dict[str, list[float]] = defaultdict(list)
     counts = Counter({f"stop_reasons/{reason.value}": 0 for reason in StopReason})
+    counts["incidents/cut_off"] = 0  # Its chart exists before the first reply is cut off.
     for member in members:
         rollout, row = group["rollouts"][member], rows[member]
         counts[f"stop_reasons/{row.stop_reason}"] += 1

@@ -72,6 +72,10 @@ class MlflowTracker:
         return target
 
     @staticmethod
+    def local_folder(target: str) -> Path | None:
+        return Path(target.removeprefix(SQLITE)).parent if target.startswith(SQLITE) else None
+
+    @staticmethod
     def environment(variables: Mapping[str, str]) -> dict[str, str]:
         return dict(variables) | {
             "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from forkgym.run_data.tracker_tally import Point
@@ -37,6 +38,11 @@ class Tracker(Protocol):
     @staticmethod
     def checked_target(target: str) -> str:
         """Return the target with any path made absolute, or raise `ValueError` with a fix."""
+        ...
+
+    @staticmethod
+    def local_folder(target: str) -> Path | None:
+        """Return the folder that a checked target names, which must be writable at the start."""
         ...
 
     @staticmethod

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from forkgym.errors import GymError
@@ -40,9 +42,11 @@ class Destination(NamedTuple):
 
 
 def installed_destinations(texts: Sequence[str]) -> list[Destination]:
-    """Read the values of `--tracker` without repeats, and refuse one whose library is missing."""
+    """Read the values of `--tracker` without repeats, and refuse one that can never work."""
     destinations = list(dict.fromkeys(map(Destination.parse, texts)))
-    for name, _ in destinations:
+    for name, target in destinations:
+        if folder := TRACKERS[name].local_folder(target):
+            _require_writable(name, folder)
         library = TRACKERS[name].library
         # W&B's own folder of runs would pass for a package without a file.
         if not ((spec := importlib.util.find_spec(library)) and spec.origin):
@@ -51,3 +55,13 @@ def installed_destinations(texts: Sequence[str]) -> list[Destination]:
                 f"pip install '.[{library}]'"
             )
     return destinations
+
+
+def _require_writable(name: str, folder: Path) -> None:
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        why = "is not writable" if nearest.is_dir() else "is a file"
+        raise GymError(
+            f"--tracker {name} cannot write in {folder}, because {nearest} {why}. Choose "
+            "another folder."
+        )

@@ -49,6 +49,10 @@ class TensorBoardTracker:
         return str(Path(target).expanduser().absolute())
 
     @staticmethod
+    def local_folder(target: str) -> Path | None:
+        return Path(target)
+
+    @staticmethod
     def environment(variables: Mapping[str, str]) -> dict[str, str]:
         return dict(variables)
 

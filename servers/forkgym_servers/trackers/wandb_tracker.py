@@ -90,6 +90,10 @@ class WandbTracker:
         return target
 
     @staticmethod
+    def local_folder(target: str) -> Path | None:
+        return None
+
+    @staticmethod
     def environment(variables: Mapping[str, str]) -> dict[str, str]:
         kept = {
             name: value

@@ -15,7 +15,7 @@ from tests.runs.conftest import engine, tagged, tasks  # noqa: F401
 from tests.runs.tagging_engine import version_folder
 from tests.servers.trackers.expected import by_version, mean_of, rounded, series_of
 from tests.servers.web.test_reading import ask
-from tests.support import COUNTER, listed, paused, running, until
+from tests.support import COUNTER, listed, running, status_when, until
 
 from forkgym import GymError
 from forkgym.analysis.report import Report
@@ -112,6 +112,7 @@ async def test_a_version_is_one_point_once_its_slowest_group_is_in(board, tagged
         "lengths/sampled_tokens": 6,
         "stop_reasons/done": 1,
         "stop_reasons/failed": 0,
+        "incidents/cut_off": 0,
     }.items():
         assert {each for _, each in series[TALLY + name]} == {value}, name
     assert series["by_groups/tally/train/groups"] == [(5, 5), (10, 5), (12, 2)]
@@ -273,7 +274,7 @@ async def test_evaluations_and_groups_from_the_middle_have_figures_of_their_own(
 async def test_a_cancelled_run_has_its_last_version_and_counts_on_without_a_tracker(board, tagged):
     async with tagged(**TRACKED) as client:
         run = await client.start_run("tally", limit=6, group_size=2, max_unacked=2)
-        await paused(run)
+        await status_when(run, lambda status: status["groups_done"] == 2)
         await run.cancel()
         await board.finished(run)
         await run.resume()
@@ -282,7 +283,7 @@ async def test_a_cancelled_run_has_its_last_version_and_counts_on_without_a_trac
     async with tagged() as client:
         await (run := client.run(run.id)).resume()
         await run.ack("trainer", 2)
-        await paused(run)
+        await status_when(run, lambda status: status["groups_done"] == 4)
     async with tagged(**TRACKED) as client:
         run = client.run(run.id)
         await run.ack("trainer", 4)
@@ -345,6 +346,14 @@ def test_a_bad_tracker_is_refused_with_a_fix(tracker, fix):
     with pytest.raises(GymError, match=fix) as refused:
         load_settings({"tracker": [tracker]})
     assert "hunter2" not in str(refused.value)
+
+
+@pytest.mark.parametrize("tracker", ["tensorboard={}", "mlflow=sqlite:///{}/new/mlflow.db"])
+def test_a_folder_that_cannot_be_made_is_refused_at_the_start(tracker, tmp_path):
+    (file := tmp_path / "notes").touch()
+    settings = load_settings({"no_model": True, "tracker": [tracker.format(file)]})
+    with pytest.raises(GymError, match=r"notes is a file\. Choose another folder"):
+        Service([str(COUNTER)], settings)
 
 
 def test_a_missing_library_is_refused_at_the_start(tmp_path, monkeypatch):
