@@ -146,3 +146,18 @@ def test_a_zero_is_the_environments_and_not_the_shaped_reward(gym):
     members = [rollout(0.5) | {"reward": -1, "env_reward": 0.5}, rollout(-0.25)]
     (row,) = gym.summary(save([group("a", members)]))["zero_rewards"]["causes"]
     assert (row["rollouts"], row["example"]["member"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("answered", "more", "cause"),
+    [
+        (0, {}, "no_answer"),
+        (1, {}, "unexplained"),
+        (0, {"incidents": {"cut_off": 1}}, "cut_off"),
+        (0, {"incidents": {"ungraded": 1}}, "ungraded"),
+        (0, {"stop_reason": "max_turns"}, "max_turns"),
+    ],
+)
+def test_a_missing_answer_is_told_from_a_wrong_one(gym, answered, more, cause):
+    member = rollout(0, rewards={"reward/success": 0, "reward/answered": answered}, **more)
+    assert causes(gym.summary(save([group("a", [member])]))["zero_rewards"]) == [cause]

@@ -37,6 +37,12 @@ CAUSES = {
         "Show a call in the prompt, or use a model that was trained to call tools. If the "
         "replies hold calls in another syntax, set model_format.",
     ),
+    "no_answer": Advice(
+        "ended with a reply in which the grader found no answer",
+        None,
+        "Read the example. If it has an answer in another form, ask for the grader's form in the "
+        "prompt, or see whether one of the environment's options accepts that form.",
+    ),
     "no_action": Advice(
         "never got an action from their outside agent",
         "agent",
@@ -125,7 +131,7 @@ CAUSES = {
 }
 
 _FAILURES = {
-    "engine_timeout": ("concurrency", "Lower concurrency, or raise step_timeout."),
+    "engine_timeout": ("concurrency", "Lower concurrency, or raise the limits that it names."),
     "engine_error": (None, "Read the engine's log, and run `gym doctor`."),
     "prompt_too_long": ("max_prompt_tokens", "Raise max_prompt_tokens."),
     "context_length_exceeded": ("max_model_len", "Raise max_model_len, or shorten the task."),

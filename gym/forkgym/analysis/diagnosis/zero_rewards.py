@@ -18,6 +18,7 @@ from forkgym.environment import Message
 from forkgym.records import MAIN_AGENT, env_reward, is_solved
 
 REPEATS = 3
+ANSWERED = "reward/answered"
 LIMITS = (
     StopReason.MAX_TURNS,
     StopReason.MAX_TOKENS,
@@ -110,6 +111,9 @@ def _causes(
     # These two limits cut the last reply, whatever max_tokens is.
     if incidents["cut_off"] > (stop_reason in (StopReason.MAX_TOKENS, StopReason.CONTEXT_LENGTH)):
         yield "cut_off"
+    # A reply that was cut off, and an episode that got the default rewards, lack an answer anyway.
+    elif rollout["rewards"].get(ANSWERED) == 0 and stop_reason == StopReason.DONE and not found:
+        yield "no_answer"
     if not (incidents["unreadable_call"] or _has_called(rollout, replies)):
         was_told = answers and all(NO_ACTION.match(answer or "") for answer in answers)
         # An environment that offers a tool may also take its action as a block of code.
