@@ -21,13 +21,22 @@ from forkgym.endings import FailureKind, StopReason
 from forkgym.errors import BadRequest, GymError, NotFound, suggest
 from forkgym.records import RunStatus
 from forkgym.run_data import damage_messages
-from forkgym.storage.offline_reading import StoredGroups, stored_runs, stored_token_bytes
+from forkgym.storage import dropped_groups
+from forkgym.storage.offline_reading import (
+    StoredGroups,
+    latest_dropped_groups,
+    stored_runs,
+    stored_token_bytes,
+)
 from forkgym.storage.schema import FILE
 from forkgym.tokens import token_bytes
 from forkgym.user_input_validation import describe
 
 Saved = dict[str, Any]
 """This is a group or rollout as in `forkgym.records`. Other versions write other fields."""
+
+DROPPED = "@dropped"
+"""After a run's id, this names the latest groups that `drop_zero_variance` dropped."""
 
 MAX_NOTES = 20
 # In a stored run, groups with these drop reasons are still there, were sampled again, or get
@@ -46,13 +55,15 @@ class SavedGroups:
     """Yields the validated groups of several sources one at a time, and skips repeats.
 
     After reading, `notes` says what the sources lack, and `repeats` counts the groups that came
-    twice. Sources without any group are an error, unless `may_be_empty` is set.
+    twice. Sources without any group are an error, unless `may_be_empty` is set. `dropped` lists the
+    sources that name a run's dropped groups, and `runs` has those runs too.
     """
 
     def __init__(self, sources: Sequence[str], state_dir: Path) -> None:
         self._sources, self._state_dir = sources, state_dir
         self.files = [Path(source) for source in sources if _exists(Path(source))]
         self.runs: dict[str, Mapping[str, Any]] = {}
+        self.dropped: list[str] = []
         self.notes: list[str] = []
         self.repeats = 0
         self.may_be_empty = False
@@ -61,13 +72,16 @@ class SavedGroups:
         if ids := [source for source in sources if Path(source) not in self.files]:
             stored = {run["run_id"]: run for run in stored_runs(state_dir)}
             stored |= {source_name(run): run for run in stored.values()}
-            if unknown := [name for name in ids if name not in stored]:
+            if unknown := [name for name in ids if name.removesuffix(DROPPED) not in stored]:
                 raise NotFound(
                     f"Cannot read {unknown[0]}: it is neither a file nor a run in {state_dir}. "
                     + (suggest(unknown[0], stored) if stored else "Check the path, or --state-dir.")
                 )
-            self.runs = {stored[name]["run_id"]: stored[name] for name in ids}
-            self._sources = [stored[name]["run_id"] if name in ids else name for name in sources]
+            named = {name: stored[name.removesuffix(DROPPED)] for name in ids}
+            self.runs = {run["run_id"]: run for run in named.values()}
+            exact = {n: run["run_id"] + DROPPED * n.endswith(DROPPED) for n, run in named.items()}
+            self.dropped = [name for name in exact.values() if name.endswith(DROPPED)]
+            self._sources = [exact.get(name, name) for name in sources]
 
     def __iter__(self) -> Iterator[Saved]:
         count = 0
@@ -106,6 +120,9 @@ class SavedGroups:
 
     def _read_source(self, source: str) -> Iterator[tuple[str, Any]]:
         """Yield each unvalidated group of a source, after its location for error messages."""
+        if source in self.dropped:
+            yield from self._read_dropped(source.removesuffix(DROPPED))
+            return
         if source in self.runs:
             run: dict[str, Any] = dict(self.runs[source])
             run["dropped"] = run["dropped"] | dict.fromkeys(_HARMLESS_DROPS, 0)
@@ -139,6 +156,16 @@ class SavedGroups:
                 if line.get("message") and len(self.notes) < MAX_NOTES:
                     self.notes.append(str(line["message"]))
         self.notes += _gap_notes(f"The run in {source}", {"dropped": dropped})
+
+    def _read_dropped(self, run_id: str) -> Iterator[tuple[str, Any]]:
+        kept, total = 0, dropped_groups.count(self.runs[run_id]["dropped"])
+        for group in latest_dropped_groups(self._state_dir, run_id):
+            kept += 1
+            yield f"{run_id}{DROPPED}", group
+        self.notes.append(
+            f"{run_id}{DROPPED} has the latest {kept} of the {max(total, kept)} groups that "
+            "drop_zero_variance dropped, which are no fair sample of the run's tasks."
+        )
 
     def _validate(self, line: Any, where: str) -> Saved:
         try:

@@ -17,6 +17,7 @@ from forkgym.sampling.advantages.agents_and_turns import can_teach, has_turn_rew
 from forkgym.sampling.group_assembly import assemble_group
 from forkgym.sampling.retries import TOO_LONG
 from forkgym.sampling.sampler import Sample
+from forkgym.storage import dropped_groups
 from forkgym.storage.group_totals import Totals, group_totals, reward_sums
 from forkgym.storage.rollout_summaries import Summary, summaries
 from forkgym.tracking.group_figures import REWARDS, GroupFigures, group_figures
@@ -39,12 +40,14 @@ class Drop(NamedTuple):
     reason: str
     """The run's status counts the group under this name."""
     message: str
+    kept: bytes | None = None
+    """This is the packed group, if the store keeps it for a while as one of `dropped_groups`."""
 
 
 NO_VARIANCE = Drop(
     "zero_variance",
-    "The last group had equal rewards, not counting masked rollouts. Turn drop_zero_variance off, "
-    "or choose other tasks.",
+    "The last group had equal rewards, not counting masked rollouts. To see why, turn "
+    "drop_zero_variance off, or run `gym report` on the stored run.",
 )
 
 
@@ -79,6 +82,7 @@ def finish_group(
     elif request.plan.drop_zero_variance and not can_teach(rollouts):
         unscored = len(rollouts) - len(failures) < 2
         drop = Drop("failed", failures[-1]["message"]) if unscored else NO_VARIANCE
+        drop = drop._replace(kept=dropped_groups.pack(group))
     rows = summaries(heading.number, group, None, kept=not drop)
     sums = reward_sums(group, rows, request.sampling.search.min_reward)
     return FinishedGroup(

@@ -22,6 +22,7 @@ from forkgym.sampling.retries import with_retries
 from forkgym.sampling.sampler import Assignment
 from forkgym.sampling.sampler_settings import USE_TURN_REWARDS
 from forkgym.seeds import derive_seed
+from forkgym.storage import dropped_groups
 from forkgym.storage.background_writer import RETRY_SECONDS
 from forkgym.tracking.prometheus_rewards import REWARD_SUMS
 from forkgym.tracking.tally import detail_for
@@ -199,6 +200,9 @@ class Scheduler:
             self._warn_of_turn_rewards(assignment.env.name)
         if self._adaptive and group.outcome:
             self._adaptive.learn(heading.number, assignment, group.outcome)
+        if isinstance(group.packed, Drop) and group.packed.kept:
+            key = dropped_groups.next_key(self._run_state.progress.dropped)
+            self._run_state.notes.put(dropped_groups.KIND, key, group.packed.kept)
         self._run_state.end_group(heading.number, [attempt for _, attempt in results], group)
         cause = group.packed.message if isinstance(group.packed, Drop) else None
         self._failure_limits.check_group(

@@ -12,6 +12,7 @@ from forkgym.errors import Conflict, NotFound, suggest
 from forkgym.records import Group, RunStatus
 from forkgym.run_data import damage_messages
 from forkgym.run_data.seq_ranges import SeqRanges, with_seq
+from forkgym.storage import dropped_groups
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
 from forkgym.storage.group_reader import StreamEntry
 from forkgym.storage.read_only_store import ReadOnlyStore
@@ -41,6 +42,15 @@ def stored_token_bytes(state_dir: Path, run_id: str) -> bytes | None:
     with ReadOnlyStore(state_dir) as snapshot:
         tokenizer = _find_run(snapshot, run_id).progress.tokenizer
         return snapshot.read(lambda store: store.token_bytes(tokenizer))
+
+
+def latest_dropped_groups(state_dir: Path, run_id: str) -> Iterator[Group]:
+    """Yield those that the store keeps of a run's dropped groups, newest first, with seq 0."""
+    with ReadOnlyStore(state_dir) as snapshot:
+        run = _find_run(snapshot, run_id)
+        for key in dropped_groups.keys(run.progress.dropped):
+            if packed := snapshot.read(functools.partial(_read_dropped, run, key)):
+                yield group_packing.unpack(packed, 0)
 
 
 class StoredGroups:
@@ -94,6 +104,10 @@ def _find_run(snapshot: ReadOnlyStore, run_id: str) -> StoredRun:
             f"There is no run {run_id!r:.60} in {snapshot.path.parent}. {suggest(run_id, known)}"
         )
     return known[run_id]
+
+
+def _read_dropped(run: StoredRun, key: str, store: StoreReader) -> bytes | None:
+    return dropped_groups.read(store.rows, run.number, key)
 
 
 def _read_page(run: StoredRun, after: int, store: StoreReader) -> list[StreamEntry]:

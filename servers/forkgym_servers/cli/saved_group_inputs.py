@@ -22,7 +22,8 @@ Sources = Annotated[
     typer.Argument(
         metavar="SOURCE",
         help="Give files that `gym rollout --out` wrote, or ids of stored runs. RUN@VERSION names "
-        "one evaluation of a training run. Without any, the command lists the stored runs.",
+        "one evaluation of a training run, and RUN@dropped the latest groups that "
+        "drop_zero_variance dropped. Without any, the command lists the stored runs.",
         show_default=False,
     ),
 ]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import tempfile
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -56,15 +57,15 @@ def view(
     if not sources and not stored_runs(settings.runtime.state_dir):
         raise no_runs_error(settings.runtime.state_dir)
     saved = SavedGroups(sources or [], settings.runtime.state_dir)
-    if tokenizer is not None and not saved.files:
+    if tokenizer is not None and not (saved.files or saved.dropped):
         raise BadRequest("Stored runs have the text of their own tokens. Leave out --tokenizer.")
     spellings = Tokenizer.load(tokenizer).spellings() if tokenizer is not None else None
     only = set(saved.runs) if sources else None
-    run_until_signal(_view(saved.files, only, spellings, settings.replace(port=port)))
+    run_until_signal(_view(saved, only, spellings, settings.replace(port=port)))
 
 
 async def _view(
-    paths: list[Path], only: set[str] | None, spellings: list[bytes] | None, settings: Settings
+    saved: SavedGroups, only: set[str] | None, spellings: list[bytes] | None, settings: Settings
 ) -> None:
     from forkgym_servers.http_server import listen, serving_app
     from forkgym_servers.web.rollout_files import FileCatalog
@@ -82,6 +83,9 @@ async def _view(
             catalogs.insert(0, StoreCatalog(settings.runtime.state_dir, only))
         async with serving_app(viewer(settings, catalogs, spellings), port, settings) as url:
             log.info("Listening on %s. Open that in a browser; Ctrl-C stops it.", url)
-            for path in dict.fromkeys(paths):
+            for path in dict.fromkeys(saved.files):
                 await files.load(path)
+            for name in dict.fromkeys(saved.dropped):
+                groups = SavedGroups([name], settings.runtime.state_dir)
+                await files.load_groups(name, time.time(), groups)
             await asyncio.Event().wait()

@@ -29,10 +29,14 @@ class FileCatalog:
         return [run_entry for run_entry in self._runs if name in (None, run_entry.status["run_id"])]
 
     async def load(self, file: Path) -> None:
-        """Copy a file into the store in batches, so that the page can show it while it loads."""
+        groups = SavedGroups([str(file)], self._store.path.parent)
+        await self.load_groups(str(file), file.stat().st_mtime, groups)
+
+    async def load_groups(self, name: str, created: float, groups: SavedGroups) -> None:
+        """Copy groups into the store in batches, so that the page can show them meanwhile."""
         status: dict[str, Any] = {
-            "run_id": str(file),
-            "created": file.stat().st_mtime,
+            "run_id": name,
+            "created": created,
             "status": "loading",
             "groups_done": 0,
             "rollouts_done": 0,
@@ -41,7 +45,6 @@ class FileCatalog:
         }
         run = await self._store.create(b"{}", b"{}")
         self._runs.append(CatalogRun(self._store.path.parent, run, status))
-        groups = SavedGroups([str(file)], self._store.path.parent)
         numbered = enumerate(groups)
         while (batch := await asyncio.to_thread(_read_batch, numbered)).groups:
             await self._store.save(run, b"{}", batch)
