@@ -52,6 +52,9 @@ class Terminal(Environment):
     notice = "The starter tasks run on a Debian image, which is built when it is first needed."
     volatile_patterns = (
         r"\b\d+(?:\.\d+)? ?(?:[mµun]?s|sec|seconds|[kKMG]i?B/s)\b",
+        # `ls -l` and `date` print the day before the time. A success may be replayed days later.
+        r"\b(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun) )?"
+        r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) [ \d]?\d \d\d:\d\d(?::\d\d)?",
         r"\b\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?|\d{4}-\d\d-\d\d[T ]\d\d:[\d:.,]+",
         r"\b[12]\d{9}\.\d+",
     )
