@@ -56,6 +56,23 @@ async def test_a_run_returns_to_its_own_success_with_that_episodes_seed(scripted
         assert (replies(groups[-1]), groups[-1]["seed"]) == (["1", "no"], 1)
 
 
+async def test_of_groups_that_run_together_the_shortest_success_is_kept(scripted):
+    def reply(prompt, sampling):
+        dawdles = "seed 1." in prompt and prompt.count("wait") < 20
+        return "wait" if dawdles else expert(prompt, sampling)
+
+    async with scripted(reply, **options()) as client:
+        asked = {"start_from": "successes", "group_size": 1}
+        run = await client.start_run("safe", epochs=2, keep_acked=0, **asked)
+        groups = await listed(run)
+        assert [len(replies(group)) for group in groups] == [4, 24]
+        async for group in run.groups(consumer="test"):
+            await run.ack("test", group["seq"])
+        assert (await run.status())["pruned"] == 2
+        group = await first_group(client, success_runs=[run.id], **asked)
+    assert (given([group]), group["seed"]) == ([3], 0)
+
+
 async def test_a_success_that_no_longer_replays_is_forgotten(scripted):
     playing = []
     async with scripted(lambda *call: playing[0](*call), **options(noisy=True)) as client:

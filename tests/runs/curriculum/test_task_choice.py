@@ -92,6 +92,20 @@ async def test_a_task_stays_favored_while_its_start_point_moves(scripted):
     assert given(groups)[:5] == [7, 6, 4, 0, 0]
 
 
+async def test_a_task_whose_start_point_only_swings_is_set_aside(scripted):
+    """`swings` always passes with one turn left, and never with two."""
+    policy, last_digit = by_name(), knows_last(lambda: 1)
+
+    def reply(prompt, sampling):
+        return (last_digit if "swings" in prompt else policy)(prompt, sampling)
+
+    async with scripted(reply, **options(ids="4swings 1half 1easy 1hard")) as client:
+        groups = await one_by_one(client, curriculum=True, start_from="reference", epochs=4)
+    assert given(groups)[:3] == [3, 2, 3]
+    assert names(groups[:5]) == ["swings"] * 3 + ["half"] * 2
+    assert "swings" not in names(groups[3:15])
+
+
 async def test_a_restart_changes_no_choice(scripted):
     setup = options(ids="6a 5b 1c 7none 4d 6e")
     asked = {"curriculum": True, "start_from": "both", "shuffle": True, "epochs": 5}

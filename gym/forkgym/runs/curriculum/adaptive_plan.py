@@ -111,15 +111,15 @@ class AdaptivePlan:
     ) -> bool:
         """Update a task's success and start point. Return whether it will start elsewhere."""
         env, key, success = assignment.env.name, key_of(assignment), outcome.success
-        if outcome.prefix and outcome.prefix.diverged:
-            self._successes.put(key, trajectory := None)
+        if trajectory and outcome.prefix and outcome.prefix.diverged:
+            self._successes.forget(key, trajectory)
+            trajectory = None
+        if success and (not trajectory or trajectory.is_recorded):
+            self._successes.offer(key, success)
         if not trajectory:
             if success:  # The task was solved from its true start.
-                self._successes.put(key, success)
                 self._start_points.place(key, success.turns)
             return False
-        if success and trajectory.is_recorded and success.turns < trajectory.turns:
-            self._successes.put(key, success)
         if outcome.pass_rate is None:
             return False
         asked = assignment.prefix.turns if assignment.prefix else 0
@@ -146,9 +146,10 @@ class AdaptivePlan:
 
 
 def _result(outcome: GroupOutcome, has_moved: bool) -> Result:
-    """A task whose start point has moved is not settled, whatever its last group scored."""
     if outcome.pass_rate is None:
         return Result.UNSCORED
-    if has_moved or outcome.scores_differ or 0 < outcome.pass_rate < 1:
+    if outcome.scores_differ or 0 < outcome.pass_rate < 1:
         return Result.MIXED
+    if has_moved:
+        return Result.MOVED_EARLIER if outcome.pass_rate else Result.MOVED_LATER
     return Result.ALL_PASSED if outcome.pass_rate else Result.NONE_PASSED

@@ -66,17 +66,40 @@ def _noted(run_id: str, wanted: Container[str], store: StoreReader) -> Successes
 
 
 class StoredSuccesses:
-    """Holds one run's successes. They stay on the disk, since each is a whole conversation."""
+    """Holds one run's successes. They stay on the disk, since each is a whole conversation.
+
+    Several groups of a task can run at once, so the success that a group began with may no longer
+    be the kept one when it ends.
+    """
 
     def __init__(self, notes: RunNotes) -> None:
         self._notes = notes
+        # This has the turns and the seed of each kept success that has been read or written.
+        self._kept: dict[str, tuple[int, int | None]] = {}
 
     async def get(self, key: str) -> Trajectory | None:
+        before = self._kept.get(key)
         dumped = await self._notes.get(SUCCESS, key)
-        return Trajectory.load(dumped) if dumped else None
+        success = Trajectory.load(dumped) if dumped else None
+        if self._kept.get(key) != before:  # Another group ended during the read.
+            return await self.get(key)
+        if success:
+            self._kept[key] = success.turns, success.seed
+        else:
+            self._kept.pop(key, None)
+        return success
 
-    def put(self, key: str, success: Trajectory | None) -> None:
-        self._notes.put(SUCCESS, key, success.dump() if success else None)
+    def offer(self, key: str, success: Trajectory) -> None:
+        """Keep a success if it is shorter than the task's kept one. Call `get` first."""
+        if key not in self._kept or success.turns < self._kept[key][0]:
+            self._kept[key] = success.turns, success.seed
+            self._notes.put(SUCCESS, key, success.dump())
+
+    def forget(self, key: str, success: Trajectory) -> None:
+        """Delete a success, unless another has taken its place."""
+        if self._kept.get(key) == (success.turns, success.seed):
+            del self._kept[key]
+            self._notes.put(SUCCESS, key, None)
 
     def put_all(self, successes: Successes) -> None:
         for key, (_, dumped) in successes.items():

@@ -26,6 +26,13 @@ class Result(StrEnum):
     ALL_PASSED = "1"
     MIXED = "m"
     UNSCORED = "?"
+    MOVED_EARLIER = "e"
+    """Every rollout passed, and the task's next group gets a shorter prefix."""
+    MOVED_LATER = "l"
+    """No rollout passed, and the task's next group gets a longer prefix."""
+
+
+SWUNG_BACK = Result.MOVED_LATER + Result.MOVED_EARLIER
 
 
 def is_favored(recent: str) -> bool:
@@ -33,9 +40,17 @@ def is_favored(recent: str) -> bool:
 
     >>> [is_favored(recent) for recent in ("m", "m0", "01", "0", "00", "11", "m?", "?0")]
     [True, True, True, False, False, False, False, False]
+
+    A task is also favored while its start point looks for a mixed group. If the point has gone
+    from too hard straight to too easy, it would swing for ever, and none of its groups would teach.
+
+    >>> [is_favored(recent) for recent in ("e", "ee", "el", "ll", "lm", "le")]
+    [True, True, True, True, True, False]
     """
+    if recent[-1] == Result.UNSCORED or recent == SWUNG_BACK:
+        return False
     scored = set(recent) - {Result.UNSCORED.value}
-    return recent[-1] != Result.UNSCORED and (Result.MIXED in scored or len(scored) > 1)
+    return scored not in ({Result.NONE_PASSED}, {Result.ALL_PASSED})
 
 
 def key_of(assignment: Assignment) -> str:
