@@ -8,16 +8,21 @@ with a store's first note. A damaged note is left out, and its task then starts 
 from __future__ import annotations
 
 import itertools
+import logging
 import sqlite3
 from collections.abc import Iterator, Mapping
 
 from forkgym.storage import checksummed_rows
-from forkgym.storage.checksummed_rows import Row, RowReader, Table
+from forkgym.storage.checksummed_rows import MAX_KEY, MAX_LOOKUPS, Row, RowReader, Table
+
+log = logging.getLogger("forkgym")
 
 NOTES = Table("notes", {"run": int, "kind": str, "key": str, "value": bytes}, copied=False)
 CREATE = """
 CREATE TABLE IF NOT EXISTS notes (run, kind, key, value, checksum, PRIMARY KEY (run, kind, key))
 """
+
+ROWS_IN_A_SCAN = 256
 
 NoteChanges = Mapping[tuple[str, str], bytes | None]
 """This maps a kind and a key to the note's new value. None deletes the note."""
@@ -39,8 +44,8 @@ def read(rows: RowReader, run: int, kind: str, key: str) -> bytes | None:
 
 
 def read_all(rows: RowReader, run: int, kind: str) -> Iterator[tuple[str, bytes]]:
-    """Yield the key and the value of each of a run's notes of one kind."""
-    found = _matching(rows, "run = ? AND kind = ?", run, kind)
+    """Yield the key and the value of each of a run's notes of one kind. Some may come twice."""
+    found = _all_matching(rows, "run = ? AND kind = ?", run, kind)
     return ((row[2], row[3]) for row in found if row[:2] == (run, kind))
 
 
@@ -51,9 +56,38 @@ def delete(db: sqlite3.Connection, run: int) -> None:
 
 def copy(rows: RowReader, run: int, db: sqlite3.Connection) -> None:
     """Copy a run's intact notes to another store."""
-    found = _matching(rows, "run = ?", run)
+    found = _all_matching(rows, "run = ?", run)
     while some := list(itertools.islice(found, checksummed_rows.ROWS_IN_A_STATEMENT)):
         write(db, run, {(kind, key): value for owner, kind, key, value in some if owner == run})
+
+
+def _all_matching(rows: RowReader, where: str, run: int, *values: object) -> Iterator[Row]:
+    """Yield the intact notes that match, including those beyond a damaged page."""
+    faults = rows.faults
+    yield from _matching(rows, where, run, *values)
+    if rows.faults == faults:
+        return
+    log.warning(
+        "Some of a run's stored start points, successes or pass rates are damaged, and their tasks "
+        "start afresh. Check the disk."
+    )
+    # A query ends at a damaged page, so look by rowid. The unary + keeps the index out of it.
+    span, single, lookups = f"rowid BETWEEN ? AND ? AND +{where}", f"rowid = ? AND +{where}", 0
+    for first in range(1, _last_rowid(rows, run) + 1, ROWS_IN_A_SCAN):
+        faults, rowids = rows.faults, range(first, first + ROWS_IN_A_SCAN)
+        yield from _matching(rows, span, rowids[0], rowids[-1], run, *values)
+        if rows.faults > faults and (lookups := lookups + len(rowids)) <= MAX_LOOKUPS:
+            for rowid in rowids:
+                yield from _matching(rows, single, rowid, run, *values)
+
+
+def _last_rowid(rows: RowReader, run: int) -> int:
+    """Ask both the table and its index, since either may be the damaged one."""
+    found = itertools.chain(
+        rows.query("SELECT max(rowid) FROM notes"),
+        rows.query("SELECT rowid FROM notes WHERE run = ?", run),
+    )
+    return min(max((rowid for (rowid,) in found if type(rowid) is int), default=0), MAX_KEY)
 
 
 def _matching(rows: RowReader, where: str, *values: object) -> Iterator[Row]:

@@ -12,8 +12,8 @@ from tests.servers.model.fake_vllm import save_model
 from tests.support import ENVS, eventually, listed, served
 
 from forkgym.client import Client
-from forkgym.storage import rebuild_damaged_store
-from forkgym.storage.sqlite_store import Store
+from forkgym.storage import rebuild_damaged_store, run_notes
+from forkgym.storage.sqlite_store import Changes, Store
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -69,6 +69,32 @@ async def test_a_million_tasks_are_favored_from_the_first_groups_on(scripted):
         groups = await listed(await client.start_run(name, max_groups=100, **asked))
     assert sum("half" in group["task_id"] for group in groups) > 60  # A quarter of the tasks are.
     assert len({group["task_id"] for group in groups}) >= 20
+
+
+@pytest.mark.parametrize("name", ["notes", "sqlite_autoindex_notes_1"])
+async def test_a_damaged_page_costs_only_the_notes_on_it(tmp_path, caplog, name):
+    written = {f"task {number:04}": b"a success" * 10 for number in range(1000)}
+    with contextlib.closing(Store(tmp_path)) as store:
+        run = await store.create(b"", b"")
+        await store.save(run, b"", Changes(notes={("kind", k): v for k, v in written.items()}))
+    with contextlib.closing(sqlite3.connect(store.path)) as db:
+        leaves = "SELECT pgoffset, pgsize, ncell FROM dbstat WHERE name = ? AND pagetype = 'leaf'"
+        offset, size, on_the_page = db.execute(leaves, (name,)).fetchall()[1]
+    with store.path.open("r+b") as file:
+        file.seek(offset)
+        file.write(bytes(size))
+
+    def read_and_copy(reader):
+        with contextlib.closing(sqlite3.connect(":memory:")) as db:
+            run_notes.copy(reader.rows, run, db)
+            copied = dict(db.execute("SELECT key, value FROM notes"))
+        return dict(run_notes.read_all(reader.rows, run, "kind")), copied
+
+    with contextlib.closing(Store(tmp_path)) as store:
+        read, copied = await store.read(read_and_copy)
+    assert read == copied and read.items() <= written.items()
+    assert len(read) == len(written) - on_the_page * (name == "notes")
+    assert "their tasks start afresh" in caplog.text
 
 
 async def test_notes_outlast_a_rebuild_and_go_with_their_run(scripted, tmp_path):
