@@ -3,7 +3,7 @@
 import pytest
 from tests.sampling.credit import by_turn, env, plays, said
 from tests.sampling.searching import choosing, decode, leaves
-from tests.support import listed
+from tests.support import listed, until
 
 from forkgym import GymError
 
@@ -37,6 +37,16 @@ async def test_a_rollout_keeps_each_turn(searching, name, caplog):
         assert sum(turn["timings"][part] for turn in turns) <= rollout["timings"][part] + 0.001
     assert rollout["reward"] == 1.0 and "advantages" not in sequence
     assert "set the advantage to turn_returns" in caplog.text
+
+
+async def test_an_evaluation_is_not_told_to_train_on_turn_rewards(scripted, caplog):
+    caplog.set_level("INFO", "forkgym")
+    async with scripted(lambda *_: "4", env("Coins")) as client:
+        (name,) = [each["name"] for each in await client.envs()]
+        asked = {"advantage": "turn_returns", "eval_every": 1, "eval_split": "train"}
+        await listed(await client.start_run(name, group_size=2, max_turns=2, **asked))
+        await until(lambda: "has a mean reward" in caplog.text)
+    assert "rewards single turns" not in caplog.text
 
 
 async def test_turn_returns(searching):

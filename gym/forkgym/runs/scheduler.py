@@ -51,7 +51,9 @@ class Scheduler:
         adapts = request.adaptive.adapts
         self._adaptive = AdaptivePlan(run_state, plan, success_files) if adapts else None
         self._failure_limits = FailureLimits(request.plan, plan.epoch_size)
-        self._may_ignore_turn_rewards = request.sampling.group.advantage not in USE_TURN_REWARDS
+        self._may_ignore_turn_rewards = not (
+            request.sampling.group.advantage in USE_TURN_REWARDS or run_state.metadata.evaluation_of
+        )
 
     async def run(self) -> None:
         """Sample the remaining groups. Raise `GymError` with the cause if the run fails."""
