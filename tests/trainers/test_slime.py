@@ -141,6 +141,16 @@ async def test_a_reward_key_for_evaluation_leaves_training_its_numbers(args, sgl
     assert evaluated.reward["reward/turns"] == 3
 
 
+async def test_a_reward_key_that_would_bypass_the_shaping_is_refused(args, sglang):
+    args.forkgym |= {"reward_weights": {"reward/turns": 2}, "length_penalty": 0.5}
+    args.reward_key = "reward"
+    sample = await generate(args, asked("none-fails", 330), PARAMS)
+    assert post_process_rewards(args, [sample])[0] == [6 - sum(sample.loss_mask) / 2]
+    args.reward_key = "reward/success"
+    with pytest.raises(GymError, match="which reward_weights does not change"):
+        await generate(args, asked("none-fails", 331), PARAMS)
+
+
 async def test_a_budget_ends_an_episode_with_its_score(args, sglang):
     sample = await generate(args, asked("none-fails", 304), PARAMS | {"max_new_tokens": 3})
     assert (sample.status.name, sample.response, sample.reward) == ("TRUNCATED", "try", 10)

@@ -2,12 +2,16 @@
 
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from tests.support import ROOT, served
 from tests.trainers import sglang as stand_in
 from tests.trainers import sides
+
+from forkgym import GymError
+from forkgym.trainers.verl import AgentLoop
 
 CONFIGS = ROOT / "configs/verl"
 SCRIPTS = ("appworld_grpo.sh", "appworld_grpo_40k.sh")
@@ -169,6 +173,13 @@ def test_the_trainer_that_cannot_drop_a_failure_is_refused(run):
     report, _ = run
     assert report["old trainer"] == {"status": {"g0": "failure"}, "rows": {}}
     assert "Set trainer.use_v1=True" in report["log"]
+
+
+@pytest.mark.parametrize("name", ["max_turns", "length_penalty", "reward_weights", "teacher"])
+def test_a_setting_beside_settings_is_refused_rather_than_ignored(name):
+    config = SimpleNamespace(trainer=SimpleNamespace(use_v1=True))
+    with pytest.raises(GymError, match=f"Move {name} under `settings:`"):
+        AgentLoop(SimpleNamespace(config=config), None, None, **{name: 1})
 
 
 def test_a_script_without_its_data_says_how_to_write_it(tmp_path):

@@ -39,6 +39,8 @@ ONLY_FOR_RUNS = {
     "teacher": "only a run asks a teacher, so use the trainer's own distillation, or train on a "
     "run's stream",
 }
+SETTINGS = (*RolloutSettings.model_fields, *SHAPING, *ONLY_FOR_RUNS, "turn_rewards")
+"""`check_settings` takes or refuses each of these, so none may be ignored in another place."""
 NO_IMAGES = "Train with TRL, verl or a loop of your own, or use tasks without images."
 
 

@@ -52,6 +52,13 @@ async def generate(
             "Set --rollout-top-p 1: below that slime wants each token's candidates, which "
             "forkgym does not record."
         )
+    shaping = [name for name in shared_rollout_runner.SHAPING if given.get(name)]
+    shaping += ["turn_rewards"] * (given.get("turn_rewards") == "sum")
+    if shaping and args.reward_key not in (None, "", "reward"):
+        raise BadRequest(
+            f"--reward-key {args.reward_key} trains on one score, which {shaping[0]} does not "
+            "change. Set --reward-key reward, and choose the scores in reward_weights."
+        )
     routed = bool(args.use_rollout_routing_replay) and not evaluation
     settings = shared_rollout_runner.check_settings(given, TRAINER_SETTINGS) | {
         **{name: sampling_params[name] for name in ("temperature", "top_p", "top_k")},

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forkgym.agents.rollout_settings import RolloutSettings
 from forkgym.client import images, routed_experts
 from forkgym.client.rest_calls import DEFAULT_URL
 from forkgym.endings import StopReason
@@ -58,7 +57,7 @@ class AgentLoop:
             raise BadRequest(
                 "Set trainer.use_v1=True: verl's older trainer cannot leave a failed episode out."
             )
-        for name in others.keys() & {*RolloutSettings.model_fields, "model_format", "turn_rewards"}:
+        for name in others.keys() & {*shared_rollout_runner.SETTINGS, "model_format"}:
             raise BadRequest(f"Move {name} under `settings:` in the agent loop's config.")
         rollout_config = config.actor_rollout_ref.rollout
         self._url = url
