@@ -328,13 +328,15 @@ class Attempt(TypedDict):
 
 
 class RunSeconds(TypedDict):
-    """Divides the time for which a run was running. The first four fields add up to that time."""
+    """Divides the time for which a run was running. The fields up to `other` add up to it."""
 
     sampling: float
     trainer: float
     """The run waited for new weights or an acknowledgement, or the weights were being changed."""
     evaluations: float
     """The run waited for new weights, which in turn waited for an evaluation to end."""
+    teacher: NotRequired[float]
+    """The run waited for its teacher's logprobs. A run that never did lacks this."""
     other: float
     engines_idle: float | None
     """This is a replica's mean time without a call. It is None if the service has no engines."""

@@ -23,7 +23,8 @@ from tests.second_models.teacher_server import (
 from tests.support import ENVS, listed, paused, read_groups, run_gym, status_when, until
 
 from forkgym import GymError
-from forkgym.runs import distillation
+from forkgym.analysis.diagnosis.run_time import run_time
+from forkgym.runs import distillation, run_state
 
 WALK = ENVS / "walk.py"
 DIGITS = choosing(["1", "so 2", "9"])
@@ -222,6 +223,45 @@ async def test_a_run_waits_for_a_slow_or_absent_teacher_and_loses_nothing(taught
         assert len(groups) == 20 and len(run.engine.said) == 20 * 3
     for group in groups:
         check_taught(group)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+async def test_a_report_names_the_teacher_only_when_the_run_waits_for_it(
+    taught,
+    teacher,
+    gym,  # noqa: F811
+    monkeypatch,
+    groups,
+):
+    """One group leaves nothing else to sample. Of eight, one is still sampled while others wait."""
+    sampled, scored, first_calls = asyncio.Event(), asyncio.Event(), iter([True])
+
+    async def reply(prompt, _):
+        await sampled.wait()
+        if groups > 1 and next(first_calls, False):
+            await scored.wait()
+        return "1"
+
+    async def alter(prompt, rows):
+        if "Walk" in decode(prompt):
+            await scored.wait()
+        return rows
+
+    def is_mostly_teacher(status):
+        return status["seconds"].get("teacher", 0) > 2 * status["seconds"]["sampling"]
+
+    monkeypatch.setattr(run_state, "SAVE_SECONDS", 0.05)
+    teacher.alter = alter
+    async with taught(reply) as run:
+        started = await run.start("linear", epochs=groups, concurrency=2)
+        status = await status_when(started, lambda s: s["seconds"] and s["seconds"]["sampling"])
+        assert "teacher" not in status["seconds"]
+        sampled.set()
+        found = run_time(await status_when(started, is_mostly_teacher, seconds=100))
+        scored.set()
+        assert len(await listed(started)) == groups
+    assert found["slowest"] == "teacher" and "waited for its teacher" in found["findings"][0]
+    assert "waiting for the teacher" in gym("report", started.id, "--state-dir", "state").stdout
 
 
 async def test_a_teacher_that_is_swapped_fails_the_run_until_it_is_back(taught, teacher, tmp_path):

@@ -121,7 +121,7 @@ class Distillation:
         """Return the group with the teacher's logprobs, or as dropped if it gave bad replies."""
         if isinstance(finished.packed, Drop):
             return finished
-        self._groups_waiting += 1
+        self._count_waiting(1)
         try:
             return finished._replace(packed=await self._scored(finished.packed))
         except _Unscorable as error:
@@ -134,8 +134,12 @@ class Distillation:
                 failures=[failure] * len(finished.summaries),
             )
         finally:
-            self._groups_waiting -= 1
+            self._count_waiting(-1)
             self._group_done.set()
+
+    def _count_waiting(self, change: int) -> None:
+        waiting = self._groups_waiting = self._groups_waiting + change
+        self._run_state.note_teacher_queue(waiting, is_full=waiting >= self._most_waiting)
 
     async def _scored(self, packed: bytes) -> bytes:
         group = await asyncio.to_thread(group_packing.unpack, packed, 0)

@@ -9,7 +9,7 @@ from typing import Literal
 from forkgym.engines.replica_pool import ReplicaPool
 from forkgym.records import RunSeconds
 
-Activity = Literal["sampling", "trainer", "other"]
+Activity = Literal["sampling", "trainer", "teacher", "other"]
 
 SAVE_SECONDS = 10.0  # A crash loses at most this much of the count.
 
@@ -53,7 +53,7 @@ class RunClock:
         evaluating = min(evaluating, passed - held) if self.activity == "trainer" else 0.0
         seconds["trainer"] += held
         seconds["evaluations"] += evaluating
-        seconds[self.activity] += passed - held - evaluating
+        seconds[self.activity] = seconds.get(self.activity, 0.0) + passed - held - evaluating
         if (idle := seconds["engines_idle"]) is not None and self._pool:
             # A cluster's workers tell of their calls a little late, which then lowers the total.
             seconds["engines_idle"] = max(idle + passed - busy, 0.0)

@@ -61,6 +61,7 @@ class RunState:
         self._experts_in_ray: dict[int, int] = {}  # This maps a group's seq to its index.
         self._experts_lost = False
         self._clock: RunClock | None = None
+        self._groups_at_teacher, self._teacher_is_full = 0, False
         self._changed = asyncio.Event()
 
     # These members read the state.
@@ -153,6 +154,11 @@ class RunState:
     def set_waiting_for(self, reason: str | None) -> None:
         """Record why no new group starts. The status shows the reason once the run is idle."""
         self.waiting_for = reason
+        self._note_activity()
+
+    def note_teacher_queue(self, groups: int, *, is_full: bool) -> None:
+        """Record how many groups await the teacher, and whether no new group starts for that."""
+        self._groups_at_teacher, self._teacher_is_full = groups, is_full
         self._note_activity()
 
     def note_overtaken(self, cause: str) -> None:
@@ -395,7 +401,9 @@ class RunState:
             return
         progress = self._progress
         activity: Activity = "other"
-        if self._attempts or progress.running:
+        if self._teacher_is_full or 0 < self._groups_at_teacher == len(progress.running):
+            activity = "teacher"
+        elif self._attempts or progress.running:
             activity = "sampling"
         elif progress.held or staleness.reason_to_wait(
             progress, self.request.delivery, self.unacknowledged(progress)

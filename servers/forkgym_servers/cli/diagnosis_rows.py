@@ -9,6 +9,7 @@ RUN_PARTS = {
     "sampling": "sampling",
     "trainer": "waiting for the trainer",
     "evaluations": "waiting for evaluations",
+    "teacher": "waiting for the teacher",
     "other": "other",
 }
 
@@ -55,8 +56,9 @@ def run_time_rows(run: dict[str, Any]) -> Iterator[Row]:
     seconds = run["seconds"]
     yield "finding" if seconds else "not known", " ".join(run["findings"])
     if seconds:
-        total = sum(seconds[part] for part in RUN_PARTS)
-        yield from ((label, _share(seconds[part], total)) for part, label in RUN_PARTS.items())
+        parts = {label: seconds[part] for part, label in RUN_PARTS.items() if part in seconds}
+        total = sum(parts.values())
+        yield from ((label, _share(spent, total)) for label, spent in parts.items())
         idle = seconds["engines_idle"]
         yield "engines idle", "not known" if idle is None else _share(idle, total)
 

@@ -176,8 +176,9 @@ def test_idle_engines_during_sampling_get_the_setting_that_would_help():
         found = run_time({"run_id": "a", "seconds": seconds, "settings": settings})["findings"]
         assert "idle 90%" in found[1] and f"Raise {name}" in found[1]
         assert "older forkgym" in found[2]
-    status = {"run_id": "a", "seconds": seconds, "settings": {"teacher": "large"}}
-    assert "the teacher" in run_time(status)["findings"][0]
+    status = {"run_id": "a", "seconds": seconds | {"teacher": 6}, "settings": {}}
+    sampled, taught, idle, _ = run_time(status)["findings"]
+    assert "sampled 62%" in sampled and "teacher 38%" in taught and "Raise" not in idle
 
 
 def test_a_slow_outside_agent_is_named(gym):

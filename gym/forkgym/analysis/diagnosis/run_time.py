@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-ACTIVITIES = ("sampling", "trainer", "evaluations", "other")
-OFTEN = 0.25  # Engines that are idle for this share of the time get advice.
+ACTIVITIES = ("sampling", "trainer", "evaluations", "teacher", "other")
+OFTEN = 0.25  # Idle engines, or a wait for the teacher, get advice above this share of the time.
 
 NOT_IN_FILES = (
     "How long the run waited for the trainer, and how long its engines stood idle, is not known, "
@@ -22,9 +22,10 @@ def run_time(status: Mapping[str, Any]) -> dict[str, Any]:
     """Explain the `seconds` of a run's status. A file has a status without `settings`."""
     found: dict[str, Any] = {"run_id": status["run_id"], "seconds": None, "slowest": None}
     seconds = status.get("seconds")
-    if not (seconds and (total := sum(seconds[activity] for activity in ACTIVITIES))):
+    parts = {name: seconds[name] for name in ACTIVITIES if name in seconds} if seconds else {}
+    if not (seconds and (total := sum(parts.values()))):
         return found | {"findings": [NOT_RECORDED if "settings" in status else NOT_IN_FILES]}
-    settings, slowest = status["settings"], max(ACTIVITIES, key=seconds.__getitem__)
+    settings, slowest = status["settings"], max(parts, key=parts.__getitem__)
     share, findings = f"{seconds[slowest] / total:.0%}", []
     if slowest == "trainer":
         findings.append(f"The run waited for the trainer {share} of the time. {_overlap(settings)}")
@@ -35,12 +36,15 @@ def run_time(status: Mapping[str, Any]) -> dict[str, Any]:
         )
     elif slowest == "sampling":
         findings.append(f"The run sampled {share} of the time, so its rollouts set the pace.")
-        if settings.get("teacher"):
-            findings[-1] += " So may the teacher, whose time is not among that of the rollouts."
-    else:
+    elif slowest == "other":
         findings.append(
             f"The run neither sampled nor waited for the trainer {share} of the time. It may have "
             "waited for room on the disk."
+        )
+    if (taught := parts.get("teacher", 0) / total) > OFTEN or slowest == "teacher":
+        findings.append(
+            f"The run waited for its teacher {taught:.0%} of the time. Unless the teacher was "
+            "down, raise its concurrency or request_rate in second_models, or give it more GPUs."
         )
     if (idle := seconds["engines_idle"]) is None:
         findings.append("Idle time is not known, because the run used no engine of the service.")

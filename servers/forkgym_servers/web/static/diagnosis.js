@@ -88,7 +88,8 @@ function zeroRewards(run, { zero_rewards: zeros, failure_causes: failures }, tit
 }
 
 function runTime({ seconds, findings }) {
-  const total = seconds && seconds.sampling + seconds.trainer + seconds.evaluations + seconds.other;
+  const parts = ["sampling", "trainer", "evaluations", "teacher", "other"];
+  const total = seconds && sum(parts.map((name) => seconds[name] ?? 0));
   const part = (name) => (seconds[name] == null ? "Not known" : share(seconds[name], total));
   return [
     h("p", {}, findings.join(" ")),
@@ -97,6 +98,7 @@ function runTime({ seconds, findings }) {
         ["Sampling", part("sampling")],
         ["Waiting for the trainer", part("trainer")],
         seconds.evaluations > 0 && ["Waiting for evaluations", part("evaluations")],
+        seconds.teacher > 0 && ["Waiting for the teacher", part("teacher")],
         ["Other", part("other")],
         ["Engines idle", part("engines_idle")],
       ]),
