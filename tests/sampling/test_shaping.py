@@ -91,6 +91,17 @@ async def test_a_leaf_pays_for_its_whole_path_and_a_masked_one_has_no_value(sear
     assert [*share.values()] == pytest.approx([1] * len(share))  # Masked leaves take no share.
 
 
+async def test_masking_does_not_draw_a_search_into_branches_that_are_masked(searching):
+    async with searching(choosing(["9", "8", "2", "1 is cut off"])) as run:
+        settings = {"max_tokens": 4, "max_iterations": 4, "width": 6}
+        plain = await run.group("mcts", **settings)
+        masked = await run.group("mcts", mask_truncated=True, **settings)
+    assert any("masked" in rollout for rollout in masked["rollouts"])
+    assert by_replies(masked).keys() == by_replies(plain).keys()
+    cut = [n for n in masked["tree"]["nodes"] if said(n["messages"]) == ["1 is"]]
+    assert {node["value"] for node in cut} == {None}
+
+
 async def test_truncated_rollouts_leave_the_loss_the_baseline_and_the_batch(searching):
     async with searching(["0"], env("Coins")) as run:
         run.engine._reply = plays("110", "0", "1111", ["too long", "0"])

@@ -84,19 +84,12 @@ def shape(rollout: Any, shaping: Shaping) -> None:
     if rollout["failure"]:
         return
     if shaping["reward_weights"] or shaping["length_penalty"]:
-        rollout |= {"reward": _shaped_reward(rollout, shaping), "env_reward": env_reward(rollout)}
+        rollout |= {"reward": shaped_reward(rollout, shaping), "env_reward": env_reward(rollout)}
     if (penalty := shaping["length_penalty"]) and rollout.get("agents"):
         rollout["agents"] = [_penalized(agent, rollout, penalty) for agent in rollout["agents"]]
-    if _must_mask(rollout, shaping):
+    if must_mask(rollout, shaping):
         rollout["masked"] = True
         clear_loss_masks(rollout)
-
-
-def reward_to_train_on(rollout: Mapping[str, Any], shaping: Shaping | None) -> float | None:
-    """Return the `reward` that `shape` would give, or None if the rollout is not trained on."""
-    if rollout["failure"] or (shaping and _must_mask(rollout, shaping)):
-        return None
-    return _shaped_reward(rollout, shaping) if shaping else env_reward(rollout)
 
 
 def unshaped(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,14 +110,15 @@ def clear_loss_masks(rollout: Any) -> None:
     ]
 
 
-def _must_mask(rollout: Mapping[str, Any], shaping: Shaping) -> bool:
+def must_mask(rollout: Mapping[str, Any], shaping: Shaping) -> bool:
     """A cut-off reply counts, since a task of one turn is `done` however its answer ended."""
     return shaping["mask_truncated"] and (
         rollout["stop_reason"] in LIMITS or bool(rollout.get("incidents", {}).get("cut_off"))
     )
 
 
-def _shaped_reward(rollout: Mapping[str, Any], shaping: Shaping) -> float:
+def shaped_reward(rollout: Mapping[str, Any], shaping: Shaping) -> float:
+    """Return the `reward` that `shape` gives a scored rollout."""
     reward, scores = env_reward(rollout), rollout["rewards"]
     if weights := shaping["reward_weights"]:
         reward = math.fsum(weight * scores[key] for key, weight in weights.items())

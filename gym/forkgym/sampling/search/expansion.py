@@ -125,7 +125,7 @@ class TreeExpansion:
                 tokens=node.tokens,
             )
             exported["samples"], exported["visits"] = node.samples, node.visits
-            exported["value"] = node.value
+            exported["value"] = node.trained_value
             exported["process_reward"], exported["lost"] = node.process_reward, node.lost
             if node.parent and (player := node.parent.agent.state.player):
                 exported["player"] = player

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 
 from forkgym.agents.model_session import TokenSession
 from forkgym.concurrency import gather_or_cancel
@@ -14,7 +14,7 @@ from forkgym.sampling.sampler_settings import SearchSettings
 from forkgym.sampling.search.delivered_tree import blended_value, reply_key
 from forkgym.sampling.search.expansion import TreeExpansion
 from forkgym.sampling.search.node import Node
-from forkgym.sampling.shaping import reward_to_train_on
+from forkgym.sampling.shaping import must_mask, shaped_reward
 
 LOPSIDED_RATIO = 4  # Above this ratio of right to wrong answers, or the reverse, a search can stop.
 MAX_FAILURES_IN_A_ROW = 3
@@ -62,7 +62,7 @@ class Mcts:
             if await tree.forks.restore(node):
                 break
         await self._roll_out(child := await tree.sample_child(node), None, iteration)
-        self._back_up(node, child.value)
+        _back_up(node, [child])
 
     def _reason_to_stop(self, iterations: int) -> str | None:
         settings, tree = self._settings, self._tree
@@ -122,16 +122,24 @@ class Mcts:
         ends = await gather_or_cancel(self._roll_out(child, depth, iteration) for child in new)
         await gather_or_cancel(map(self._add_process_reward, node.children))
         node.expanded = True
-        self._back_up(node, max(_known_values(node.children), default=None))
+        _back_up(node, node.children)
         return not ends or not all(end.failed for end in ends)
 
     async def _roll_out(self, child: Node, depth: int | None, iteration: int) -> Node:
-        """Roll out from `child`. An unfinished, failed or masked roll-out has no value, not 0."""
+        """Roll out from `child`. An unfinished or failed roll-out has no value, not 0.
+
+        A masked one still guides the search. Without a value its branch would always rank first,
+        and the search would spend its budget on rollouts that nothing trains on.
+        """
         last = await self._tree.follow(child, depth, lambda n: iteration + child.depth - n.depth)
         last.closed = bool(last.rollout)
-        reward = reward_to_train_on(last.rollout, self._shaping) if last.rollout else None
+        reward = trained = None
+        if (rollout := last.rollout) and not last.failed:
+            shaping = self._shaping
+            reward = shaped_reward(rollout, shaping) if shaping else rollout["reward"]
+            trained = None if shaping and must_mask(rollout, shaping) else reward
         for node in itertools.takewhile(lambda node: node is not child.parent, last.path_to_root()):
-            _visit(node, reward)
+            _visit(node, reward, trained)
         return last
 
     async def _add_process_reward(self, node: Node) -> None:
@@ -141,19 +149,25 @@ class Mcts:
                 messages.append(model.transcript.reply())
             node.process_reward = await self._scorer(messages)
 
-    def _back_up(self, node: Node, outcome: float | None) -> None:
-        for ancestor in node.path_to_root():
-            _visit(ancestor, outcome)
+
+def _back_up(node: Node, children: list[Node]) -> None:
+    """Give `node` and its ancestors the value of the best of `children`."""
+    best = _best(child.value for child in children)
+    best_trained = _best(child.trained_value for child in children)
+    for ancestor in node.path_to_root():
+        _visit(ancestor, best, best_trained)
 
 
-def _visit(node: Node, outcome: float | None) -> None:
+def _visit(node: Node, outcome: float | None, trained: float | None) -> None:
     node.visits += 1
     if outcome is not None:
         node.outcomes.append(outcome)
+    if trained is not None:
+        node.trained_outcomes.append(trained)
 
 
-def _known_values(nodes: list[Node]) -> list[float]:
-    return [value for node in nodes if (value := node.value) is not None]
+def _best(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)
 
 
 def _identity(node: Node) -> Hashable:

@@ -48,6 +48,8 @@ class Node:
     # Only MCTS uses the remaining fields.
     visits: int = 0
     outcomes: list[float] = field(default_factory=list)
+    trained_outcomes: list[float] = field(default_factory=list)
+    """These leave masked rollouts out. They give the value that is delivered."""
     process_reward: float | None = None
     expanded: bool = False
     closed: bool = False
@@ -68,6 +70,11 @@ class Node:
     @property
     def value(self) -> float | None:
         return sum(self.outcomes) / len(self.outcomes) if self.outcomes else None
+
+    @property
+    def trained_value(self) -> float | None:
+        outcomes = self.trained_outcomes
+        return sum(outcomes) / len(outcomes) if outcomes else None
 
     @property
     def failed(self) -> bool:
