@@ -59,6 +59,13 @@ def test_rescoring_a_file_keeps_its_shaping(gym, sample, name, replies, shaping)
     assert rescored(gym, name, "old.jsonl") == groups
 
 
+def test_rescoring_refuses_a_penalty_for_tokens_that_were_not_saved(gym, sample):
+    (group,) = sample(WALK, ["9"], limit=1)
+    group["rollouts"][0] |= {"sequences": [], "turns": [], "has_tokens": False}
+    write_groups("old.jsonl", group)
+    assert "no tokens" in gym.refusal("rescore", WALK, "old.jsonl", "--length-penalty", 0.5)
+
+
 def test_rescoring_can_change_the_shaping_but_cannot_unmask(gym, sample, monkeypatch):
     def signal(groups):
         rollouts = [r for g in sorted(groups, key=lambda g: g["task_id"]) for r in g["rollouts"]]

@@ -19,7 +19,7 @@ from forkgym.episode import Failure, PlayedTurn, State
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, GymError, NotFound
-from forkgym.records import Shaping, players_of
+from forkgym.records import Shaping, count_replies, players_of
 from forkgym.runtimes.forking.replay import Diverged
 from forkgym.runtimes.protocol import EnvironmentFailure
 from forkgym.runtimes.recovery import LOSSES
@@ -126,6 +126,12 @@ class Rescorer:
             raise BadRequest(
                 f"A masked rollout of {_label(group)} has lost its logprobs, so it must stay "
                 "masked. Leave mask_truncated out."
+            )
+        is_new = settings.length_penalty not in (0, group.get("shaping", {}).get("length_penalty"))
+        if is_new and _lack_tokens(group["rollouts"]):
+            raise BadRequest(
+                f"The group of {_label(group)} has no tokens for length_penalty to count, as with "
+                "a hosted model or reference solutions. Leave length_penalty out."
             )
         return settings.for_environment(
             self.env.name, self.env.reward_defaults, has_players=bool(self.env.players)
@@ -282,6 +288,11 @@ def _same_advantages(saved: Saved, expected: Saved) -> bool:
 
     before, now = values(saved), values(expected)
     return len(before) == len(now) and all(map(partial(math.isclose, abs_tol=1e-6), before, now))
+
+
+def _lack_tokens(rollouts: Sequence[Saved]) -> bool:
+    replied = [rollout for rollout in rollouts if not rollout["failure"] and count_replies(rollout)]
+    return bool(replied) and not any(rollout["sequences"] for rollout in replied)
 
 
 def _is_recoverable(rollout: Saved) -> bool:
