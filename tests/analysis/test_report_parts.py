@@ -38,6 +38,16 @@ def test_mixed_versions_are_named_with_the_figures_of_each(gym):
     assert report["notes"][0].startswith("Baseline: The rollouts of toy dev mix")
 
 
+def test_environments_that_were_played_by_different_versions_are_named(gym):
+    def notes(second):
+        parts = [group("a", [by(1, 3)]), group("a", [by(1, second)], env="other")]
+        return gym.report(save(parts))["notes"]
+
+    assert notes(3) == []
+    (note,) = notes(4)
+    assert "toy dev at version 3, other dev at version 4" in note
+
+
 def test_one_rollout_can_mix_versions_and_a_long_run_shows_some(gym):
     assert gym.summary(save([group("a", [by(1, 3, 4)])]))["mixes_versions"]
     table = gym("report", save([group("a", [by(1, v)]) for v in range(100)])).stdout

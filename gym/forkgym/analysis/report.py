@@ -23,11 +23,13 @@ from forkgym.analysis.role_summary import RoleSummary
 from forkgym.analysis.saved_groups import Saved
 from forkgym.analysis.search_summary import SearchSummary
 from forkgym.analysis.task_means import TaskMeans
-from forkgym.analysis.version_summary import VersionSummary
+from forkgym.analysis.version_summary import VersionSummary, version_span
 from forkgym.endings import FailureKind
 from forkgym.episodes.environment_discovery import installed
 from forkgym.records import count_replies, env_reward, is_solved, sampled_tokens
 from forkgym.sampling.advantages.agents_and_turns import can_teach
+
+ONE_VERSION = "To evaluate one version, set hold_weights, or give a training run eval_every."
 
 
 class _Outcome(NamedTuple):
@@ -129,9 +131,9 @@ class Report:
             name = " ".join(key)
             if tally.versions.is_mixed:
                 notes.append(
-                    f"The rollouts of {name} mix {tally.versions.span}, so their overall figures "
-                    "describe no single model. See the figures by version. To evaluate one "
-                    "version, set hold_weights, or give a training run eval_every."
+                    f"The rollouts of {name} mix {version_span(tally.versions.seen)}, so their "
+                    "overall figures describe no single model. See the figures by version. "
+                    + ONE_VERSION
                 )
             if middle := self._from_middle.get(key):
                 notes.append(
@@ -139,6 +141,14 @@ class Report:
                     "left out of the scores and of any comparison. The others are no fair sample, "
                     "because a task moves to its true start only as it gets solved."
                 )
+        parts = {" ".join(key): tally.versions.seen for key, tally in self._tallies.items()}
+        unmixed = {name: min(seen) for name, seen in parts.items() if len(seen) == 1}
+        if len(versions := set(unmixed.values())) > 1:
+            each = ", ".join(f"{name} at version {version}" for name, version in unmixed.items())
+            notes.append(
+                f"These summaries come from {version_span(versions)}, so they do not describe the "
+                f"same model: {each}. {ONE_VERSION}"
+            )
         return notes
 
     def task_means(self) -> dict[tuple[str, str], TaskMeans]:

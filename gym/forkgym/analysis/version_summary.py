@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from statistics import fmean
 from typing import Any
 
 from forkgym.analysis.search_summary import is_search
 from forkgym.analysis.task_means import TaskMeans
 from forkgym.records import env_reward, is_solved
+
+
+def version_span(versions: Collection[int]) -> str:
+    return f"{len(versions)} weight versions, from {min(versions)} to {max(versions)}"
 
 
 class VersionSummary:
@@ -20,15 +24,11 @@ class VersionSummary:
         self.rewards: dict[int | None, TaskMeans] = defaultdict(TaskMeans)
         self._solved: dict[int | None, dict[str, list[bool]]] = defaultdict(dict)
         self._spanning: Counter[int | None] = Counter()
-        self._seen: set[int] = set()
+        self.seen: set[int] = set()
 
     @property
     def is_mixed(self) -> bool:
-        return len(self._seen) > 1
-
-    @property
-    def span(self) -> str:
-        return f"{len(self._seen)} weight versions, from {min(self._seen)} to {max(self._seen)}"
+        return len(self.seen) > 1
 
     def add(self, group: Mapping[str, Any]) -> None:
         rewards: dict[int | None, list[float]] = defaultdict(list)
@@ -36,7 +36,7 @@ class VersionSummary:
             if rollout["failure"]:
                 continue
             spans = (s for each in rollout["sequences"] for s in each.get("policy_versions", ()))
-            self._seen |= (versions := {span["version"] for span in spans})
+            self.seen |= (versions := {span["version"] for span in spans})
             rewards[oldest := min(versions, default=None)].append(env_reward(rollout))
             self._spanning[oldest] += len(versions) > 1
             solved = self._solved[oldest].setdefault(group["task_id"], [])
@@ -59,5 +59,5 @@ class VersionSummary:
                 "reward_interval": self.rewards[version].interval(),
                 "solved": fmean(map(fmean, self._solved[version].values())),
             }
-            for version in (self.in_order() if self._seen else ())
+            for version in (self.in_order() if self.seen else ())
         ]
