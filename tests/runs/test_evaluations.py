@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import threading
 
 import httpx
 import pytest
@@ -19,6 +20,7 @@ from tests.servers.model.fake_vllm import save_model
 from tests.support import TALLY, listed, run_gym, served, status_when, until
 
 from forkgym import GymError
+from forkgym.analysis.evaluation_figures import evaluation_figures
 from forkgym.engines import replica
 from forkgym.run_data.evaluation_settings import INHERITED
 from forkgym.run_data.settings import RunRequest
@@ -208,6 +210,26 @@ async def test_weights_that_were_sent_without_a_pause_fail_the_evaluation(serve,
         assert "Call /pause before" in (await run.evaluations())[0]["error"]
 
 
+async def test_an_evaluation_that_ended_before_unpaused_weights_were_named_has_a_warning(
+    serve, engines, tmp_path
+):
+    async with serve() as trainer:
+        run = await trainer.start_stalled(**EVALUATED | {"eval_every": 1})
+        for engine in engines:
+            engine.token = 101
+        trainer.let_go()
+        await run.evaluations(wait=True)
+        await trainer.gym.update_weights(1)
+        await trainer.by_push(2)
+        evaluations = await run.evaluations(wait=True)
+        assert (0, 1) in await trainer.versions_in(evaluations[0]["run_id"])
+        assert [bool(each["warning"]) for each in evaluations.values()] == [True, False, False]
+
+    for sources in ([run.id], [f"{run.id}@2", "--baseline", f"{run.id}@0"]):
+        done = run_gym("report", *sources, "--state-dir", tmp_path / "state")
+        assert f"{run.id}@0 may have sampled the next version too" in done.stdout
+
+
 async def test_an_engine_that_lost_its_weights_does_not_block_the_update_that_repairs_it(
     serve, engines
 ):
@@ -376,6 +398,52 @@ async def test_cancel_resume_and_delete_reach_the_evaluations(serve):
         assert list(await run.evaluations(wait=True)) == [0, 1]
         await run.delete()
         assert await trainer.gym.runs() == []
+
+
+async def test_a_run_that_was_cancelled_after_it_was_done_is_evaluated_once_resumed(serve):
+    async with serve() as trainer:
+        run = await trainer.start_stalled(**EVALUATED | {"max_groups": 2, "eval_every": 9})
+        await listed(run)
+        await run.cancel()
+        await run.resume()
+        trainer.let_go()
+        await trainer.from_disk(1)
+        assert statuses(await run.evaluations(wait=True)) == {0: "done", 1: "done"}
+
+
+async def test_an_evaluation_that_was_cancelled_after_its_last_group_resumes(serve, monkeypatch):
+    has_begun, goes_on = threading.Event(), threading.Event()
+
+    def slow_figures(groups):
+        figures = evaluation_figures(groups)
+        has_begun.set()
+        goes_on.wait(60)
+        return figures
+
+    monkeypatch.setattr("forkgym_servers.service.evaluation_figures", slow_figures)
+    async with serve() as trainer:
+        run = await trainer.gym.start_run("held_out", **EVALUATED)
+        await until(has_begun.is_set)
+        await run.cancel()
+        goes_on.set()
+        await run.resume()
+        assert statuses(await run.evaluations(wait=True)) == {0: "done"}
+
+
+@pytest.mark.parametrize("batches", [3, 5])
+async def test_the_final_version_is_evaluated_after_a_cancellation_released_batches(serve, batches):
+    async with serve() as trainer:
+        pacing = {"max_groups": 2 * batches, "max_staleness": 2, "eval_every": 99}
+        run = await trainer.gym.start_run("held_out", **EVALUATED | pacing)
+        await status_when(run, lambda status: status["rollouts_done"] == 12)
+        await run.cancel()
+        await run.resume()
+        version = 0
+        async for batch in run.batches(consumer="trainer"):
+            await trainer.from_disk(version := version + 1)
+            await run.ack("trainer", batch.seq)
+        await trainer.from_disk(version + 1)  # These weights come from some later training.
+        assert max(await run.evaluations(wait=True)) == version
 
 
 async def test_tasks_that_changed_in_a_restart_fail_the_evaluation(serve, tasks):

@@ -22,6 +22,8 @@ class Evaluation(EvaluationFigures):
     status: str
     """This is running, done, failed or cancelled."""
     error: str | None
+    warning: str | None
+    """This says why an evaluation that is done may not be of one version alone."""
     created: float
     ended: float | None
     trainer_waited: float
@@ -40,6 +42,7 @@ def evaluation_from(metadata: RunMetadata, progress: ProgressView) -> Evaluation
         "version": metadata.evaluates_version,
         "status": progress.status,
         "error": progress.error,
+        "warning": progress.warning if figures else None,
         "created": metadata.created,
         "ended": progress.ended,
         "trainer_waited": progress.trainer_waited,

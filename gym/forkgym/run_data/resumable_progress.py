@@ -66,6 +66,8 @@ class Progress:
     """This is true if the run was cancelled after it was done, which only ends its evaluations."""
     figures: EvaluationFigures | None = None
     """If this run is an evaluation, these are its results."""
+    warning: str | None = None
+    """If this run is an evaluation, this says why it may not be of one version alone."""
     trainer_waited: float = 0.0
     """Changes of the weights have waited this many seconds for the run."""
     ended: float | None = None

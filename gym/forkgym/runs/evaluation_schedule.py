@@ -18,7 +18,11 @@ def is_due(run: RunState, version: int, last: int | None) -> bool:
     reaches_multiple = version // every > last // every
     if progress.status == "running":
         return reaches_multiple
-    if run.request.delivery.groups_per_version:  # The update after the last batch is the final one.
-        final = progress.last_batch_version + 1
-        return last < final and (reaches_multiple or version >= final)
-    return reaches_multiple and bool(progress.consumers) and run.unacknowledged(progress) > 0
+    is_behind = bool(progress.consumers) and run.unacknowledged(progress) > 0
+    if not (delivery := run.request.delivery).groups_per_version:
+        return reaches_multiple and is_behind
+    final = progress.last_batch_version + 1  # This is the update after the last batch.
+    if last < final:
+        return reaches_multiple or version >= final
+    # A cancellation releases batches early, so the trainer of a resumed run can be this far behind.
+    return is_behind and last < version <= final + (delivery.max_staleness or 0)

@@ -25,6 +25,7 @@ from forkgym.run_data.metadata import RunMetadata
 from forkgym.run_data.resumable_progress import Progress
 from forkgym.runs.evaluation_schedule import is_due
 from forkgym.runs.model_protocol import Policy
+from forkgym.runs.one_version_checks import has_all_groups
 from forkgym.runs.run_state import RunState
 from forkgym.runs.weight_holds import POLL_SECONDS, HeldRuns, WeightHolds
 from forkgym.storage.errors import StoreError
@@ -32,6 +33,11 @@ from forkgym.storage.errors import StoreError
 log = logging.getLogger("forkgym")
 
 Summarize = Callable[[Iterable[Group]], EvaluationFigures]
+
+SENT_WITHOUT_PAUSE = (
+    "The update named no folder, so the servers' weights had already changed. Call /pause before "
+    "you send weights to them."
+)
 
 
 class Runs(HeldRuns, Protocol):
@@ -154,13 +160,37 @@ class Evaluations:
         runs = self._training.values()
         return not any(run.progress.model is None and self._runs.is_sampling(run) for run in runs)
 
+    def note_weights_sent_without_pause(self) -> None:
+        """React to weights that replaced the current version at an unknown time.
+
+        A held run that still samples will fail. An evaluation that has all its groups may have got
+        some from the new weights, so it keeps its figures and gets a warning.
+        """
+        self.holds.skip_waiting(SENT_WITHOUT_PAUSE)
+        if not (policy := self._policy):
+            return
+        for run in (run for each in self._by_training_run.values() for run in each.values()):
+            progress = run.progress
+            is_current = (progress.model, progress.version) == (policy.name, policy.version)
+            if is_current and has_all_groups(run) and not progress.warning:
+                warning = (
+                    f"The evaluation {run.metadata.evaluation_of}@{progress.version} may have "
+                    f"sampled the next version too. {SENT_WITHOUT_PAUSE}"
+                )
+                run.record_warning(warning)
+                log.warning("%s", warning)
+
     async def resume_with(self, training: RunState) -> None:
-        """Resume the evaluation that was cancelled with a run, if its version is still current."""
+        """Evaluate a cancelled run again, from its cancelled evaluation if that is current."""
+        if training.progress.evaluations_ended:
+            await training.set_evaluations_ended(False)
+            self.follow(training)
         for run in self.runs_of(training.id):
             is_current = self._policy and run.progress.version == self._policy.version
             if is_current and run.progress.status == "cancelled":
                 with contextlib.suppress(GymError):  # Training matters more, and has resumed.
                     await self._runs.resume(run.id)
+        await self.start_due()
 
     async def record_figures(self, run: RunState) -> None:
         """Compute the figures of a run that has sampled all its groups, if it is an evaluation."""
@@ -174,6 +204,11 @@ class Evaluations:
         if not run.metadata.evaluation_of:
             return
         (ended,) = evaluations_of(run.metadata.evaluation_of, [(run.metadata, run.progress)])
+        if ended["status"] == "failed":
+            log.warning(
+                "Version %d of run %s has no figures, because its evaluation %s failed.",
+                *(ended["version"], ended["evaluation_of"], run.id),
+            )
         for summary in ended["summaries"]:
             log.info(
                 "Version %d of run %s has a mean reward of %s on the split %s of %s.",

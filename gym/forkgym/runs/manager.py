@@ -199,6 +199,8 @@ class RunManager:
         """Continue a run that was cancelled, has failed, or was left paused."""
         run_state = self.get(run_id)
         if (plan := await self._plan_to_resume(run_state)) is None:
+            if run_state.progress.evaluations_ended:  # The run was cancelled after it was done.
+                await self.evaluations.resume_with(run_state)
             return
         await self._checked_engine(run_state, resumed=True)
         self._samplers.check_served(run_id, run_state.request)
@@ -227,7 +229,9 @@ class RunManager:
         is_done = run_state.progress.status == "done" and not run_state.lacks_routed_experts
         if run_id in self._sampling_tasks or is_done:
             return None
-        if run_state.progress.exhausted and not run_state.lacks_routed_experts:
+        # An evaluation that was cancelled after its last group has yet to compute its figures.
+        lacks_figures = run_state.metadata.evaluation_of and run_state.progress.status != "failed"
+        if run_state.progress.exhausted and not (run_state.lacks_routed_experts or lacks_figures):
             raise Conflict(
                 f"Run {run_id} has sampled all its groups, and failed ones are not sampled again. "
                 "Start a new run.",
@@ -242,7 +246,7 @@ class RunManager:
             for each in (run_state, *self.evaluations.runs_of(run_id)):
                 await self._interrupt(each, "cancelled")
             if run_state.metadata.evaluation and run_state.progress.status == "done":
-                await run_state.end_evaluations()
+                await run_state.set_evaluations_ended(True)
 
     async def fail(self, run_state: RunState, error: str) -> None:
         """Stop a run that cannot go on, unless it has ended meanwhile."""

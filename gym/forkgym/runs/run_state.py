@@ -174,14 +174,19 @@ class RunState:
         self._progress.evaluated_version = max(version, self._progress.evaluated_version or 0)
         self._writer.save()
 
-    async def end_evaluations(self) -> None:
-        """Let no further evaluation of this finished run start by itself."""
-        self._progress.evaluations_ended = True
+    async def set_evaluations_ended(self, ended: bool) -> None:
+        """Record whether further evaluations of this finished run are kept from starting."""
+        self._progress.evaluations_ended = ended
         await self._save()
 
     def record_figures(self, figures: EvaluationFigures) -> None:
         """Keep an evaluation's results, which are stored together with its final status."""
         self._progress.figures = figures
+
+    def record_warning(self, warning: str) -> None:
+        """Record why this evaluation may not be of one version alone."""
+        self._progress.warning = warning
+        self._writer.save()
 
     def set_tally(self, tally: Tally) -> None:
         """Replace what the run keeps for trackers. From then on, every group is counted in it."""

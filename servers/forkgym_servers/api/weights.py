@@ -20,10 +20,6 @@ router = APIRouter(tags=["weights"])
 
 T = TypeVar("T")
 STOP_THE_ENGINES = ("pause", "sleep", *TRANSFER)
-SENT_WITHOUT_PAUSE = (
-    "The update named no folder, so the servers' weights had already changed. Call /pause before "
-    "you send weights to them."
-)
 
 
 class Update(Body):
@@ -56,14 +52,14 @@ async def update(request: Request, body: Update) -> Response:
     Turns in flight wait for the update, and then go on under the new weights. The update
     itself first waits for any evaluation, and any run with `hold_weights`.
     """
-    model, holds = _model(request), service_of(request).runs.evaluations.holds
+    model, evaluations = _model(request), service_of(request).runs.evaluations
     weights = await model.weights()
     waits = body.version > model.version  # Any other version is a repeat, or will be refused.
     if waits and weights.remote and body.path is None and not model.paused:
-        holds.skip_waiting(SENT_WITHOUT_PAUSE)
+        evaluations.note_weights_sent_without_pause()
         waits = False
-    if waits and body.path is not None and holds.holders():  # A bad folder is refused at once.
-        await updates.check_folder(weights, body.path)
+    if waits and body.path is not None and evaluations.holds.holders():
+        await updates.check_folder(weights, body.path)  # A bad folder is refused at once.
     await _carry_out(
         request, "update", lambda: updates.update(weights, body.version, body.path), waits=waits
     )

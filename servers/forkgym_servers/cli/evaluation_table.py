@@ -1,7 +1,8 @@
 """Finds the evaluations of stored training runs, and prints them as tables for `gym report`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.table import Table
 
@@ -20,6 +21,13 @@ def stored_evaluations(run_ids: Collection[str], state_dir: Path) -> list[Evalua
     return [evaluation for run_id in run_ids for evaluation in evaluations_of(run_id, runs)]
 
 
+def evaluation_warnings(runs: Iterable[Mapping[str, Any]], state_dir: Path) -> list[str]:
+    """Return the warnings of those of a report's runs that are themselves evaluations."""
+    training = {run["run_id"]: of for run in runs if (of := run.get("evaluation_of"))}
+    found = stored_evaluations(dict.fromkeys(training.values()), state_dir)
+    return [each["warning"] for each in found if each["warning"] and each["run_id"] in training]
+
+
 def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
     """Print a table for each training run, and below it what the table lacks."""
     for run_id in dict.fromkeys(each["evaluation_of"] for each in evaluations):
@@ -34,6 +42,7 @@ def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
             if each["status"] != "done":
                 cause = each["error"] or f"Its evaluation is {each['status']}."
                 notes.append(f"Version {version} has no figures. {cause}")
+            notes += filter(None, [each["warning"]])
             notes += [
                 f"Version {version} left out {n} tasks as {why}."
                 for why, n in each["dropped"].items()
@@ -43,10 +52,11 @@ def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
             soft_wrap=True,
         )
         results.print(table)
-        if waited := sum(e["trainer_waited"] for e in evaluations if e["evaluation_of"] == run_id):
+        waited = sum(e["trainer_waited"] for e in evaluations if e["evaluation_of"] == run_id)
+        if round(waited, 1):
             results.print(
-                f"Weight updates waited {waited:.1f} s for these evaluations, which the run's time "
-                "counts as waiting for the trainer. To wait less, evaluate fewer tasks.",
+                f"Weight updates waited {waited:.1f} s for these evaluations. To wait less, raise "
+                "eval_every, or evaluate fewer tasks.",
                 soft_wrap=True,
             )
         for note in notes:

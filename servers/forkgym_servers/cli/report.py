@@ -10,7 +10,11 @@ from forkgym.analysis.diagnosis.run_time import run_time
 from forkgym.analysis.report import Report
 from forkgym.analysis.saved_groups import SavedGroups
 from forkgym.errors import BadRequest
-from forkgym_servers.cli.evaluation_table import show_evaluations, stored_evaluations
+from forkgym_servers.cli.evaluation_table import (
+    evaluation_warnings,
+    show_evaluations,
+    stored_evaluations,
+)
 from forkgym_servers.cli.report_tables import (
     show_comparisons,
     show_notes,
@@ -78,6 +82,8 @@ def report(
         output["comparisons"] = compare(before := _add_groups(Report(), earlier), tally)
         output["notes"] += [f"Baseline: {note}" for note in earlier.notes + before.notes()]
         output["notes"] += comparison_warnings(output["comparisons"])
+    named = [*groups.runs.values(), *(earlier.runs.values() if earlier else ())]
+    output["notes"] += evaluation_warnings(named, settings.runtime.state_dir)
     if as_json:
         print(json.dumps(output, indent=2))
         return

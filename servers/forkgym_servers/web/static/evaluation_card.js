@@ -10,7 +10,8 @@ const interval = (row) => row.reward_interval?.map(number).join(" to ") ?? numbe
 
 function state(row) {
   if (row.status === "running") return `${count(row.groups_done)} of ${count(row.groups_total)}`;
-  return row.error ?? (row.failed > 0 && `${count(row.failed)} failed`);
+  const failed = row.failed > 0 && `${count(row.failed)} failed`;
+  return row.error ?? [failed, row.warning].filter(Boolean).join(". ");
 }
 
 const COLUMNS = [
