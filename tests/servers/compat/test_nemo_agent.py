@@ -70,6 +70,16 @@ async def test_a_rollout_has_the_engines_own_tokens_and_routes(start):
     assert ["prompt_token_ids" in m for m in last["messages"]] == [False] * 3 + [True, False]
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("length_penalty", 0.01), ("mask_truncated", True), ("reward_weights", {"reward/total": 1})],
+)
+async def test_a_services_shaping_is_refused_and_not_ignored(start, name, value):
+    async with start(TrainerEngine(lambda _: "10"), **{name: value}) as http:
+        refused = await http.post("/run", json=row("ten"))
+    assert refused.status_code == 400 and f"serve without {name}." in refused.text
+
+
 async def test_each_episode_keeps_to_its_own_replica(start):
     engine = TrainerEngine(lambda _: "4")
     async with start(engine) as http:

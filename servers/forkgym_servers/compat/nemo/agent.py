@@ -73,6 +73,11 @@ def _check_policy(service: Service, row: Row, settings: RolloutSettings) -> None
         raise BadRequest("NeMo RL needs contiguous tokens. Serve without --history template.")
     if settings.compaction:
         raise BadRequest("NeMo RL needs contiguous tokens. Serve without --compaction.")
+    if shaping := service.settings.sampling.shaping.model_dump(exclude_defaults=True):
+        raise BadRequest(
+            f"/run returns the environment's own reward, so serve without {' and '.join(shaping)}. "
+            "To change that reward, set envs.NAME.reward_weights in the config."
+        )
     if service.hosted:
         check_needs_no_tokens(settings.model_dump())
     elif service.model is None:
