@@ -98,6 +98,11 @@ def teachers(
         if each.url or (each.model and name not in asked)
     }
     if (default := settings.plan.teacher) and default not in models:
+        if "://" in default:
+            raise BadRequest(
+                "teacher cannot be a URL. Give the server a name, as in --second-models "
+                """'{"large": {"url": "http://HOST:8001"}}', and then set teacher to large."""
+            )
         if "/" not in default:
             raise BadRequest(
                 "teacher must be a Hugging Face name, a folder such as ./teacher, or one of "

@@ -162,6 +162,16 @@ async def test_a_teacher_that_does_not_fit_is_refused(searching, teacher, tmp_pa
             await run.start("linear", teacher="short", max_context_tokens=200)
 
 
+async def test_a_default_teacher_that_is_a_url_or_an_unknown_name_stops_the_start(
+    searching,  # noqa: F811
+    teacher,
+):
+    for name, fix in ((teacher.url, "Give the server a name"), ("bog", "Did you mean 'big'")):
+        with pytest.raises(GymError, match=fix):
+            async with searching(DIGITS, second_models={"big": {"url": teacher.url}}, teacher=name):
+                pass
+
+
 @pytest.mark.parametrize(
     "settings",
     [{}, pytest.param({"agent": f"{NIM.with_name('nim_agent.py')}:play"}, marks=pytest.mark.slow)],

@@ -224,7 +224,10 @@ class RunRequest(ComposedSettings):
                 "sampler linear and the advantage centered, or let the model play."
             )
         if plan.teacher and plan.policy != "model":
-            raise BadRequest("The reference policy gives no tokens to score. Leave teacher out.")
+            raise BadRequest(
+                "The reference policy gives no tokens to score. Leave teacher out, or set it to "
+                "null if it is the service's default."
+            )
         if delivery.max_staleness is not None and plan.policy != "model":
             raise BadRequest(
                 "The reference policy has no versions of weights, which max_staleness needs."
