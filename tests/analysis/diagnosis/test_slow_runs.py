@@ -181,6 +181,46 @@ def test_idle_engines_during_sampling_get_the_setting_that_would_help():
     assert "sampled 62%" in sampled and "teacher 38%" in taught and "Raise" not in idle
 
 
+def findings(seconds, groups_total=None, **settings):
+    none = dict.fromkeys(("sampling", "trainer", "evaluations", "other", "engines_idle"), 0)
+    status = {"run_id": "a", "seconds": none | seconds | {"complete": True}}
+    settings = {"concurrency": 64, "group_size": 8} | settings
+    return run_time(status | {"groups_total": groups_total, "settings": settings})["findings"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"groups_total": 9}, "Raise concurrency,"),
+        ({"groups_total": 8}, "could start at once"),
+        ({"groups_total": 8, "width": 16}, "Raise concurrency,"),
+        ({"groups_per_version": 4}, "Raise max_staleness,"),
+        ({"groups_per_version": 4, "max_staleness": 1}, "Raise concurrency and max_staleness,"),
+        ({"groups_per_version": 4, "max_staleness": 2}, "Raise concurrency,"),
+        ({"groups_per_version": 4, "max_staleness": 1, "max_unacked": 6}, "Raise max_unacked,"),
+    ],
+)
+def test_idle_engines_get_only_the_limit_that_holds_the_run_back(settings, advice):
+    assert advice in findings({"sampling": 10, "engines_idle": 9}, **settings)[-1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"groups_per_version": 4}, "Raise max_staleness to 1,"),
+        ({"groups_per_version": 4, "max_staleness": 1}, "would hardly help"),
+        ({"groups_per_version": 4, "max_staleness": 1, "max_unacked": 4}, "max_unacked to 8,"),
+        ({"max_unacked": 4}, "Raise max_unacked if"),
+        ({}, "had paused the engines"),
+    ],
+)
+def test_a_long_wait_gets_advice_although_sampling_takes_longer(settings, advice):
+    seconds = {"sampling": 40, "trainer": 28, "evaluations": 31, "other": 1}
+    sampled, evaluated, waited, _ = findings(seconds, **settings)
+    assert "sampled 40%" in sampled and "evaluations 31%" in evaluated
+    assert "trainer 28%" in waited and advice in waited
+
+
 def test_a_slow_outside_agent_is_named(gym):
     member = rollout(1, timings={"model": 1, "environment": 1, "agent": 8, "reset": 0}, turns=[])
     spent = gym.summary(save([group("a", [member])]))["time"]
