@@ -87,7 +87,7 @@ def _change(before: TaskMeans, after: TaskMeans) -> dict[str, Any]:
     return {
         "tasks": len(rows),
         **{name: fmean(row[name] for row in rows) for name in ("baseline", "reward", "change")},
-        "change_interval": estimates.change_interval(changes, low, high),
+        "change_interval": estimates.change_interval(changes, low, high, after.known_range),
         "better": better,
         "worse": worse,
         "same": len(rows) - better - worse,

@@ -45,7 +45,7 @@ class _Outcome(NamedTuple):
 class _Tally:
     """Accumulates the groups of one environment and split. A failed rollout's outcome is None."""
 
-    def __init__(self, min_reward: float | None) -> None:
+    def __init__(self, min_reward: float | None, reward_range: estimates.Range | None) -> None:
         self.tasks: dict[str, list[_Outcome | None]] = defaultdict(list)
         self.labels: dict[str, Mapping[str, str]] = {}
         self.stop_reasons: Counter[str] = Counter()
@@ -57,7 +57,8 @@ class _Tally:
         self.openings = OpeningMessages()
         self.roles = RoleSummary()
         self.searches = SearchSummary(min_reward)
-        self.means, self.versions = TaskMeans(), VersionSummary(min_reward)
+        self.means = TaskMeans(reward_range)
+        self.versions = VersionSummary(min_reward, reward_range)
         self.zeros, self.time = ZeroRewards(min_reward), RolloutTime()
         self.prefix_turns: array[int] = array("q")
         self.masked = 0
@@ -74,14 +75,21 @@ class Report:
     `min_reward` says what counts as solved. `ks` are the values of k for pass@k and majority@k.
     With `diagnose`, a summary also says why rewards are zero and where the time went, which takes
     reading the conversations. Groups that began in the middle of an episode are summarized apart.
+    `reward_range` bounds the intervals. Without it, they take their bounds from the rewards.
     """
 
     def __init__(
-        self, min_reward: float | None = None, ks: Sequence[int] = (), *, diagnose: bool = False
+        self,
+        min_reward: float | None = None,
+        ks: Sequence[int] = (),
+        *,
+        diagnose: bool = False,
+        reward_range: estimates.Range | None = None,
     ) -> None:
         self._min_reward, self._ks, self._diagnose = min_reward, sorted(set(ks)), diagnose
-        self._from_middle: dict[tuple[str, str], _Tally] = defaultdict(lambda: _Tally(min_reward))
-        self._tallies: dict[tuple[str, str], _Tally] = defaultdict(lambda: _Tally(min_reward))
+        new_tally = functools.partial(_Tally, min_reward, reward_range)
+        self._from_middle: dict[tuple[str, str], _Tally] = defaultdict(new_tally)
+        self._tallies: dict[tuple[str, str], _Tally] = defaultdict(new_tally)
 
     def add(self, group: Mapping[str, Any]) -> None:
         tally = self._tallies[key := (group["env"], group["split"])]

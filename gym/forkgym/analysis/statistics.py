@@ -21,31 +21,40 @@ MIN_TASKS_FOR_SEEN_RANGE = 10
 UNIT_RANGE = (0.0, 1.0)
 
 Interval = list[float] | None
+Range = tuple[float, float]
 
 
 def reward_interval(
-    means: Sequence[float], low: float, high: float, binary_trials: int | None = None
+    means: Sequence[float],
+    low: float,
+    high: float,
+    binary_trials: int | None = None,
+    known: Range | None = None,
 ) -> Interval:
     """Return the interval for the mean of the tasks' mean rewards.
 
     `low` and `high` are the extremes of single rewards. If each reward is 0 or 1, give the number
-    of independent rollouts as `binary_trials`.
+    of independent rollouts as `binary_trials`. `known` is the reward's range, if a user gave it.
     """
+    if known and known != UNIT_RANGE:
+        return mean_interval(means, *known)
     if binary_trials:
         return share_interval(means, binary_trials)
     bounds = reward_range(low, high, len(means))
     return mean_interval(means, *bounds, is_seen=bounds != UNIT_RANGE) if bounds else None
 
 
-def change_interval(changes: Sequence[float], low: float, high: float) -> Interval:
+def change_interval(
+    changes: Sequence[float], low: float, high: float, known: Range | None = None
+) -> Interval:
     """Return the interval for the mean of the tasks' changes, given the extremes of both sides."""
-    if not (bounds := reward_range(low, high, len(changes))):
+    if not (bounds := known or reward_range(low, high, len(changes))):
         return None
     width = bounds[1] - bounds[0]
     return mean_interval(changes, -width, width)
 
 
-def reward_range(low: float, high: float, tasks: int) -> tuple[float, float] | None:
+def reward_range(low: float, high: float, tasks: int) -> Range | None:
     """Return the range that an interval may cover. An environment does not declare its own.
 
     It is 0 to 1 if the rewards lie there. Otherwise it is the range that they were seen to have,

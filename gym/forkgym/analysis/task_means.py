@@ -8,12 +8,17 @@ from collections.abc import KeysView, Sequence
 from statistics import fmean
 
 from forkgym.analysis import statistics as estimates
+from forkgym.errors import BadRequest
 
 
 class TaskMeans:
-    """Accumulates rewards by task. `low` and `high` are the extremes that any rollout earned."""
+    """Accumulates rewards by task. `low` and `high` are the extremes that any rollout earned.
 
-    def __init__(self) -> None:
+    `known_range` has the lowest and the highest reward that is possible, if a user gave them.
+    """
+
+    def __init__(self, known_range: estimates.Range | None = None) -> None:
+        self.known_range = known_range
         self._rewards: dict[str, list[float]] = defaultdict(list)
         self.low, self.high = math.inf, -math.inf
         self.rollouts = self._tries = 0
@@ -24,6 +29,11 @@ class TaskMeans:
         if rewards:
             self._rewards[task] += rewards
             self.low, self.high = min(self.low, *rewards), max(self.high, *rewards)
+            if (known := self.known_range) and not known[0] <= self.low <= self.high <= known[1]:
+                raise BadRequest(
+                    f"Task {task} has the reward {self.low if self.low < known[0] else self.high}, "
+                    f"which is outside --reward-range {known[0]:g} {known[1]:g}. Widen that range."
+                )
             self.rollouts += len(rewards)
             self._tries += 1 if searched else len(rewards)
             self._is_binary &= all(reward in (0, 1) for reward in rewards)
@@ -43,4 +53,5 @@ class TaskMeans:
 
     def interval(self) -> estimates.Interval:
         trials = self._tries if self._is_binary else None
-        return estimates.reward_interval([*self.by_task().values()], self.low, self.high, trials)
+        means = [*self.by_task().values()]
+        return estimates.reward_interval(means, self.low, self.high, trials, self.known_range)

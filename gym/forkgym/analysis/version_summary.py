@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from forkgym.analysis.search_summary import is_search
+from forkgym.analysis.statistics import Range
 from forkgym.analysis.task_means import TaskMeans
 from forkgym.records import env_reward, is_solved
 
@@ -19,9 +20,9 @@ def version_span(versions: Collection[int]) -> str:
 class VersionSummary:
     """Accumulates scored rollouts, each under the version of its oldest token."""
 
-    def __init__(self, min_reward: float | None) -> None:
+    def __init__(self, min_reward: float | None, reward_range: Range | None) -> None:
         self._min_reward = min_reward
-        self.rewards: dict[int | None, TaskMeans] = defaultdict(TaskMeans)
+        self.rewards: dict[int | None, TaskMeans] = defaultdict(lambda: TaskMeans(reward_range))
         self._solved: dict[int | None, dict[str, list[bool]]] = defaultdict(dict)
         self._spanning: Counter[int | None] = Counter()
         self.seen: set[int] = set()

@@ -1,15 +1,20 @@
 """Implements `gym report`, which summarizes and compares saved rollouts."""
 
 import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from forkgym.analysis.compare_runs import compare, comparison_warnings
 from forkgym.analysis.diagnosis.run_time import run_time
+from forkgym.analysis.diagnosis_only import diagnose
 from forkgym.analysis.report import Report
-from forkgym.analysis.saved_groups import SavedGroups
+from forkgym.analysis.saved_groups import DROPPED, SavedGroups
 from forkgym.errors import BadRequest
+from forkgym.storage import dropped_groups
 from forkgym_servers.cli.evaluation_table import (
     evaluation_warnings,
     show_evaluations,
@@ -17,6 +22,7 @@ from forkgym_servers.cli.evaluation_table import (
 )
 from forkgym_servers.cli.report_tables import (
     show_comparisons,
+    show_dropped,
     show_notes,
     show_run_time,
     show_summaries,
@@ -51,11 +57,21 @@ def report(
             help="Report pass@k and majority@k for this k. Repeat it for several.",
         ),
     ] = None,
+    reward_range: Annotated[
+        tuple[float, float] | None,
+        typer.Option(
+            metavar="LOW HIGH",
+            help="Give the lowest and the highest reward that is possible. Rewards outside 0 to 1 "
+            "need it for an interval over fewer than 10 tasks.",
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     *,
     settings: Settings,
 ) -> None:
     """Summarize saved rollouts: their scores, why rewards are zero, and where the time went."""
+    if reward_range and not 0 < reward_range[1] - reward_range[0] < math.inf:
+        raise BadRequest("Give --reward-range two finite numbers, the lower one first.")
     if not sources:
         if baseline:
             raise BadRequest("Name the run to compare too: gym report NEW --baseline OLD.")
@@ -66,20 +82,24 @@ def report(
     evaluations = stored_evaluations(groups.runs, settings.runtime.state_dir)
     # A run whose groups were all pruned or dropped still has its evaluations and its time.
     has_time = any(
-        run["seconds"] and (run["pruned"] or run["dropped"].get("zero_variance"))
+        run["seconds"] and (run["pruned"] or dropped_groups.count(run["dropped"]))
         for run in groups.runs.values()
     )
     groups.may_be_empty = bool(evaluations or has_time) and not baseline
-    tally = _add_groups(Report(min_reward, ks or (), diagnose=True), groups)
+    tally = Report(min_reward, ks or (), diagnose=True, reward_range=reward_range)
+    _add_groups(tally, groups)
+    dropped = [*_diagnose_dropped(groups, settings.runtime.state_dir, min_reward)]
     statuses = [*groups.runs.values(), *({"run_id": str(file)} for file in groups.files)]
     output: dict[str, Any] = {
         "summaries": tally.summaries(),
         "runs": [run_time(status) for status in statuses],
+        "dropped": dropped,
         "evaluations": evaluations,
         "notes": groups.notes + tally.notes(),
     }
     if earlier:
-        output["comparisons"] = compare(before := _add_groups(Report(), earlier), tally)
+        before = _add_groups(Report(reward_range=reward_range), earlier)
+        output["comparisons"] = compare(before, tally)
         output["notes"] += [f"Baseline: {note}" for note in earlier.notes + before.notes()]
         output["notes"] += comparison_warnings(output["comparisons"])
     named = [*groups.runs.values(), *(earlier.runs.values() if earlier else ())]
@@ -88,11 +108,31 @@ def report(
         print(json.dumps(output, indent=2))
         return
     show_summaries(output["summaries"])
+    for each in dropped:
+        show_dropped(each, with_time=not output["summaries"])
     for run in output["runs"]:
         show_run_time(run)
     show_evaluations(evaluations)
     show_comparisons(output.get("comparisons", []), output["summaries"])
     show_notes(output["notes"])
+
+
+def _diagnose_dropped(
+    groups: SavedGroups, state_dir: Path, min_reward: float | None
+) -> Iterator[dict[str, Any]]:
+    """Diagnose the latest dropped groups of each run, and add a note on how to read them."""
+    for run_id, run in groups.runs.items():
+        source, total = run_id + DROPPED, dropped_groups.count(run["dropped"])
+        if not total or source in groups.dropped:
+            continue
+        latest = SavedGroups([source], state_dir)
+        latest.may_be_empty = True  # An older forkgym kept none.
+        if (found := diagnose(latest, min_reward))["groups"]:
+            groups.notes.append(
+                f"The diagnosis of dropped groups reads the latest {found['groups']} of {total}. "
+                f"To see them, give {source} to `gym view` or `gym report`."
+            )
+            yield {"run_id": run_id, **found}
 
 
 def _add_groups(tally: Report, groups: SavedGroups) -> Report:

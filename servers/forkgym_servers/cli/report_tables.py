@@ -29,8 +29,24 @@ def show_summaries(summaries: list[dict[str, Any]], *, brief: bool = False) -> N
 
 def _show_summary(env: str, subtitle: str, summary: dict[str, Any]) -> None:
     _print_table(env, subtitle, _summary_rows(summary))
+    _show_zero_rewards(env, subtitle, summary)
+
+
+def _show_zero_rewards(env: str, subtitle: str, summary: dict[str, Any]) -> None:
     if rows := [*zero_reward_rows(summary)]:
         _print_table(env, f"{subtitle}: why rollouts earned nothing", rows)
+
+
+def show_dropped(dropped: dict[str, Any], *, with_time: bool) -> None:
+    """Print the diagnosis of a run's latest dropped groups."""
+    for summary in dropped["summaries"]:
+        env, subtitle = summary["env"], f"split {summary['split']}, in dropped groups"
+        _show_zero_rewards(env, subtitle, summary)
+        if middle := summary["from_middle"]:
+            _show_zero_rewards(env, f"{subtitle} that began in the middle", middle)
+        if with_time:
+            rows = time_rows(summary["time"])
+            _print_table(env, f"{subtitle}: where the rollouts' time went", rows)
 
 
 def show_run_time(run: dict[str, Any], *, brief: bool = False) -> None:
@@ -59,7 +75,10 @@ def _summary_rows(summary: dict[str, Any]) -> Iterator[Row]:
         yield "given turns", _format_spread(given, "{:.0f}", mean="{:.1f}")
     if summary["reward"] is not None:
         mixed = "  of several weight versions together" * summary["mixes_versions"]
-        yield "mean reward", _with_interval(summary["reward"], summary["reward_interval"]) + mixed
+        mean = _with_interval(summary["reward"], summary["reward_interval"])
+        if not summary["reward_interval"] and summary["tasks"] - len(summary["never_scored"]) > 1:
+            mean += "  (for an interval, give `gym report` the --reward-range)"
+        yield "mean reward", mean + mixed
     if summary["mixes_versions"]:
         yield from _version_rows("version", summary["versions"], _reward_of_version)
     yield from summary["rewards"].items()

@@ -16,7 +16,7 @@ let latest;
 async function load(run, signal) {
   const isFresh =
     latest?.signal === signal &&
-    latest.found.groups > 0 &&
+    latest.found.groups + latest.found.dropped.groups > 0 &&
     run.status === "running" &&
     performance.now() - latest.at < FRESH_MILLISECONDS;
   if (!isFresh) {
@@ -28,12 +28,12 @@ async function load(run, signal) {
 
 /** Return the cards of the diagnosis. `run` is the run's status. */
 export async function diagnosis(run, signal) {
-  const { groups, summaries, run: clock } = await load(run, signal);
+  const { groups, summaries, dropped, run: clock } = await load(run, signal);
   const title = ({ env, split }, more = "") =>
     (summaries.length > 1 || more !== "") && h("h3", {}, `${env} · ${split}${more}`);
   const basis = groups
     ? hint(`This reads the latest ${count(groups)} stored groups, so no dropped or pruned one.`)
-    : empty("No group is stored, so there are no rollouts to read.");
+    : empty("No group is stored.");
   const zeros = summaries.map((summary) => [
     zeroRewards(run, summary, title(summary)),
     summary.from_middle &&
@@ -41,21 +41,31 @@ export async function diagnosis(run, signal) {
   ]);
   const times = summaries.map((summary) => [title(summary), rolloutTime(run, summary.time)]);
   return [
-    card("Why rewards are zero", zeros, basis, droppedZeros(run)),
+    card("Why rewards are zero", zeros, basis, droppedZeros(run, dropped)),
     card("Where the time goes", runTime(clock), times, groups > 0 && basis.cloneNode(true)),
   ];
 }
 
+/** A dropped group has no view of its own, and no `run` is given for it. */
 const example = (run, { group_id: number, member, task_id: task }) =>
-  link("group", { run: run.run_id, number, members: member }, task);
+  run
+    ? link("group", { run: run.run_id, number, members: member }, task)
+    : `${task}, member ${member} of group ${number}`;
 
-function droppedZeros({ dropped }) {
-  const groups = dropped?.zero_variance;
-  return hint(
-    groups > 0 &&
-      `${count(groups)} groups were dropped for equal rewards, which are often all zero. To see ` +
-        "why, sample some tasks without drop_zero_variance.",
-  );
+function droppedZeros(run, { groups, summaries }) {
+  if (!groups) return null;
+  const title = ({ env, split }, more = "") => h("h3", {}, `${env} · ${split} · dropped${more}`);
+  return [
+    summaries.map((summary) => [
+      zeroRewards(null, summary, title(summary)),
+      summary.from_middle &&
+        zeroRewards(null, summary.from_middle, title(summary, " · begun in the middle")),
+    ]),
+    hint(
+      `This reads the latest ${count(groups)} groups that drop_zero_variance dropped. To see ` +
+        `them, run gym view ${run.run_id}@dropped with the service's --state-dir.`,
+    ),
+  ];
 }
 
 function zeroRewards(run, { zero_rewards: zeros, failure_causes: failures }, title) {
