@@ -229,6 +229,15 @@ async def test_a_step_that_times_out_is_scored_with_every_key(scripted, env, lat
     assert timed_out["timings"]["environment"] > 0.4 > timed_out["timings"]["model"]
 
 
+async def test_a_run_is_not_called_paused_before_its_first_attempts_begin(scripted):
+    async with scripted(["1"], env=TALLY) as client:
+        for _ in range(20):
+            run = await client.start_run("tally", epochs=0, max_unacked=2)
+            while (status := await run.status())["status"] != "paused":
+                pass
+            assert status["groups_done"] == 2
+
+
 async def test_the_slowest_consumer_holds_a_run_back_until_it_is_deleted(scripted):
     async with scripted(["1"], env=TALLY) as client:
         run = await client.start_run("tally", epochs=0, max_unacked=5)

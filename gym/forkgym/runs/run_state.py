@@ -86,6 +86,12 @@ class RunState:
         return not self._attempts and not self._writer.has_unsaved_changes
 
     @property
+    def idle_because(self) -> str | None:
+        """Return what the run waits for, unless it still has groups to sample or store."""
+        is_sampling = self._clock and self._progress.running  # Their attempts may not have begun.
+        return self.waiting_for if self.is_idle and not is_sampling else None
+
+    @property
     def lacks_routed_experts(self) -> bool:
         """Return whether the leading consumer has unread groups whose routed experts are lost."""
         consumed = max(self._progress.consumers.values(), default=self._progress.released)

@@ -19,7 +19,7 @@ def status_of(run_state: RunState, pause_reason: str | None) -> RunStatus:
     begun = (a for a in run_state.open_attempts if a["number"] <= stored.attempts)
     status["slowest"] = list(islice((a for a in begun if not a["ended"]), SLOWEST_SHOWN))
     pause_reason = pause_reason or run_state.teacher_outage
-    reason = write_error or pause_reason or (run_state.waiting_for if run_state.is_idle else None)
+    reason = write_error or pause_reason or run_state.idle_because
     if write_error and live.status in ("cancelled", "failed"):
         status["status"], status["error"] = live.status, live.error
     elif status["status"] == "running" and reason:

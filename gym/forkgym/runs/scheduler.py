@@ -197,7 +197,9 @@ class Scheduler:
         one_version_checks.check_group(self._run_state, group)
         for row in group.summaries:
             metrics.ROLLOUTS.labels(assignment.env.name, row.stop_reason).inc()
-        REWARD_SUMS.add(group.figures, is_evaluation=bool(self._run_state.metadata.evaluation_of))
+        if self._request.plan.policy == "model":
+            is_evaluation = bool(self._run_state.metadata.evaluation_of)
+            REWARD_SUMS.add(group.figures, is_evaluation=is_evaluation)
         if self._may_ignore_turn_rewards and group.has_turn_rewards:
             self._warn_of_turn_rewards(assignment.env.name)
         if self._adaptive and group.outcome:

@@ -23,7 +23,7 @@ class StallReasons:
             return wanted.message
         if outage := self.run_state.teacher_outage:
             return outage
-        return self.run_state.waiting_for if self.run_state.is_idle else None
+        return self.run_state.idle_because
 
     def deadlock(self, after: int) -> Conflict | None:
         """Return the error for a reader at seq `after` that would wait for ever, if it would.

@@ -187,6 +187,13 @@ async def prometheus_growth(client, before, kind="true_start"):
     return sums
 
 
+async def test_prometheus_leaves_out_the_rewards_of_reference_solutions(scripted):
+    async with scripted(["1"], env="game") as client:
+        before = await prometheus_sums(client)
+        assert await listed(await client.start_run("game", policy="reference", limit=2))
+        assert not +await prometheus_growth(client, before)
+
+
 async def test_failures_drops_shaping_and_search_leave_the_means_true(board, tagged, tasks):
     tasks("broken", *"abcdefg")
     asked = {"group_size": 2, "seed": 3, "max_failure_rate": 1}
