@@ -52,6 +52,9 @@ def run(smol, smol_folder, tmp_path_factory):
         (loop,) = yaml.safe_load((CONFIGS / "agent_loop.yaml").read_text())
         anew = folder / "anew.yaml"
         anew.write_text(yaml.safe_dump([loop | {"settings": {"history": "template"}}]))
+        shaped = folder / "shaped.yaml"
+        shaping = {"reward_weights": {"reward/success": 2}, "length_penalty": 0.25}
+        shaped.write_text(yaml.safe_dump([loop | {"settings": shaping}]))
 
         def case(*overrides, tasks=(), seed=0, n=4):
             named = {"tasks": [sides.task(task, seed) for task in tasks]} if tasks else {}
@@ -68,6 +71,9 @@ def run(smol, smol_folder, tmp_path_factory):
             ),
             "anew": case(
                 f"{ROLLOUT}.agent.agent_loop_config_path='{anew}'", tasks=["one-fails"], seed=4
+            ),
+            "shaped": case(
+                f"{ROLLOUT}.agent.agent_loop_config_path='{shaped}'", tasks=["one-fails"], seed=8
             ),
             "long prompt": case(f"{ROLLOUT}.prompt_length=5", tasks=["none-fails"], seed=5),
             "old trainer": case("trainer.use_v1=False", tasks=["none-fails"], seed=6),
@@ -166,6 +172,14 @@ def test_an_episode_of_several_sequences_counts_once(run):
     rows = report["anew"]["rows"]
     assert gains(rows, 0) == sorted([(11, -1), (12, 0), (13, 1)] * 3)
     assert [turns_in(row, sglang) for row in rows.values()] == [1] * 9
+
+
+@pytest.mark.integration
+def test_verl_trains_on_the_shaped_reward_and_keeps_the_environments_scores(run):
+    rows = run[0]["shaped"]["rows"]
+    (tokens,) = {sum(row["response_mask"]) for row in rows.values()}
+    assert gains(rows, 0) == [(2 * n - tokens / 4, 2 * (n - 12)) for n in (11, 12, 13)]
+    assert sorted(row["info"]["reward/success"] for row in rows.values()) == [11, 12, 13]
 
 
 @pytest.mark.integration
