@@ -8,9 +8,9 @@ class ImpatientAgent:
 
     def __init__(self, setup: AgentSetup) -> None:
         self.model = TokenSession(setup)
+        self.model.observe(setup.first.observation)
 
     async def run(self, episode: Episode) -> None:
-        self.model.observe(episode.state.observation)
         previous = None
         while not episode.state.done:
             action = action_from(await self.model.query())

@@ -23,10 +23,10 @@ class CheckingAgent(ImpatientAgent):
 
     async def run(self, episode):
         while not episode.state.done:
-            self.model.observe(episode.state.observation)
             await self.model.query()
             self.model.observe([{"role": "user", "content": "Check that, and answer again."}])
             await episode.step(action_from(await self.model.query()))
+            self.model.observe(episode.state.observation)
 
 
 class CrashingAgent(ImpatientAgent):
@@ -68,6 +68,19 @@ async def test_it_plays_only_where_its_entry_matches(scripted, add_agent, env, t
     async with scripted(always_nine, WALK) as client:
         (group,) = await listed(await client.start_run("walk", limit=1, advantage="gigpo"))
     assert group["rollouts"][0]["rewards"]["reward/trail"] == trail
+
+
+async def test_the_example_sees_the_whole_conversation_after_a_prefix(scripted, add_agent):
+    async with scripted(always_nine, WALK) as client:
+        await listed(solved := await client.start_run("walk", limit=1))
+        add_agent(ImpatientAgent)
+        run = await client.start_run(
+            "walk", limit=1, start_from="successes", success_runs=[solved.id]
+        )
+        (group,) = await listed(run)
+    said = [message["content"] for message in group["rollouts"][0]["messages"]]
+    assert group["prefix_turns"] == 2
+    assert said == ["Walk a.", "9", "at 9", "9", "at 99", "9", "at 999"]
 
 
 async def test_the_examples_rollouts_can_be_rescored(scripted, add_agent, tmp_path):
