@@ -22,3 +22,8 @@ def test_appworlds_own_tests_pass_through_our_patches(side_python, tests, expect
 def test_a_database_that_switches_between_worlds_equals_a_fresh_replay(side_python, starter_root):
     output = side_python(WITH_PATCHES.with_name("switch_worlds.py"), root=starter_root)
     assert int(output.split()[0]) > 20
+
+
+@pytest.mark.slow
+def test_every_model_becomes_the_same_dict_or_error_as_in_stock(side_python, starter_root):
+    assert int(side_python(WITH_PATCHES.with_name("describe_records.py"), root=starter_root)) > 20

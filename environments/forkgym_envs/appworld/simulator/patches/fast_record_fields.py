@@ -43,15 +43,16 @@ def choose_shown_fields_once() -> None:
     general = SQLModel.to_dict
 
     def to_dict(record: Any, *arguments: Any, **options: Any) -> Any:
-        if arguments or not options.keys() <= {"keep_computed", "skip_field_names"}:
+        skipped = options.get("skip_field_names") or []
+        usual = not arguments and options.keys() <= {"keep_computed", "skip_field_names"}
+        if not (usual and type(skipped) is list and "id" in vars(record)):
             return general(record, *arguments, **options)
         record.update_class_db()
-        skipped = options.get("skip_field_names") or ()
         shown, computed = _shown_fields(record.__class__, options.get("keep_computed"), *skipped)
         values = record.dict()
         for name in computed:
             values[name] = record.field(name)
-        first = {"id": None} if "id" in values and "id" in shown else {}
+        first = {"id": None} if "id" in shown else {}
         return first | {name: value for name, value in values.items() if name in shown}
 
     SQLModel.to_dict = to_dict
