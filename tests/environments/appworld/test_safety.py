@@ -150,14 +150,6 @@ def is_backend_worker(process):
         return all(any("sqlalchemy" in region.path for region in found) for found in maps)
 
 
-def test_a_search_that_raises_does_not_break_the_search_of_another_episode(appworld, episode):
-    search = "print(apis.amazon.search_product_types(query={!r}, page_limit=1))"
-    with appworld.reset("appworld", TASK) as other:
-        before = run(other, search.format("lamp")).text
-        assert "OperationalError" in run(episode, search.format("a\0b")).text
-        assert run(other, search.format("lamp")).text == before
-
-
 def test_values_that_a_replay_would_not_repeat_survive_a_crash(episode):
     run(episode, "import uuid\ndef draw(): return uuid.uuid4()")
     drawn = run(episode, "value = draw()\nprint(value)").text

@@ -36,7 +36,6 @@ def apply() -> None:
                 f"patches need {wanted}. Delete the folder `side` in the cache to rebuild it."
             )
     shared_process.run_endpoints_without_threads()
-    shared_process.search_lists_in_private_databases()
     fast_record_fields.compute_fields_once()  # The next two copy the globals that this changes.
     fast_database_reads.read_rows_without_sessions()
     fast_database_reads.check_links_without_sessions()
