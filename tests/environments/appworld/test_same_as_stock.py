@@ -65,6 +65,8 @@ SHELL_STEPS = [
     "apis.venmo.logout(access_token=token)\napis.venmo.show_account(access_token=token)",
     LOGIN,
     "print(apis.api_docs.search_api_docs(query='\"play* (list', page_limit=2))",
+    # The guard breaks this API whenever it is given a query.
+    *(f"print(apis.amazon.search_product_types(query={q!r}))" for q in ("", "lamp", "a\0b")),
     "for _ in range(1001): apis.supervisor.show_profile()",
     "print([{'a': [1.5, 1e22, float('inf'), None, {}], 'é\\n': [[], True]}] * 4)",
     "print([(1, 2), {1: 2, None: 3}, Counter('ab')] * 9)",
@@ -106,6 +108,14 @@ print(apis.venmo.login(username=me['email'], password='fresh-one'))""",  # noqa:
     "print(math.pi, apis.supervisor.show_active_task())",
     "apis.supervisor.complete_task(answer=[1], status='fail')",
     "apis.supervisor.complete_task(status='fail')",
+]
+WARNING_STEPS = [
+    """\
+warnings, system = __import__('warnings'), __import__('sys')
+warnings.simplefilter('always', SyntaxWarning)
+warnings.filterwarnings('always', 'invalid escape')
+warnings.showwarning = lambda text, *_: system.stdout is system.__stdout__ or print(text)""",
+    "x = 1\nprint('\\d', x is 1)",
 ]
 
 
@@ -159,10 +169,11 @@ def test_every_starter_task_scores_nothing_for_nothing_and_all_for_its_solution(
 
 @pytest.mark.slow
 def test_the_shell_its_guard_and_its_errors(appworld, stock, tmp_path):
-    (script := tmp_path / "script.json").write_text(json.dumps({"requests_1": SHELL_STEPS}))
-    (record,) = stock("script", script)
+    steps = {"requests_1": SHELL_STEPS, "requests_2": WARNING_STEPS}
+    (script := tmp_path / "script.json").write_text(json.dumps(steps))
+    records = stock("script", script)
     for fork in (False, True):  # The second time also shows that the first left nothing behind.
-        in_turns(replaying(appworld, record, fork))
+        in_turns(*(replaying(appworld, record, fork) for record in records))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,10 @@ from typing import Any
 
 from IPython.core.interactiveshell import ExecutionResult
 
-# A cell with one of these needs IPython's event loop, or may change how IPython runs later cells.
-NEEDS_IPYTHON = ("await", "async", "get_ipython", "__future__")
+# A cell with one of these may change how IPython runs later cells, or show the warnings that
+# IPython causes each time it parses one.
+CUSTOMIZES = ("get_ipython", "__future__", "warnings")
+NEEDS_IPYTHON = ("await", "async", *CUSTOMIZES)  # The first two need its event loop.
 # IPython may rewrite a cell that has one line, a prompt, a line of spaces or an odd character.
 MAY_BE_REWRITTEN = re.compile(r"\A.*\Z|>>>|\.\.\.|In \[|^ +$|[^\n -~]", re.MULTILINE)
 
@@ -49,7 +51,7 @@ class CellRunner:
             rewritten = MAY_BE_REWRITTEN.search(code)
             cell = self._ipython.transform_cell(code) if rewritten else f"{code}\n"
             if any(word in cell for word in NEEDS_IPYTHON):
-                self._customized = "get_ipython" in cell or "__future__" in cell
+                self._customized = any(word in cell for word in CUSTOMIZES)
                 return None
             name = self._ipython.compile.cache(cell, 1, raw_code=code)  # Tracebacks quote from it.
             tree = parsed[1] if parsed and parsed[0] == cell else ast.parse(cell, name)
