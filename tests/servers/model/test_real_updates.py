@@ -214,6 +214,28 @@ def test_a_run_waits_while_the_engine_sleeps(trainer):
     assert trainer.serves_the_last_version(run)
 
 
+def test_each_evaluation_has_the_logprobs_of_its_own_version_alone(trainer):
+    def post(route):
+        trainer.http.post(route).raise_for_status()
+
+    first = len(trainer.folders) - 1
+    evaluated = [{"env": "counter", "split": "train", "task_ids": ["ten"]}]
+    pacing = {"epochs": 0, "groups_per_version": 1, "max_staleness": 0}
+    run = trainer.start(**pacing, eval_every=1, eval_mix=evaluated, eval_group_size=2)
+    trainer.update("a")
+    stops, goes_on = ("/sleep", "/wake_up") if trainer.engine == "vllm" else ("/pause", "/resume")
+    post(stops)
+    post(goes_on)
+    trainer.update("b")
+    evaluations = run.evaluations(wait=True)
+    run.cancel()
+
+    assert list(evaluations) == [first, first + 1, first + 2]
+    for version, evaluation in evaluations.items():
+        spans = trainer.checked(trainer.client.run(evaluation["run_id"]))
+        assert {span["version"] for span in spans} == {version}
+
+
 def test_an_engine_killed_after_updates_comes_back_with_weights_and_adapter(trainer):
     trainer.update("a")
     if trainer.lora:
