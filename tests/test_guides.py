@@ -160,9 +160,10 @@ async def test_a_teachers_logprobs_become_advantages(tmp_path, model):
         config = ("--config", tmp_path / "gym.yaml")
         with served("game", *config, env=model) as service, Client(service.url) as gym:
             run = gym.start_run("game", teacher="large", limit=1, max_turns=2)
-            return next(names["distillation_advantages"](run))
+            return next(run.batches(1))
 
-    batch, (advantages,) = await asyncio.to_thread(train)
+    batch = await asyncio.to_thread(train)
+    (advantages,) = names["distillation_advantages"](batch)
     await teacher.stop()
     (sequence,) = batch.groups[0]["rollouts"][0]["sequences"]
     assert advantages.tolist() == (expected_logprobs(sequence) - sequence["logprobs"]).tolist()
