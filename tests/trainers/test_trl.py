@@ -17,11 +17,17 @@ def prompts(*tasks, env="flaky"):
     return [json.dumps(sides.task(task_id, seed, env)) for task_id, seed in tasks]
 
 
+WEIGHTS = {"reward/success": 2, "reward/turns": -1}
 CASES = {
     "game": {"config": {"num_generations": 2, "max_steps": 2}},
     "failures": {
         "prompts": prompts(("one-fails", 100), ("one-is-left", 100), ("none-fails", 100)),
         "config": {"per_device_train_batch_size": 12, "scale_rewards": "none"},
+    },
+    "shaped": {
+        "prompts": prompts(("one-fails", 107)),
+        "settings": {"reward_weights": WEIGHTS, "length_penalty": 0.25},
+        "config": {"scale_rewards": "none"},
     },
     "budget": {"prompts": prompts(("none-fails", 101)), "config": {"max_completion_length": 30}},
     "vllm": {"prompts": prompts(("one-fails", 102)), "vllm": True},
@@ -83,6 +89,21 @@ def test_a_failure_is_in_neither_the_baseline_nor_the_loss(report):
     assert case["moved"]
     assert case["log"][0]["forkgym/failed"] == pytest.approx(4 / 12)
     assert case["log"][0]["forkgym/reward/turns"] == 3
+
+
+@pytest.mark.slow
+def test_trl_trains_on_the_shaped_reward_and_logs_the_environments_scores(report):
+    case = report["shaped"]
+    rows = [row for row in case["batches"][0]["rows"] if not row["episode"]["failure"]]
+    assert sorted(row["episode"]["env_reward"] for row in rows) == [11, 12, 13]
+    shaped = [
+        2 * row["episode"]["env_reward"] - turns_in(row, case) - sum(row["mask"]) / 4
+        for row in rows
+    ]
+    assert [row["episode"]["reward"] for row in rows] == shaped
+    mean = sum(shaped) / 3
+    assert [row["advantage"] for row in rows] == pytest.approx([s - mean for s in shaped], abs=1e-5)
+    assert case["log"][0]["forkgym/reward/success"] == 12 and case["moved"]
 
 
 @pytest.mark.slow

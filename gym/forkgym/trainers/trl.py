@@ -196,7 +196,7 @@ def _row(rollout: Rollout | BaseException, filler: int) -> dict[str, Any]:
         only = shared_rollout_runner.only_sequence(rollout, "TRL")
         token_ids, mask, logprobs = only["token_ids"], only["loss_mask"], only["logprobs"]
         start = shared_rollout_runner.prompt_length(only)
-        kept = ("reward", "rewards", "messages", "stop_reason", "failure")
+        kept = ("reward", "env_reward", "rewards", "messages", "stop_reason", "failure")
         episode = {key: value for key, value in rollout.items() if key in kept}
     return {
         "prompt_ids": token_ids[:start],
