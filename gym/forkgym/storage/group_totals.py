@@ -24,6 +24,7 @@ class Totals(NamedTuple):
     """This is the index of the group."""
     part: int
     env: str
+    split: str
     version: int | None
     prefix_turns: int
     """This is 0 unless the group started from the middle of a known trajectory."""
@@ -62,10 +63,10 @@ def group_totals(
     number: int, group: Mapping[str, Any], parts: Sequence[RewardSums]
 ) -> list[Totals]:
     """Return at least one row for a group."""
-    env, given = group["env"], group.get("prefix_turns") or 0
+    env, split, given = group["env"], group["split"], group.get("prefix_turns") or 0
     return [
-        Totals(number, at, env, part.version, given, part.scored, orjson.dumps(part.sums).decode())
-        for at, part in enumerate(parts or [RewardSums(None, 0, 0, {})])
+        Totals(number, at, env, split, version, given, scored, orjson.dumps(sums).decode())
+        for at, (version, scored, _, sums) in enumerate(parts or [RewardSums(None, 0, 0, {})])
     ]
 
 

@@ -67,7 +67,7 @@ CREATE INDEX IF NOT EXISTS uses_of_images ON image_uses (sha256)
 # A store that was last written without this table gets it when a service opens it.
 TOTALS_TABLE = """
 CREATE TABLE IF NOT EXISTS totals (
-    run, number, part, env, version, prefix_turns, scored, sums, checksum,
+    run, number, part, env, split, version, prefix_turns, scored, sums, checksum,
     PRIMARY KEY (run, number, part)
 ) WITHOUT ROWID
 """

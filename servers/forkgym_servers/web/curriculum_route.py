@@ -18,7 +18,7 @@ TASKS_SHOWN = 8
 
 GROUPS = """
 WITH own AS (
-    SELECT number, env, min(version) AS version, max(prefix_turns) = 0 AS is_true_start,
+    SELECT number, env, split, min(version) AS version, max(prefix_turns) = 0 AS is_true_start,
         sum(scored) AS scored, total(json_extract(sums, '$.solved')) AS solved
     FROM totals WHERE run = :run AND scored GROUP BY number
 )
@@ -27,10 +27,10 @@ VERSIONS = """
 SELECT version, count(*), sum(solved > 0 AND solved < scored) FROM own GROUP BY version
 """
 TASKS = """
-SELECT own.env, task_id, count(*) AS groups, sum(scored * is_true_start),
+SELECT own.env, split, task_id, count(*) AS groups, sum(scored * is_true_start),
     total(solved * is_true_start)
 FROM own CROSS JOIN summaries ON (run, summaries.number, member) = (:run, own.number, 0)
-GROUP BY own.env, task_id ORDER BY groups DESC, own.env, task_id
+GROUP BY own.env, split, task_id ORDER BY groups DESC, own.env, split, task_id
 """
 
 
@@ -49,7 +49,9 @@ def _query(db: sqlite3.Connection, run: int) -> dict[str, Any]:
     versions, tasks = (
         db.execute(GROUPS + sql, {"run": run}).fetchall() for sql in (VERSIONS, TASKS)
     )
-    names = ("env", "task_id", "groups", "scored", "solved")
+    if len({split for _, split, *_ in tasks}) == 1:  # The page names a split only among several.
+        tasks = [(env, None, *rest) for env, _, *rest in tasks]
+    names = ("env", "split", "task_id", "groups", "scored", "solved")
     return {
         "versions": [dict(zip(("version", "groups", "mixed"), r, strict=True)) for r in versions],
         "outcomes": Counter(_outcome(scored, solved) for *_, scored, solved in tasks),

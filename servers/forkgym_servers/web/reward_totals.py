@@ -1,4 +1,4 @@
-"""Adds up a run's reward keys, solved rollouts and roles, by environment and weight version."""
+"""Adds up a run's reward keys, solved rollouts and roles, by environment, split and version."""
 
 from __future__ import annotations
 
@@ -25,18 +25,20 @@ READING_SECONDS = 0.2
 CACHED_RUNS = 16
 
 # Each row has an environment, a version, whether its groups started from the middle, the name of a
-# sum, that sum, and the number of rollouts that it covers.
+# sum, that sum, the number of rollouts that it covers, and a split if the run has several.
 SUMS = """
-SELECT env, version, prefix_turns > 0 AS is_middle, each.key, total(each.value), sum(scored)
-FROM totals, json_each(sums) AS each WHERE run = ? GROUP BY env, version, is_middle, each.key
+SELECT env, version, prefix_turns > 0 AS is_middle, each.key, total(each.value), sum(scored),
+    CASE WHEN ?2 THEN split END
+FROM totals, json_each(sums) AS each WHERE run = ?1
+GROUP BY env, split, version, is_middle, each.key
 """
 
 
-def stored_sums(db: sqlite3.Connection, run: int, scored: int) -> dict[str, Any]:
+def stored_sums(db: sqlite3.Connection, run: int, scored: int, by_split: bool) -> dict[str, Any]:
     """Return the `sums` of a run with this many scored rollouts, and the groups `lacking` any."""
     sums, lacking = [], "SELECT DISTINCT number FROM summaries WHERE run = ?1 AND kept"
     if schema.has_totals(db):
-        sums = db.execute(SUMS, (run,)).fetchall()
+        sums = db.execute(SUMS, (run, by_split)).fetchall()
         lacking += " AND number NOT IN (SELECT number FROM totals WHERE run = ?1)"
     is_whole = sum(row[5] for row in sums if row[3] == "solved") == scored
     return {
@@ -89,5 +91,6 @@ def with_older_groups(
             older.add(store, run, number, min_reward)
             if time.monotonic() > deadline:
                 break
-        sums = [*found["sums"], *((*key, *value) for key, value in older.sums.items())]
+        # The summaries of these groups have no split, so their sums must not have one either.
+        sums = [*found["sums"], *((*key, *value, None) for key, value in older.sums.items())]
         return found | {"sums": sums, "unread": len(lacking - older.opened)}

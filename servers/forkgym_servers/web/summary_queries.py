@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -23,6 +23,7 @@ ORDERS = {
 FAILURE = "'failed: ' || failure"  # This lets the filter treat a kind of failure as a stop reason.
 CONDITIONS = {
     "env": "env = :env",
+    "split": "split = :split",
     "task": "instr(task_id, :task)",
     "task_id": "task_id = :task_id",
     "start": "(:start = 'middle') = (prefix_turns > 0)",
@@ -41,6 +42,7 @@ class Filter(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     env: str | None = None
+    split: str | None = None
     task: str | None = None
     """This matches any part of a task's id."""
     task_id: str | None = None
@@ -53,18 +55,30 @@ class Filter(BaseModel):
     offset: Count = 0
 
 
+class _Kinds(NamedTuple):
+    """Says which kinds of group a run has, where only its totals tell them apart."""
+
+    has_middle: bool = False
+    """This is true if any group started from the middle of a known trajectory."""
+    splits: tuple[str, ...] = ()
+
+
 def charts(db: sqlite3.Connection, run: int, began: float, now: float | None) -> dict[str, Any]:
     """Return the data of the charts for reward, endings and throughput.
 
     `now` is given while the run is in progress, so that a stall shows as empty bars. `versions`
-    has the groups that began at their tasks' true starts, and `middle` has the others.
+    has the groups that began at their tasks' true starts, and `middle` has the others. A row's
+    `split` is None unless the run has several.
     """
+    kinds = _kinds(db, run)
+    by_split = len(kinds.splits) > 1
     query = (
-        "SELECT env, version, count(reward) AS rollouts, avg(reward) AS reward, "
-        "max(ended) AS ended, avg(CASE WHEN reward NOT NULL THEN prefix_turns END) AS prefix_turns "
-        f"FROM {_summaries(db, run)} WHERE run = ? GROUP BY env, version, prefix_turns > 0"
+        "SELECT env, CASE WHEN ?2 THEN split END AS split, version, count(reward) AS rollouts, "
+        "avg(reward) AS reward, max(ended) AS ended, "
+        "avg(CASE WHEN reward NOT NULL THEN prefix_turns END) AS prefix_turns "
+        f"FROM {_summaries(kinds)} WHERE run = ?1 GROUP BY env, 2, version, prefix_turns > 0"
     )
-    versions = _rows(db, query, (run,))
+    versions = _rows(db, query, (run, by_split))
     query = (
         "SELECT stop_reason, failure, count(*) AS rollouts FROM summaries WHERE run = ? "
         "GROUP BY stop_reason, failure ORDER BY rollouts DESC"
@@ -81,7 +95,7 @@ def charts(db: sqlite3.Connection, run: int, began: float, now: float | None) ->
     return {
         "versions": [row for row in versions if row["prefix_turns"] == 0],
         "middle": [row for row in versions if row["prefix_turns"]],
-        **reward_totals.stored_sums(db, run, sum(row["rollouts"] for row in versions)),
+        **reward_totals.stored_sums(db, run, sum(row["rollouts"] for row in versions), by_split),
         "endings": endings,
         "bar_seconds": seconds,
         "bars": [counts.get(bar, (0, 0)) for bar in range(bars if counts else 0)],
@@ -90,14 +104,14 @@ def charts(db: sqlite3.Connection, run: int, began: float, now: float | None) ->
 
 def rollouts(db: sqlite3.Connection, run: int, wanted: Filter) -> dict[str, Any]:
     """Return one page of the matching rollouts."""
-    rows, values = _filter_sql(db, run, wanted)
+    rows, values = _filter_sql(run, kinds := _kinds(db, run), wanted)
     query = f"SELECT * {rows} ORDER BY {ORDERS[wanted.order]} LIMIT {PAGE} OFFSET :offset"
     endings = f"SELECT DISTINCT stop_reason, {FAILURE} FROM summaries WHERE run = ? AND kept"
     return {
         "rows": _rows(db, query, values),
         "total": db.execute(f"SELECT count(*) {rows}", values).fetchone()[0],
         "page": PAGE,
-        "has_middle": _has_middle(db, run),
+        **kinds._asdict(),
         "stop_reasons": sorted(
             {each for row in db.execute(endings, (run,)) for each in row if each}
         ),
@@ -106,43 +120,49 @@ def rollouts(db: sqlite3.Connection, run: int, wanted: Filter) -> dict[str, Any]
 
 def trees(db: sqlite3.Connection, run: int, wanted: Filter) -> dict[str, Any]:
     """Return one page of the matching groups that have a search tree."""
-    rows, values = _filter_sql(db, run, wanted)
+    rows, values = _filter_sql(run, kinds := _kinds(db, run), wanted)
     query = (
-        "SELECT number, env, task_id, prefix_turns, count(*) AS leaves, max(reward) AS best, "
-        f"avg(reward) AS mean, sum(new_tokens) AS tokens {rows} AND has_tree GROUP BY number "
-        f"ORDER BY number DESC LIMIT {PAGE} OFFSET :offset"
+        "SELECT number, env, split, task_id, prefix_turns, count(*) AS leaves, "
+        "max(reward) AS best, avg(reward) AS mean, sum(new_tokens) AS tokens "
+        f"{rows} AND has_tree GROUP BY number ORDER BY number DESC LIMIT {PAGE} OFFSET :offset"
     )
     total = db.execute(f"SELECT count(DISTINCT number) {rows} AND has_tree", values).fetchone()[0]
     return {
         "rows": _rows(db, query, values),
         "total": total,
         "page": PAGE,
-        "has_middle": _has_middle(db, run),
+        **kinds._asdict(),
     }
 
 
-def _has_middle(db: sqlite3.Connection, run: int) -> bool:
-    """Return whether any of the run's groups started from the middle of a known trajectory."""
-    query = "SELECT 1 FROM totals WHERE run = ? AND prefix_turns LIMIT 1"
-    return schema.has_totals(db) and bool(db.execute(query, (run,)).fetchall())
+def _kinds(db: sqlite3.Connection, run: int) -> _Kinds:
+    if not schema.has_totals(db):
+        return _Kinds()
+    query = "SELECT DISTINCT split, prefix_turns > 0 FROM totals WHERE run = ?"
+    rows = db.execute(query, (run,)).fetchall()
+    return _Kinds(any(row[1] for row in rows), tuple(sorted({row[0] for row in rows})))
 
 
-def _summaries(db: sqlite3.Connection, run: int) -> str:
-    """Return the SQL of the summaries with their groups' `prefix_turns`. Most runs need no join."""
-    if not _has_middle(db, run):
-        return "(SELECT *, 0 AS prefix_turns FROM summaries)"
+def _summaries(kinds: _Kinds, with_split: bool = False) -> str:
+    """Return the SQL of the summaries with their groups' `prefix_turns` and `split`.
+
+    Most runs have one kind of group and need no join, which leaves `split` empty.
+    """
+    if not (kinds.has_middle or len(kinds.splits) > 1 or (with_split and kinds.splits)):
+        return "(SELECT *, 0 AS prefix_turns, NULL AS split FROM summaries)"
     return (
-        "(SELECT summaries.*, coalesce(totals.prefix_turns, 0) AS prefix_turns FROM summaries "
-        "LEFT JOIN totals ON (totals.run, totals.number, part) = "
+        "(SELECT summaries.*, coalesce(totals.prefix_turns, 0) AS prefix_turns, split "
+        "FROM summaries LEFT JOIN totals ON (totals.run, totals.number, part) = "
         "(summaries.run, summaries.number, 0))"
     )
 
 
-def _filter_sql(db: sqlite3.Connection, run: int, wanted: Filter) -> tuple[str, dict[str, Any]]:
+def _filter_sql(run: int, kinds: _Kinds, wanted: Filter) -> tuple[str, dict[str, Any]]:
     """Return the FROM and WHERE clauses of a filter, and their parameters."""
     values = wanted.model_dump(exclude_none=True)
     conditions = ["run = :run", "kept", *(sql for key, sql in CONDITIONS.items() if key in values)]
-    return f"FROM {_summaries(db, run)} WHERE " + " AND ".join(conditions), values | {"run": run}
+    rows = _summaries(kinds, with_split="split" in values)
+    return f"FROM {rows} WHERE " + " AND ".join(conditions), values | {"run": run}
 
 
 def _rows(db: sqlite3.Connection, query: str, values: Any) -> list[dict[str, Any]]:

@@ -82,7 +82,7 @@ async def test_a_start_from_the_middle_never_counts_as_a_true_start(tmp_path):
     charts = await query(summary_queries.charts, 0, None)
     assert [(row["rollouts"], row["reward"]) for row in charts["versions"]] == [(1, 0)]
     assert [(row["rollouts"], row["prefix_turns"]) for row in charts["middle"]] == [(2, 2.5)]
-    assert [row[2:] for row in charts["sums"] if row[3] == "solved"] == [
+    assert [row[2:6] for row in charts["sums"] if row[3] == "solved"] == [
         (0, "solved", 0, 1),
         (1, "solved", 2, 2),
     ]

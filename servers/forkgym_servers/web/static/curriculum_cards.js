@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { lineChart, shares } from "./charts.js";
 import { h } from "./dom.js";
-import { count } from "./format.js";
+import { count, source } from "./format.js";
 import { percent } from "./reward_cards.js";
 import { sum } from "./run_facts.js";
 import { card, facts, link, table } from "./widgets.js";
@@ -23,10 +23,10 @@ export async function curriculumCards(run, signal) {
       y: row.mixed / row.groups,
       title: `Version ${row.version}: ${count(row.mixed)} of ${count(row.groups)} groups`,
     }));
-  const filter = ({ env, task_id }) => ({ run: run.run_id, env, task_id });
+  const filter = ({ env, split, task_id }) => ({ run: run.run_id, env, split, task_id });
   const columns = [
     ["Task", (row) => link("rollouts", filter(row), row.task_id), "name"],
-    ["Environment", (row) => row.env],
+    ["Environment", source],
     ["Groups", (row) => count(row.groups), "number"],
     ["Solved", (row) => percent(row.scored ? row.solved / row.scored : null), "number"],
   ];

@@ -4,6 +4,9 @@ const NONE = "–";
 const whole = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 const precise = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 3 });
 
+/** Name a row's environment, and its split if it has one. */
+export const source = ({ env, split }) => (split ? `${env} · ${split}` : env);
+
 export const count = (value) => (value == null ? NONE : whole.format(value));
 
 export const number = (value) =>

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { count } from "./format.js";
+import { count, source } from "./format.js";
 import { button, field, go, link, remember, select } from "./widgets.js";
 
 export const ORDERS = [
@@ -58,6 +58,7 @@ export async function fetchList(view, values, signal) {
 export function filters(view, values, runs, found, ...fields) {
   const { envs = [] } = runs.find((run) => run.run_id === values.run) ?? {};
   const choices = new Set([...envs, values.env].filter(Boolean));
+  const splits = new Set([...found.splits, values.split].filter(Boolean));
   const text = (label, name) =>
     field(label, h("input", { name, type: "search", value: values[name] }));
   const form = h(
@@ -65,6 +66,8 @@ export function filters(view, values, runs, found, ...fields) {
     {},
     runPicker(view, runs, values.run),
     choices.size > 1 && field("Environment", select("env", [["", "any"], ...choices], values.env)),
+    (splits.size > 1 || values.split) &&
+      field("Split", select("split", [["", "any"], ...splits], values.split)),
     text("Task is", "task_id"),
     text("Task contains", "task"),
     (found.has_middle || values.start) &&
@@ -99,10 +102,17 @@ function runPicker(view, runs, chosen) {
   return field("Run", picker);
 }
 
-/** Return the columns that end both lists. Two environments can have a task with the same id. */
+/** Return what tells a row's task from others with the same id. */
+const sourceOf = ({ env, split }, found) => ({ env, split: found.splits.length > 1 ? split : null });
+
+export const envColumn = (found) => ["Environment", (row) => source(sourceOf(row, found))];
+
+/** Return the columns that end both lists. */
 export function lastColumns(view, values, found) {
-  const only = ({ env, task_id }) =>
-    link(view, { ...values, env, task_id, task: null, offset: null }, "Only this task");
+  const only = (row) => {
+    const task = { ...sourceOf(row, found), task_id: row.task_id, task: null, offset: null };
+    return link(view, { ...values, ...task }, "Only this task");
+  };
   return [
     found.has_middle && ["Given turns", (row) => count(row.prefix_turns), "number"],
     !values.task_id && ["", only],

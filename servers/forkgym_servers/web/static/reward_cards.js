@@ -2,11 +2,12 @@
 
 import { lineChart, sparkline } from "./charts.js";
 import { h } from "./dom.js";
-import { count, number } from "./format.js";
+import { count, number, source } from "./format.js";
 import { sum } from "./run_facts.js";
 import { address, card, facts, link, table } from "./widgets.js";
 
-const byEnv = (rows) => [...Map.groupBy(rows, (row) => row.env)];
+// In a run on several splits, each split of an environment counts as an environment of its own.
+const byEnv = (rows) => [...Map.groupBy(rows, source)];
 const rollouts = (rows) => sum(rows, (row) => row.rollouts);
 const mean = (rows, name) => sum(rows, (row) => row[name] * row.rollouts) / rollouts(rows);
 const versioned = (rows) => rows.filter((row) => row.version !== null);
@@ -17,7 +18,9 @@ export const percent = (share) => (share == null ? number(null) : `${number(100 
 function sumsOf(charts, isMiddle) {
   const rows = charts.sums
     .filter((row) => Boolean(row[2]) === isMiddle)
-    .map(([env, version, , name, total, rollouts]) => ({ env, version, name, total, rollouts }));
+    .map(([env, version, , name, total, rollouts, split]) => {
+      return { env, split, version, name, total, rollouts };
+    });
   const envs = new Map(byEnv(rows));
   return (env, name) =>
     (envs.get(env) ?? []).filter((row) =>
@@ -45,7 +48,7 @@ const curve = (name, rows, column, filter) => ({
     x: row.version,
     y: row[column],
     title: `${name}, version ${row.version}: ${number(row[column])} over ${count(row.rollouts)} rollouts`,
-    href: address("rollouts", { ...filter, env: row.env, version: row.version }),
+    href: address("rollouts", { ...filter, env: row.env, split: row.split, version: row.version }),
   })),
 });
 
@@ -56,6 +59,13 @@ function withShaping(rows, sums) {
   const changes = Map.groupBy(sums, (row) => row.version);
   const change = (row) => sum(changes.get(row.version) ?? [], (each) => each.total) / row.rollouts;
   return rows.map((row) => ({ ...row, shaped: row.reward + change(row) }));
+}
+
+/** Whether a mix has several splits of an environment whose groups were stored without theirs. */
+function mergesSplits({ settings }, rows) {
+  const parts = Map.groupBy(settings?.mix ?? [], (part) => part.env);
+  const splits = (env) => new Set(parts.get(env)?.map((part) => part.split));
+  return rows.some(({ env, split }) => !split && splits(env).size > 1);
 }
 
 export function rewardCard(run, charts) {
@@ -87,6 +97,8 @@ export function rewardCard(run, charts) {
     "These are means over the scored rollouts, dropped and pruned ones too.",
     middle.length > 0 &&
       "Groups that started from the middle are left out, so the hardest tasks may be missing.",
+    mergesSplits(run, versions) &&
+      "A mean that names no split covers all of its environment's splits.",
     hasCurve(versions) && "A rollout counts under the version of its oldest token.",
     series.length > means.length &&
       "The trainer gets the shaped reward. Every other figure is the environment's own.",

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { count, duration, exact, number } from "./format.js";
-import { fetchList, filters, lastColumns, ORDERS, pager } from "./listing.js";
+import { envColumn, fetchList, filters, lastColumns, ORDERS, pager } from "./listing.js";
 import { unstored } from "./run_facts.js";
 import { badge, card, empty, field, heading, link, select, table } from "./widgets.js";
 
@@ -22,7 +22,7 @@ export async function rolloutsView({ values, signal }) {
         link("group", { run: values.run, number: row.number, members: row.member }, row.task_id),
       "name",
     ],
-    ["Environment", (row) => row.env],
+    envColumn(found),
     ["Group", (row) => String(row.number), "number"],
     ["Member", (row) => String(row.member), "number"],
     ["Reward", (row) => exact(row.reward), "number strong"],

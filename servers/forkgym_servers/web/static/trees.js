@@ -6,10 +6,11 @@ import { centre, fill, h, whenShown } from "./dom.js";
 import { count, exact, number } from "./format.js";
 import { about } from "./group.js";
 import { outcome } from "./outcome.js";
-import { fetchList, filters, lastColumns, pager } from "./listing.js";
+import { envColumn, fetchList, filters, lastColumns, pager } from "./listing.js";
 import { message, text, transcript } from "./transcript.js";
 import { card, empty, facts, heading, link, remember, table } from "./widgets.js";
 
+const FILTERS = ["env", "split", "task_id", "task", "start"];
 const NONE = "There are no trees here. The samplers mcts, tree and threads make them.";
 
 export async function treesView({ values, signal }) {
@@ -19,7 +20,7 @@ export async function treesView({ values, signal }) {
   const found = await fetchList("trees", values, signal);
   const columns = [
     ["Task", (row) => link("tree", { run: values.run, number: row.number }, row.task_id), "name"],
-    ["Environment", (row) => row.env],
+    envColumn(found),
     ["Group", (row) => String(row.number), "number"],
     ["Leaves", (row) => count(row.leaves), "number"],
     ["Best reward", (row) => exact(row.best), "number strong"],
@@ -35,7 +36,7 @@ export async function treesView({ values, signal }) {
       null,
       found.total
         ? [table(columns, found.rows), pager("trees", values, found)]
-        : empty(values.task || values.task_id || values.env || values.start ? "No tree matches." : NONE),
+        : empty(FILTERS.some((name) => values[name]) ? "No tree matches." : NONE),
     ),
   ];
 }
