@@ -80,16 +80,24 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr(retries, "RETRY_DELAYS", (0.001,) * 3)
 
 
-@pytest.fixture
-async def provider():
+@contextlib.asynccontextmanager
+async def providing():
     provider, app = Provider(), web.Application()
     app.router.add_post("/v1beta/openai/chat/completions", provider.handle)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     provider.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1beta/openai/"
-    yield provider
-    await runner.cleanup()
+    try:
+        yield provider
+    finally:
+        await runner.cleanup()
+
+
+@pytest.fixture
+async def provider():
+    async with providing() as provider:
+        yield provider
 
 
 @contextlib.asynccontextmanager

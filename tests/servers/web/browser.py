@@ -1,18 +1,21 @@
 """Headless Chromium and Firefox, which can reach nothing but loopback."""
 
 import contextlib
-import json
 import os
 import shutil
-import signal
-import subprocess
-import sys
-import tempfile
 
+import pytest
 from playwright.async_api import async_playwright, expect
 
 expect.set_options(timeout=30_000)
 BROWSERS = ("chromium", "firefox")
+VIEWPORT = {"width": 1360, "height": 860}
+# The browsers belong to one event loop, so each test that takes a `page` must run in it.
+IN_BROWSERS = [
+    pytest.mark.slow,
+    pytest.mark.timeout(180),
+    pytest.mark.asyncio(loop_scope="session"),
+]
 
 NO_LOOKUPS = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 # Firefox calls Mozilla and Google unless these are off.
@@ -75,73 +78,56 @@ def _installed(package, *other_names):
     return program
 
 
-def _launch_options(name):
+async def launch(playwright, name):
     if name == "chromium":
-        flags = [NO_LOOKUPS, "--no-proxy-server", "--disable-quic"]
-        return {"executablePath": _installed("chromium", "chromium-browser"), "args": flags}
-    return {
-        "channel": "moz-firefox",  # This drives a stock Firefox, over WebDriver BiDi.
-        "executablePath": _installed("firefox-esr", "firefox"),
-        "firefoxUserPrefs": FIREFOX_PREFERENCES,
-    }
-
-
-@contextlib.contextmanager
-def running(name):
-    """Start a browser that many tests can share, and give its name and address."""
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
-        json.dump(_launch_options(name) | {"host": "127.0.0.1"}, config)
-        config.flush()
-        command = ["-m", "playwright", "launch-server", "--browser", name, "--config", config.name]
-        with subprocess.Popen(
-            [sys.executable, *command],
-            env=os.environ | FIREFOX_VARIABLES,
-            stdout=subprocess.PIPE,
-            text=True,
-            process_group=0,
-        ) as server:
-            try:
-                address = server.stdout.readline().strip()
-                assert address.startswith("ws://127.0.0.1:"), f"{name} did not start."
-                yield name, address
-            finally:
-                os.killpg(server.pid, signal.SIGINT)  # Playwright closes the browser, and exits.
-                server.stdout.read()
+        return await playwright.chromium.launch(
+            executable_path=_installed("chromium", "chromium-browser"),
+            args=[NO_LOOKUPS, "--no-proxy-server", "--disable-quic"],
+        )
+    return await playwright.firefox.launch(
+        channel="moz-firefox",  # This drives a stock Firefox, over WebDriver BiDi.
+        executable_path=_installed("firefox-esr", "firefox"),
+        firefox_user_prefs=FIREFOX_PREFERENCES,
+        env=os.environ | FIREFOX_VARIABLES,
+    )
 
 
 @contextlib.asynccontextmanager
-async def new_page(name, address, **context):
-    """A page. A script's error, a refusal by its policy or a call to another host fails it."""
-    async with async_playwright() as playwright:
-        browser = await playwright[name].connect(address)
-        page = await browser.new_page(**{"viewport": {"width": 1360, "height": 860}} | context)
-        troubles = []
+async def watched(page):
+    """A script's error, a refusal by the page's policy or a call to another host fails this."""
+    troubles = []
 
-        def on_console(message):
-            if message.type == "error" and "Failed to load resource" not in message.text:
-                troubles.append(message.text)
+    def on_console(message):
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            troubles.append(message.text)
 
-        def on_request(request):
-            if not request.url.startswith(("http://127.0.0.1:", "data:")):
-                troubles.append(request.url)
+    def on_request(request):
+        if not request.url.startswith(("http://127.0.0.1:", "data:", "about:blank")):
+            troubles.append(request.url)
 
-        page.on("pageerror", lambda error: troubles.append(f"{error.message}\n{error.stack}"))
-        page.on("console", on_console)
-        page.on("request", on_request)
-        try:
-            yield page
-        finally:
-            await page.context.close()
-            await browser.close()
-            assert not troubles, troubles
+    def on_error(error):
+        troubles.append(f"{error.message}\n{error.stack}")
+
+    listeners = {"pageerror": on_error, "console": on_console, "request": on_request}
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    try:
+        yield page
+    finally:
+        for event, listener in listeners.items():
+            page.remove_listener(event, listener)
+        assert not troubles, troubles
 
 
 @contextlib.asynccontextmanager
 async def chromium(**context):
     """A page in a Chromium of its own, for screenshots and benchmarks."""
-    with running("chromium") as browser:
-        async with new_page(*browser, **context) as page:
-            yield page
+    async with (
+        async_playwright() as playwright,
+        await launch(playwright, "chromium") as browser,
+        watched(await browser.new_page(**{"viewport": VIEWPORT} | context)) as page,
+    ):
+        yield page
 
 
 def button(page, name):
@@ -154,3 +140,7 @@ def link(page, name):
 
 def fact(within, name):
     return within.locator(f"dt:text-is('{name}') + dd")
+
+
+def card(page, title):
+    return page.locator(".card", has=page.locator("h2", has_text=title))

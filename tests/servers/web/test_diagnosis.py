@@ -1,16 +1,12 @@
 """A run's view says why rewards are zero and where the time goes."""
 
-import asyncio
-import contextlib
-
 import httpx
 import pytest
 from playwright.async_api import expect
 from tests.analysis.diagnosis.setups import ORDERS, call, turn_of
 from tests.analysis.groups import group, rollout, save
-from tests.servers.web.browser import fact
-from tests.servers.web.serving import site
-from tests.support import served
+from tests.servers.web.browser import card, fact
+from tests.servers.web.serving import site, viewing
 
 from forkgym_servers.web import diagnosis_route
 
@@ -20,10 +16,6 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def lost(prompt, sampling):
     replies = [call("cancel", order=10 + sampling.seed % 90), call(MARKUP), call("give_up")]
     return replies[turn_of(prompt) - 1]
-
-
-def card(page, title):
-    return page.locator("section.card", has=page.get_by_role("heading", name=title))
 
 
 async def test_the_route_reads_only_the_latest_groups(tmp_path, monkeypatch):
@@ -38,6 +30,7 @@ async def test_the_route_reads_only_the_latest_groups(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.timeout(180)
+@pytest.mark.asyncio(loop_scope="session")
 async def test_a_run_shows_its_causes_and_times_and_links_to_an_example(page, tmp_path):
     async with site(tmp_path, [ORDERS], lost) as web:
         run, _ = await web.finished("orders", task_ids=["quick"], epochs=2, group_size=3)
@@ -56,13 +49,11 @@ async def test_a_run_shows_its_causes_and_times_and_links_to_an_example(page, tm
 
 @pytest.mark.slow
 @pytest.mark.timeout(180)
+@pytest.mark.asyncio(loop_scope="session")
 async def test_an_old_file_shows_its_times_as_not_known(page, tmp_path):
     file = save([group("a", [1, rollout(0, incidents={"cut_off": 1}), None])], tmp_path / "a.jsonl")
-    with contextlib.ExitStack() as stack:
-        viewing = await asyncio.to_thread(
-            stack.enter_context, served(file, command="view", wait="/")
-        )
-        await page.goto(f"{viewing.url}/#run?run={file}")
+    async with viewing(file) as url:
+        await page.goto(f"{url}/#run?run={file}")
         zeros, times = card(page, "Why rewards are zero"), card(page, "Where the time goes")
         await expect(zeros).to_contain_text("Raise max_tokens")
         await expect(zeros).to_contain_text("The engine is down.")

@@ -1,19 +1,14 @@
 """The page shows images, and only those that a message holds as raster data."""
 
-import asyncio
-import contextlib
-
-import pytest
 from playwright.async_api import expect
 from tests.analysis.groups import group, rollout, save
 from tests.images.samples import SHAPES, noise, saved
-from tests.servers.web.browser import button, link
-from tests.servers.web.serving import site
-from tests.support import served
+from tests.servers.web.browser import IN_BROWSERS, button, link
+from tests.servers.web.serving import site, viewing
 
 from forkgym.images.parts import data_url, url_part
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+pytestmark = IN_BROWSERS
 
 
 async def expect_images(page, count, width=96):
@@ -60,9 +55,8 @@ async def test_only_raster_data_is_shown(page, tmp_path):
     member = rollout(1, messages=messages, sequences=[sequence | {"images": spans}])
     file = save([group("a", [member])], tmp_path / "a.jsonl")
     page.on("request", lambda request: requested.append(request.url))
-    with contextlib.ExitStack() as stack:
-        viewing = served(file, command="view", wait="/")
-        await page.goto((await asyncio.to_thread(stack.enter_context, viewing)).url)
+    async with viewing(file) as url:
+        await page.goto(url)
         await link(page, "Rollouts").click()
         await link(page, "a").click()
         for view in (".message", ".tokens"):

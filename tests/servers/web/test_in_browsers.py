@@ -5,17 +5,16 @@ import contextlib
 import json
 import re
 
-import pytest
 from playwright.async_api import expect
 from tests.agents.test_parallel_threads import block, splitting
-from tests.servers.web.browser import button, fact, link
+from tests.servers.web.browser import IN_BROWSERS, button, fact, link
 from tests.servers.web.serving import site
 from tests.storage.damaging import change_group, sql
 from tests.support import ENVS, TALLY, served
 
 from forkgym.engines.scripted import byte_tokenizer
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+pytestmark = IN_BROWSERS
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;</b>"
 
@@ -177,6 +176,7 @@ async def test_gym_view_shows_every_text_of_a_file_as_text(page, tmp_path):
         )
         await page.goto(viewer.url)
         await expect(page.locator("nav a")).to_have_text(["Runs", "Rollouts", "Trees"])
+        await expect(page.locator(".badge")).to_have_text("file")  # It has been loaded.
         await check(1)
         await link(page, str(file)).click()
         await expect(page.locator(".shares")).to_have_count(2)

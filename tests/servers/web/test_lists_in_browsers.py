@@ -3,19 +3,20 @@
 import re
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import expect
-from tests.servers.web.browser import button, fact, link
+from tests.servers.web.browser import IN_BROWSERS, button, fact, link
 from tests.servers.web.serving import site
 from tests.support import COUNTER, TALLY, paused
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+pytestmark = IN_BROWSERS
 
 
 def digit(prompt, sampling):
     return str(sampling.seed % 10)
 
 
-@pytest.fixture
+@pytest_asyncio.fixture(loop_scope="session")
 async def web(tmp_path):
     async with site(tmp_path, [TALLY, COUNTER], digit) as web:
         yield web
@@ -128,3 +129,29 @@ async def test_a_poll_keeps_a_click_the_focus_and_a_selection(page, web):
     await expect(reason).to_have_text(re.compile("^done6"))
     await expect(reason).to_be_focused()
     assert await page.evaluate("String(getSelection())") == "reward/turns"
+
+
+async def test_the_form_chooses_who_plays_and_the_run_names_them(page, tmp_path):
+    (file := tmp_path / "agents.py").write_text(
+        "def ones(episode, model): episode.step('1'), episode.step('1')\n"
+        "def twos(episode, model): episode.step('2'), episode.step('2')\n"
+    )
+    agents = {"agent": f"{file}:ones", "agents": {"other": {"function": f"{file}:twos"}}}
+    choices = [
+        ("model", "default", "agent ones", "0.111"),
+        ("model", "other", "agent other", "0.222"),
+        ("model", "builtin", "built-in loop", "0.333"),
+        ("reference", "default", "reference solution", "1"),
+    ]
+    async with site(tmp_path / "state", [TALLY], ["3"], **agents) as web:
+        await page.goto(web.url)
+        for policy, agent, player, reward in choices:
+            await page.locator("select[name=policy]").select_option(policy)
+            await page.locator("select[name=agent]").select_option(agent)
+            await page.get_by_label("Tasks").fill("1")
+            await button(page, "Start").click()
+            await expect(fact(page, "Played by")).to_have_text(player)
+            await expect(fact(page, "Mean reward on tally")).to_have_text(reward)
+            await link(page, "Runs").click()
+        players = [player for _, _, player, _ in reversed(choices)]
+        await expect(page.locator("td:nth-child(3)")).to_have_text(players)

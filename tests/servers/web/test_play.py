@@ -2,16 +2,16 @@
 
 import asyncio
 
-import pytest
+import pytest_asyncio
 from playwright.async_api import expect
 from tests.agents.teams import TEAM, ask, call, following
-from tests.agents.test_hosted_model import KEY, provider, says  # noqa: F401
+from tests.agents.test_hosted_model import KEY, providing, says
 from tests.sampling.credit import NIM
-from tests.servers.web.browser import button, fact, link
+from tests.servers.web.browser import IN_BROWSERS, button, fact, link
 from tests.servers.web.serving import site
 from tests.support import COUNTER, ENVS, PROBES, TALLY
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+pytestmark = IN_BROWSERS
 
 
 FEW_SHOT = ENVS / "few_shot.py"
@@ -25,6 +25,12 @@ LOSE_REPLIES = """([path, count]) => {
     throw new TypeError("lost");
   };
 }"""
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def provider():
+    async with providing() as provider:
+        yield provider
 
 
 def tabs(page):
@@ -118,7 +124,7 @@ async def test_play_calls_tools_and_replays_a_rollout(page, tmp_path):
         await expect(page.get_by_label("Send as")).to_have_value("buy")
 
 
-async def test_play_sends_a_hosted_model_what_a_run_would(page, provider, tmp_path):  # noqa: F811
+async def test_play_sends_a_hosted_model_what_a_run_would(page, provider, tmp_path):
     provider.replies = [
         says("7", reasoning="Hm.", tool_calls=[], annotations=[], extra_content={"a": 1})
     ]

@@ -7,11 +7,11 @@ from playwright.async_api import expect
 from tests.agents.teams import TEAM, ask, call, following
 from tests.sampling.credit import NIM, by_turn
 from tests.second_models.teacher_server import TeacherServer, save_teacher
-from tests.servers.web.browser import button, fact, link
+from tests.servers.web.browser import IN_BROWSERS, button, fact, link
 from tests.servers.web.serving import site
 from tests.support import ENVS, PROBES, TALLY
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+pytestmark = IN_BROWSERS
 
 FEW_SHOT = ENVS / "few_shot.py"
 

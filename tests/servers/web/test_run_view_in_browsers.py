@@ -1,7 +1,5 @@
 """A run's view, checked against the run's groups."""
 
-import asyncio
-import contextlib
 import json
 from statistics import fmean
 
@@ -9,13 +7,13 @@ import httpx
 import pytest
 from playwright.async_api import expect
 from tests.sampling.credit import NIM
-from tests.servers.web.browser import button, fact, link
-from tests.servers.web.serving import site
-from tests.support import COUNTER, TALLY, paused, served, status_when
+from tests.servers.web.browser import IN_BROWSERS, button, card, fact, link
+from tests.servers.web.serving import site, viewing
+from tests.support import COUNTER, TALLY, paused, status_when
 
 from forkgym.records import is_solved
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+pytestmark = IN_BROWSERS
 
 IN_STEP = {"groups_per_version": 3, "max_staleness": 0}
 
@@ -24,23 +22,12 @@ def digit(prompt, sampling):
     return "9" if sampling.seed % 3 else "0"
 
 
-def card(page, title):
-    return page.locator(".card", has=page.locator("h2", has_text=title))
-
-
 def cells(within, first):
     return within.locator("tr", has_text=first).locator("td")
 
 
 def mean(values):
     return f"{fmean(values):.3g}"
-
-
-@contextlib.asynccontextmanager
-async def viewing(*arguments):
-    with contextlib.ExitStack() as stack:
-        viewer = served(*arguments, command="view", wait="/")
-        yield (await asyncio.to_thread(stack.enter_context, viewer)).url
 
 
 @pytest.fixture
@@ -90,7 +77,7 @@ async def test_gym_view_shows_evaluations_and_a_curriculum(page, tmp_path):
         evaluations = await run.evaluations(wait=True)
     assert list(evaluations) == [0, 1]
     mixed = [sum(map(is_solved, group["rollouts"])) == 1 for group in groups]
-    async with viewing(run.id, "--state-dir", tmp_path) as url:
+    async with viewing(tmp_path) as url:
         await page.goto(url)
         await expect(page.locator("td.name")).to_have_text([run.id])
         await link(page, run.id).click()
@@ -189,3 +176,48 @@ async def test_a_file_keeps_starts_from_the_middle_apart(page, tmp_path):
         await expect(card(page, "Started from the middle").locator("circle")).to_have_count(4)
         await link(page, "Read them").click()
         await expect(page.locator("td:nth-child(12)")).to_have_text(["2", "2", "4", "4"])
+
+
+async def test_two_splits_of_one_environment_are_kept_apart(page, tmp_path):
+    (file := tmp_path / "parted.py").write_text(
+        "from forkgym import Environment, Step, Task\n"
+        "class Parted(Environment):\n"
+        "    splits = ('easy', 'hard')\n"
+        "    def tasks(self, split): return [Task('t', {'worth': float(split == 'easy')})]\n"
+        "    def reset(self, task, seed): self.worth = task.data['worth']; return 'Go.'\n"
+        "    def step(self, action): return Step('', done=True)\n"
+        "    def reward(self): return {'reward/success': self.worth}\n"
+    )
+    async with site(tmp_path / "state", [file], digit) as web:
+        mix = [{"env": "parted", "split": split} for split in ("easy", "hard")]
+        run, _ = await web.finished(None, mix=mix, group_size=2, curriculum=True)
+        await page.goto(f"{web.url}/#run?run={run}")
+        for split, reward in [("easy", "1"), ("hard", "0")]:
+            name = f"parted · {split}"
+            await expect(fact(page, f"Mean reward on {name}")).to_have_text(reward)
+            await expect(cells(card(page, "Reward keys"), name)).to_have_text(
+                [name, "reward/success", reward]
+            )
+        await expect(fact(page, "Solved")).to_have_text(["100%", "0%"])
+        played = cells(card(page, "Most played"), "hard")
+        await expect(played).to_have_text(["t", "parted · hard", "1", "0%"])
+        await link(played, "t").click()
+        await expect(page.locator("td.strong")).to_have_text(["0", "0"])
+        await page.get_by_label("Task is").fill("")
+        await page.get_by_label("Split").select_option("any")
+        await expect(page.locator("td.strong")).to_have_count(4)
+        await link(cells(page, "parted · easy"), "Only this task").click()
+        await expect(page.locator("td.strong")).to_have_text(["1", "1"])
+
+
+async def test_the_share_of_masked_rollouts_is_shown(page, tmp_path):
+    def reply(prompt, sampling):
+        return "9" if sampling.seed % 3 else "9" * 20
+
+    async with site(tmp_path, [TALLY], reply) as web:
+        settings = {"limit": 4, "group_size": 3, "max_tokens": 8, "mask_truncated": True}
+        run, groups = await web.finished("tally", **settings)
+        masked = [r.get("masked", False) for group in groups.values() for r in group["rollouts"]]
+        assert 0 < sum(masked) < len(masked)
+        await page.goto(f"{web.url}/#run?run={run}")
+        await expect(fact(page, "Masked")).to_have_text(mean(100 * m for m in masked) + "%")
