@@ -225,6 +225,21 @@ def count_replies(rollout: Mapping[str, Any]) -> int:
     return sum(message["role"] == "assistant" for each in conversations for message in each)
 
 
+def sampled_turns(rollout: Mapping[str, Any], given_turns: int) -> int:
+    """Count the policy's replies, without a prefix's `given_turns` or a prompt's example answers.
+
+    Only the record of turns tells an example from a reply. Older data lacks it, a failure can cut
+    it short, and an outside agent's replies need not be turns, so there every reply counts.
+    """
+    replies = max(count_replies(rollout) - given_turns, 0)
+    turns = rollout.get("turns")
+    if not turns or rollout["failure"] or "agent" in rollout.get("timings", ()):
+        return replies
+    if subagents := {agent["name"] for agent in rollout.get("agents", ()) if agent["parent"]}:
+        turns = [turn for turn in turns if turn["agent"] not in subagents]
+    return min(replies, len(turns))
+
+
 class TreeNode(TypedDict):
     """Describes one node of a group's tree. docs/reference/search.md explains the fields."""
 

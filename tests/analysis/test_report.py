@@ -8,7 +8,7 @@ from statistics import stdev
 
 import pytest
 from tests.analysis.groups import group, rollout, save
-from tests.support import COUNTER, read_groups, shared
+from tests.support import COUNTER, ENVS, read_groups, shared
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 
@@ -99,6 +99,11 @@ def test_a_comparison_leaves_out_and_names_the_tasks_that_one_side_lacks(gym):
     assert re.search(r"worse +1.000 -> 0.000  b", gym("report", new, "--baseline", old).stdout)
     other = save([group("z", [1])], "other")
     assert "share no scored task" in gym.refusal("report", new, "--baseline", other)
+
+
+def test_example_answers_in_a_prompt_are_not_counted_as_turns(gym, sample):
+    groups = sample(ENVS / "few_shot.py", ["7"])
+    assert gym.summary(save(groups))["lengths"]["turns"]["max"] == 2
 
 
 def test_a_stored_run_is_listed_and_reads_as_its_file_does(gym, sample):

@@ -26,7 +26,7 @@ from forkgym.analysis.task_means import TaskMeans
 from forkgym.analysis.version_summary import VersionSummary, version_span
 from forkgym.endings import FailureKind
 from forkgym.episodes.environment_discovery import installed
-from forkgym.records import count_replies, env_reward, is_solved, sampled_tokens
+from forkgym.records import env_reward, is_solved, sampled_tokens, sampled_turns
 from forkgym.sampling.advantages.agents_and_turns import can_teach
 
 ONE_VERSION = "To evaluate one version, set hold_weights, or give a training run eval_every."
@@ -205,7 +205,7 @@ def _intern_rewards(rewards: tuple[tuple[str, float], ...]) -> Mapping[str, floa
 
 
 def _lengths(rollout: Saved, given_turns: int) -> dict[str, int]:
-    lengths = {"turns": max(count_replies(rollout) - given_turns, 0)}
+    lengths = {"turns": sampled_turns(rollout, given_turns)}
     if sequences := rollout["sequences"]:
         lengths["sampled_tokens"] = sampled_tokens(rollout)
         lengths["context_tokens"] = max(len(sequence["token_ids"]) for sequence in sequences)

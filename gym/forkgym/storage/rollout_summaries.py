@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from forkgym.endings import FailureKind
-from forkgym.records import count_replies, env_reward, sampled_tokens
+from forkgym.records import env_reward, sampled_tokens, sampled_turns
 
 
 class Summary(NamedTuple):
@@ -33,6 +33,7 @@ class Summary(NamedTuple):
     stop_reason: str
     failure: str | None
     turns: int
+    """This includes the turns of a prefix."""
     tokens: int
     new_tokens: int
     """The leaves of a search share tokens, so the first leaf counts those of the whole tree."""
@@ -43,7 +44,7 @@ def summaries(
     number: int, group: Mapping[str, Any], ended: float | None, *, kept: bool = True
 ) -> list[Summary]:
     """Return one row for each rollout of a group."""
-    rows, tree = [], group.get("tree")
+    rows, tree, given = [], group.get("tree"), group.get("prefix_turns") or 0
     for member, rollout in enumerate(group["rollouts"]):
         sequences, failure = rollout["sequences"], rollout["failure"]
         versions = (span["version"] for s in sequences for span in s.get("policy_versions", ()))
@@ -62,7 +63,7 @@ def summaries(
                 advantage=rollout.get("advantage"),
                 stop_reason=rollout["stop_reason"],
                 failure=failure.get("kind", FailureKind.UNKNOWN.value) if failure else None,
-                turns=count_replies(rollout),
+                turns=given + sampled_turns(rollout, given),
                 tokens=tokens,
                 new_tokens=tree["tokens"] * (not member) if tree else tokens,
                 seconds=sum(rollout["timings"].values()) if rollout.get("timings") else None,

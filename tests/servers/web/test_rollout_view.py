@@ -135,6 +135,8 @@ async def test_shaped_rewards_and_masked_rollouts_are_told_from_the_others(page,
         await expect(fact(page, "reward")).to_have_text("1")
         await expect(fact(page, "shaped reward")).to_have_text("0.5")  # Four tokens were sampled.
         await expect(page.get_by_text("loses 0.125 for each sampled token")).to_be_visible()
+        await link(page, "Rollouts").click()
+        await expect(column(page, 8)).to_have_text(["2"])  # The example answer is no turn.
 
         await opened(page, web, "few_shot", "&mode=tokens", mask_truncated=True, max_turns=1)
         await expect(page.locator(".notice")).to_contain_text("not trained on")
@@ -166,5 +168,7 @@ async def test_a_prefix_is_marked_and_a_teachers_logprobs_are_shown(page, tmp_pa
             await link(page, "Replay in Play").click()
             await expect(button(page, "Branch 1 · reward 1")).to_be_visible()
             await expect(labels(page)).to_contain_text(kinds)
+            await link(page, "Rollouts").click()
+            await expect(column(page, 8)).to_have_text(["1"])  # Only one turn was sampled.
     finally:
         await teacher.stop()

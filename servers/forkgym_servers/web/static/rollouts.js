@@ -28,7 +28,7 @@ export async function rolloutsView({ values, signal }) {
     ["Reward", (row) => exact(row.reward), "number strong"],
     ["Advantage", (row) => number(row.advantage), "number"],
     ["Stop reason", (row) => [badge(row.stop_reason), row.failure && ` ${row.failure}`]],
-    ["Turns", (row) => count(row.turns), "number"],
+    ["Turns", (row) => count(row.turns - row.prefix_turns), "number"],
     ["Sampled tokens", (row) => count(row.tokens), "number"],
     ["Version", (row) => count(row.version), "number"],
     ["Time", (row) => duration(row.seconds), "number"],
