@@ -221,3 +221,13 @@ async def test_the_share_of_masked_rollouts_is_shown(page, tmp_path):
         assert 0 < sum(masked) < len(masked)
         await page.goto(f"{web.url}/#run?run={run}")
         await expect(fact(page, "Masked")).to_have_text(mean(100 * m for m in masked) + "%")
+
+
+async def test_a_group_that_lost_one_rollout_is_not_called_scored(page, tmp_path, tasks):
+    tasks.write_text("fine")
+    replies = iter(["9"])
+    async with site(tmp_path, [TALLY], lambda *_: next(replies, "no digit")) as web:
+        run, _ = await web.finished("tally", group_size=2, start_from="reference")
+        await page.goto(f"{web.url}/#run?run={run}")
+        await expect(fact(page, "Failures")).to_have_text("1 (1 stored as failed)")
+        await expect(card(page, "Latest failed").locator(".badge")).to_have_text("partly failed")

@@ -54,6 +54,10 @@ function throughput(bars, seconds) {
   ];
 }
 
+/** A search or a start from the middle is one attempt, which can have failed rollouts too. */
+const fate = ({ outcome }) =>
+  outcome === "scored" ? badge("partly failed", "failed") : badge(outcome);
+
 export function attemptCards(run) {
   const task = ["Task", (attempt) => attempt.task_id, "name"];
   return [
@@ -63,7 +67,7 @@ export function attemptCards(run) {
         table(
           [
             task,
-            ["What followed", (attempt) => badge(attempt.outcome)],
+            ["What followed", fate],
             ["Kind", (attempt) => attempt.failure.kind],
             ["Cause", (attempt) => attempt.failure.message, "text"],
           ],

@@ -30,7 +30,7 @@ export const about = (group) =>
 export async function groupView({ values, signal, service }) {
   const place = { run: values.run, number: values.number };
   const group = await get("page/group", place, signal);
-  const asked = (values.members || "0").split(",");
+  const asked = (values.members ?? "").split(",").filter(Boolean);
   const exists = (member) => /^\d+$/.test(member) && Number(member) < group.rollouts.length;
   const absent = asked.filter((member) => !exists(member));
   const chosen = new Set(asked.filter(exists).map(Number));

@@ -103,7 +103,7 @@ function runPicker(view, runs, chosen) {
 }
 
 /** Return what tells a row's task from others with the same id. */
-const sourceOf = ({ env, split }, found) => ({ env, split: found.splits.length > 1 ? split : null });
+const sourceOf = (row, { splits }) => ({ env: row.env, split: splits[1] ? row.split : null });
 
 export const envColumn = (found) => ["Environment", (row) => source(sourceOf(row, found))];
 
