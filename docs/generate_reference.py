@@ -104,12 +104,12 @@ def settings_page() -> Iterator[str]:
 
 def _part(title: str, part: type[SettingsPart], prefix: str = "") -> Iterator[str]:
     yield from (f"### {title}", inspect.getdoc(part) or "")
-    rows = [_setting(prefix + name, field) for name, field in part.model_fields.items()]
+    rows = [_setting(prefix + name, field, part) for name, field in part.model_fields.items()]
     yield _table(("Setting", "Flag", "Default", "Description"), rows)
 
 
-def _setting(name: str, field: FieldInfo) -> tuple[str, ...]:
-    has_flag = name in Settings.fields() and name not in ONLY_IN_FILES
+def _setting(name: str, field: FieldInfo, part: type[SettingsPart]) -> tuple[str, ...]:
+    has_flag = part in PANELS and name in Settings.fields() and name not in ONLY_IN_FILES
     flag = f"`{flag_name(name)}`" if has_flag else ""
     default = _value(field.get_default(call_default_factory=True))
     return f"`{name}`", flag, default, _with_choices(field.description or "", choices_of(field))

@@ -25,6 +25,8 @@ SHORT_RUN = {
     "shard": "0/1",
     "max_failure_rate": 1.0,
     "drop_zero_variance": False,
+    "mask_truncated": False,  # These limits truncate every rollout.
+    "success_runs": [],  # The private service does not have the user's stored runs.
 }
 SAME_ERROR = "Correct what the error names. `gym serve` would meet it too."
 
