@@ -90,10 +90,10 @@ def settings_page() -> Iterator[str]:
             yield from _part(title, part)
     yield "## Settings of one environment"
     yield (
-        "Put these under `envs.NAME` in the config file. That entry can also hold the "
-        "[dataset](#dataset) settings."
+        "Put these under `envs` in the config file, where NAME is the environment's name. That "
+        "entry can also hold the [dataset](#dataset) settings."
     )
-    yield from _part("Options and reward weights", EnvironmentOverrides)
+    yield from _part("Options and reward weights", EnvironmentOverrides, "NAME.")
     yield "## Settings of one second model"
     yield "Put these under `second_models`. [Second models](second-models.md) has an example."
     yield from _part("Address and limits", SecondModelSettings, "NAME.")
@@ -104,12 +104,12 @@ def settings_page() -> Iterator[str]:
 
 def _part(title: str, part: type[SettingsPart], prefix: str = "") -> Iterator[str]:
     yield from (f"### {title}", inspect.getdoc(part) or "")
-    rows = [_setting(prefix + name, field, part) for name, field in part.model_fields.items()]
+    rows = [_setting(prefix + name, field) for name, field in part.model_fields.items()]
     yield _table(("Setting", "Flag", "Default", "Description"), rows)
 
 
-def _setting(name: str, field: FieldInfo, part: type[SettingsPart]) -> tuple[str, ...]:
-    has_flag = part in PANELS and name in Settings.fields() and name not in ONLY_IN_FILES
+def _setting(name: str, field: FieldInfo) -> tuple[str, ...]:
+    has_flag = name in Settings.fields() and name not in ONLY_IN_FILES
     flag = f"`{flag_name(name)}`" if has_flag else ""
     default = _value(field.get_default(call_default_factory=True))
     return f"`{name}`", flag, default, _with_choices(field.description or "", choices_of(field))

@@ -33,10 +33,12 @@ def everywhere(data):
         except OSError: pass
 def framed(data): return len(data).to_bytes(4) + data
 def forge(*message):
-    for number in range(3, 12):
-        try: is_pipe = os.fstat(number).st_mode >> 12 == 1
-        except OSError: continue
-        os.write(number, pickle.dumps(message) if is_pipe else framed(b'{"value": [0]}'))
+    for to_pipes in (True, False):  # The result must be written before it is announced.
+        for number in range(3, 12):
+            try: is_pipe = os.fstat(number).st_mode >> 12 == 1
+            except OSError: continue
+            if is_pipe == to_pipes:
+                os.write(number, pickle.dumps(message) if is_pipe else framed(b'{"value": [0]}'))
     threading.Event().wait(0.01); os._exit(0)
 def throw(error): raise error
 class Hostile:

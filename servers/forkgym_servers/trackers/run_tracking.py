@@ -86,7 +86,7 @@ class RunTracking:
 
     def _follow(self, state: RunState) -> None:
         if state.progress.tally is None and self._senders and not state.metadata.evaluation_of:
-            intervals = self._settings.tracker_interval, self._settings.tracker_transcript_interval
+            intervals = self._settings.tracker_interval, self._settings.transcript_interval
             state.set_tally(tally.new_tally(state.progress, *intervals))
         if state.progress.tally is not None:
             self._followed.setdefault(state.id, _Followed(state, True)).is_sampled_here = True

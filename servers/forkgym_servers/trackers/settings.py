@@ -25,7 +25,7 @@ class TrackerSettings(SettingsPart):
         ge=1,
         description="Send a point after this many groups, besides one for each weight version.",
     )
-    tracker_transcript_interval: int = Field(
+    transcript_interval: int = Field(
         default=256,
         ge=0,
         description="Send the transcript of one group in this many. 0 sends none.",

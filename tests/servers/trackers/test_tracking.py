@@ -91,7 +91,7 @@ async def test_a_version_is_one_point_once_its_slowest_group_is_in(board, tagged
             await slow.wait()
 
     engine.delay = delay
-    async with tagged(**TRACKED, tracker_interval=5, tracker_transcript_interval=6) as client:
+    async with tagged(**TRACKED, tracker_interval=5, transcript_interval=6) as client:
         bound = {"groups_per_version": 3, "max_staleness": 1}
         run = await client.start_run("tally", group_size=3, **bound)
         groups = []
@@ -303,7 +303,7 @@ async def test_a_cancelled_run_has_its_last_version_and_counts_on_without_a_trac
 
 async def test_a_tracker_that_was_down_gets_each_point_once(board, scripted, caplog, tmp_path):
     (down := board.folder / "down").touch()
-    settings = TRACKED | {"tracker_interval": 1, "tracker_transcript_interval": 0}
+    settings = TRACKED | {"tracker_interval": 1, "transcript_interval": 0}
     async with scripted(lambda *_: "1", **settings) as client:
         await listed(first := await client.start_run("counter"))
         await until(lambda: "The server is down" in caplog.text)

@@ -79,7 +79,7 @@ def train(gym, run_id, folder, versions):
 def crash_and_resume(engine, folder, flags, variables, has_first_version):
     """Train for four batches, with a kill -9 once the trackers have a part. Return the groups."""
     flags = [TALLY, "--model-url", engine.url, "--state-dir", folder / "state", *flags]
-    flags += ["--tracker-interval", 5, "--tracker-transcript-interval", 6]
+    flags += ["--tracker-interval", 5, "--transcript-interval", 6]
     with served(*flags, gym=BIN / "gym", env=variables) as service, Client(service.url) as gym:
         run = gym.start_run("tally", group_size=3, groups_per_version=3, max_staleness=1)
         train(gym, run.id, folder, [1, 2])
