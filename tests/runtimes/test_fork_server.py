@@ -1,5 +1,6 @@
 """Tests that the fork server's processes are built, rebuilt, evicted and never left behind."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -32,6 +33,18 @@ def test_episodes_of_a_task_share_a_task_process_and_all_share_a_zygote(client):
     assert len({first[0], second[0], other[0]}) == 3
     assert first[1] == second[1] != other[1]
     assert first[2] == second[2] == other[2]
+
+
+async def test_a_sandbox_forks_although_its_zygote_started_in_a_busy_service(scripted):
+    """The zygote then inherits a socket whose number is above a sandbox's limit on open files."""
+    with contextlib.ExitStack() as files:
+        for _ in range(300):
+            files.enter_context(open(os.devnull))
+        async with scripted(["unused"], env=PROBES["sandboxed"]) as client:
+            episode = await client.reset("sandboxed", "a")
+            await episode.step("self.drawn = os.urandom(8).hex()")
+            (fork,) = await episode.fork()
+            assert (await fork.step("self.drawn")).text == (await episode.step("self.drawn")).text
 
 
 def test_an_environment_with_requirements_gets_them_and_none_of_the_services_packages():

@@ -37,7 +37,9 @@ def _make_fork_handlers_skippable() -> None:
 if __name__ == "__main__":
     _make_fork_handlers_skippable()
     sys.meta_path.insert(0, PackageFinder(dict(mount.split("=", 1) for mount in sys.argv[2:])))
-    channel = int(sys.argv[1])
+    # Every fork keeps the channel's number, which must be below a sandbox's limit on open files.
+    channel = os.dup(inherited := int(sys.argv[1]))
+    os.close(inherited)
     del sys.argv[1:]
 
     from forkgym.runtimes.forkserver.worker.sandboxed_calls_for_graders import main
