@@ -26,6 +26,8 @@ async def tab_of():
 
 @pytest_asyncio.fixture(params=BROWSERS, loop_scope="session")
 async def page(request, tab_of):
+    loops = [mark.kwargs.get("loop_scope") for mark in request.node.iter_markers("asyncio")]
+    assert "session" in loops, "Mark this test with IN_BROWSERS. In another event loop, it hangs."
     failures = request.session.testsfailed
     async with watched(await tab_of(request.param)) as page:
         yield page

@@ -1,14 +1,14 @@
 """A run's view diagnoses the groups that drop_zero_variance dropped."""
 
-import pytest
 from playwright.async_api import expect
 from tests.analysis.diagnosis.setups import ORDERS
+from tests.servers.web.browser import IN_BROWSERS, card
 from tests.servers.web.serving import site
-from tests.servers.web.test_diagnosis import card, lost
+from tests.servers.web.test_diagnosis import lost
+
+pytestmark = IN_BROWSERS
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(180)
 async def test_a_run_that_dropped_every_group_shows_their_causes(page, tmp_path):
     async with site(tmp_path, [ORDERS], lost) as web:
         run = await web.gym.start_run("orders", limit=1, group_size=2, drop_zero_variance=True)
