@@ -179,7 +179,7 @@ async def test_gym_view_shows_every_text_of_a_file_as_text(page, tmp_path):
         await expect(page.locator(".badge")).to_have_text("file")  # It has been loaded.
         await check(1)
         await link(page, str(file)).click()
-        await expect(page.locator(".shares")).to_have_count(2)
+        await expect(page.locator(".shares")).to_have_count(3)  # Stop reasons, failures, tasks.
         await check(4)
         await link(page, "Read its rollouts").click()
         await expect(page.locator("td.strong")).to_have_text(["0.9999999", "\u2013"])
