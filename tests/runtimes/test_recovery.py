@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from tests.support import COUNTER, served
+from tests.support import COUNTER, eventually, served
 
 from forkgym.client import Client
 
@@ -103,7 +103,7 @@ os.getpid()"""
     process = psutil.Process(int(episode.step(spawn).text))
     assert 2 < process.num_threads() <= 32
     assert episode.reward().scored
-    assert process.status() == psutil.STATUS_STOPPED
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)  # A signal takes a moment.
 
 
 @pytest.mark.parametrize(
