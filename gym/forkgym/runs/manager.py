@@ -198,12 +198,10 @@ class RunManager:
     async def resume(self, run_id: str) -> None:
         """Continue a run that was cancelled, has failed, or was left paused."""
         run_state = self.get(run_id)
-        if (plan := await self._plan_to_resume(run_state)) is None:
+        if (plan := await self._plan_to_resume(run_state, bind=True)) is None:
             if run_state.progress.evaluations_ended:  # The run was cancelled after it was done.
                 await self.evaluations.resume_with(run_state)
             return
-        await self._checked_engine(run_state, resumed=True)
-        self._samplers.check_served(run_id, run_state.request)
         async with self.changing:
             if self.get(run_id) and run_id not in self._sampling_tasks:
                 self._reopen(run_state)
@@ -214,15 +212,13 @@ class RunManager:
 
     async def can_resume(self, run_id: str) -> bool:
         """Return whether `resume` would start sampling, or raise what it would raise."""
-        run_state = self.get(run_id)
-        if await self._plan_to_resume(run_state) is None:
-            return False
-        await self._checked_engine(run_state, resumed=True, bind=False)
-        self._samplers.check_served(run_id, run_state.request)
-        return True
+        return await self._plan_to_resume(self.get(run_id), bind=False) is not None
 
-    async def _plan_to_resume(self, run_state: RunState) -> TaskPlan | None:
-        """Return the plan that a run would go on with, or None if it is sampling or done."""
+    async def _plan_to_resume(self, run_state: RunState, *, bind: bool) -> TaskPlan | None:
+        """Check that a run can go on, and return its plan, or None if it is sampling or done.
+
+        With `bind`, the run also records the model that it will sample from.
+        """
         run_id = run_state.id
         run_state.check_intact()
         run_state.catch_up_version()
@@ -237,7 +233,10 @@ class RunManager:
                 "Start a new run.",
                 code="run_over",
             )
-        return await rebuild_plan(run_state, self._envs)
+        plan = await rebuild_plan(run_state, self._envs)
+        await self._checked_engine(run_state, resumed=True, bind=bind)
+        self._samplers.check_served(run_id, run_state.request)
+        return plan
 
     async def cancel(self, run_id: str) -> None:
         """Stop a run and its evaluations."""
