@@ -116,7 +116,7 @@ def test_points_that_cannot_be_journaled_are_bounded(caplog, monkeypatch):
 
 
 def test_prometheus_has_a_bounded_number_of_label_sets(caplog):
-    sums = prometheus_rewards.RewardSums()
+    sums = prometheus_rewards.RewardCollector()
     for number in range(1100):
         sums.add(figures({"mean_reward": -1.0, f"reward/{number}": 1.0, "lengths/turns": 2}))
     (family,) = sums.collect()

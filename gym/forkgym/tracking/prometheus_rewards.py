@@ -21,7 +21,7 @@ MAX_LABEL_SETS = 1000
 REWARD_NAMES = ("mean_reward", "shaped_reward", "pass_rate", "reward/", "reward_key/")
 
 
-class RewardSums(Collector):
+class RewardCollector(Collector):
     """Keeps a count of groups and a sum of their means, for at most `MAX_LABEL_SETS` label sets."""
 
     def __init__(self) -> None:
@@ -61,5 +61,5 @@ class RewardSums(Collector):
             )
 
 
-REWARD_SUMS = RewardSums()
+REWARD_SUMS = RewardCollector()
 metrics.REGISTRY.register(REWARD_SUMS)
