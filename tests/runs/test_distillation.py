@@ -24,7 +24,7 @@ from tests.support import ENVS, listed, paused, read_groups, run_gym, status_whe
 
 from forkgym import GymError
 from forkgym.analysis.diagnosis.run_time import run_time
-from forkgym.runs import distillation, run_state
+from forkgym.runs import distillation, run_clock
 
 WALK = ENVS / "walk.py"
 DIGITS = choosing(["1", "so 2", "9"])
@@ -260,7 +260,7 @@ async def test_a_report_names_the_teacher_only_when_the_run_waits_for_it(
     def is_mostly_teacher(status):
         return status["seconds"].get("teacher", 0) > 2 * status["seconds"]["sampling"]
 
-    monkeypatch.setattr(run_state, "SAVE_SECONDS", 0.05)
+    monkeypatch.setattr(run_clock, "SAVE_SECONDS", 0.05)
     teacher.alter = alter
     async with taught(reply) as run:
         started = await run.start("linear", epochs=groups, concurrency=2)

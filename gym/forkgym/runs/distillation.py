@@ -23,6 +23,7 @@ from forkgym.records import TokenSequence
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.finished_group import Drop, FinishedGroup
 from forkgym.runs.resume_errors import run_changed
+from forkgym.runs.run_clock import RunClock
 from forkgym.runs.run_state import RunState
 from forkgym.second_models.teacher import TEMPERATURE, Teacher, TeacherConnection
 from forkgym.tokens.model_files import without_cache
@@ -92,8 +93,11 @@ class Distillation:
 
     _connection: TeacherConnection
 
-    def __init__(self, run_state: RunState, teacher: Teacher, engine: Engine) -> None:
+    def __init__(
+        self, run_state: RunState, teacher: Teacher, engine: Engine, clock: RunClock
+    ) -> None:
         self._run_state, self._teacher, self._engine = run_state, teacher, engine
+        self._clock = clock
         self._model = str(run_state.metadata.teacher_model)
         request = run_state.request
         self._most_waiting = max(request.plan.concurrency // request.sampling.group.group_size, 2)
@@ -139,7 +143,7 @@ class Distillation:
 
     def _count_waiting(self, change: int) -> None:
         waiting = self._groups_waiting = self._groups_waiting + change
-        self._run_state.note_teacher_queue(waiting, is_full=waiting >= self._most_waiting)
+        self._clock.note_teacher_queue(waiting, is_full=waiting >= self._most_waiting)
 
     async def _scored(self, packed: bytes) -> bytes:
         group = await asyncio.to_thread(group_packing.unpack, packed, 0)

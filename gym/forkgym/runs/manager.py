@@ -10,7 +10,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 from forkgym import log_context
 from forkgym.engines.hosted_api import HostedModel
@@ -21,11 +21,12 @@ from forkgym.records import RunStatus
 from forkgym.run_data.metadata import RunMetadata
 from forkgym.run_data.resumable_progress import Progress
 from forkgym.run_data.settings import RunRequest
-from forkgym.runs.distillation import Distillation, check_teacher
+from forkgym.runs.distillation import check_teacher
 from forkgym.runs.evaluations import Evaluations, Summarize
 from forkgym.runs.model_protocol import Policy
 from forkgym.runs.resume_checks import check_and_bind_model, check_model, rebuild_plan
 from forkgym.runs.resume_errors import NotServed
+from forkgym.runs.run_clock import RunClock
 from forkgym.runs.run_state import RunState
 from forkgym.runs.run_status import status_of
 from forkgym.runs.sampler_factory import SamplerFactory
@@ -351,15 +352,12 @@ class RunManager:
                 await self.evaluations.start_due()
             if resumed and (run_state.progress.started or not run_state.metadata.evaluation_of):
                 log.info("Going on with run %s.", run_state.id)
-            request, distillation = run_state.request, None
-            if request.plan.teacher:
-                self._samplers.check_served(run_state.id, request)
-                teacher = self._samplers.teachers[request.plan.teacher]
-                distillation = Distillation(run_state, teacher, cast(Engine, engine))
-                request = await distillation.prepare()
+            clock = RunClock(run_state, engine, lambda: self.evaluations.holds.waited)
+            distillation = self._samplers.distillation(run_state, engine, clock)
+            request = await distillation.prepare() if distillation else run_state.request
             sampler = self._samplers.create(run_state.id, request, engine)
             log_context.event("run began", resumed=resumed)
-            with run_state.timed(engine, lambda: self.evaluations.holds.waited):
+            with clock.running():
                 await Scheduler(run_state, plan, sampler, self._success_files, distillation).run()
             await self.evaluations.record_figures(run_state)
         except NotServed as error:  # A later start of the service may have the missing part.

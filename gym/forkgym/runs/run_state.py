@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from forkgym import metrics
 from forkgym.episode import Failure
-from forkgym.records import Attempt
+from forkgym.records import Attempt, RunSeconds
 from forkgym.run_data import damage_messages
 from forkgym.run_data.evaluation_figures import EvaluationFigures
 from forkgym.run_data.read_only_progress import ProgressView
@@ -19,7 +18,6 @@ from forkgym.run_data.tracker_tally import Tally
 from forkgym.runs import staleness
 from forkgym.runs.finished_group import Drop, FinishedGroup
 from forkgym.runs.notes import RunNotes
-from forkgym.runs.run_clock import SAVE_SECONDS, Activity, RunClock
 from forkgym.runs.withheld_groups import WithheldGroups
 from forkgym.storage.background_writer import BackgroundWriter
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
@@ -60,8 +58,7 @@ class RunState:
         self._attempts: dict[int, Attempt] = {}  # These belong to groups that are not stored yet.
         self._experts_in_ray: dict[int, int] = {}  # This maps a group's seq to its index.
         self._experts_lost = False
-        self._clock: RunClock | None = None
-        self._groups_at_teacher, self._teacher_is_full = 0, False
+        self._on_activity: Callable[[], None] | None = None  # It is set while a scheduler runs.
         self._changed = asyncio.Event()
 
     # These members read the state.
@@ -76,7 +73,7 @@ class RunState:
         return self._writer.error
 
     @property
-    def open_attempts(self) -> Iterable[Attempt]:
+    def open_attempts(self) -> Collection[Attempt]:
         """Return the attempts that have no outcome yet, oldest first."""
         return self._attempts.values()
 
@@ -88,7 +85,7 @@ class RunState:
     @property
     def idle_because(self) -> str | None:
         """Return what the run waits for, unless it still has groups to sample or store."""
-        is_sampling = self._clock and self._progress.running  # Their attempts may not have begun.
+        is_sampling = self._on_activity and self._progress.running  # Attempts may not have begun.
         return self.waiting_for if self.is_idle and not is_sampling else None
 
     @property
@@ -160,12 +157,8 @@ class RunState:
     def set_waiting_for(self, reason: str | None) -> None:
         """Record why no new group starts. The status shows the reason once the run is idle."""
         self.waiting_for = reason
-        self._note_activity()
-
-    def note_teacher_queue(self, groups: int, *, is_full: bool) -> None:
-        """Record how many groups await the teacher, and whether no new group starts for that."""
-        self._groups_at_teacher, self._teacher_is_full = groups, is_full
-        self._note_activity()
+        if self._on_activity:
+            self._on_activity()
 
     def note_overtaken(self, cause: str) -> None:
         """Record why a change of the weights did not wait for this run. The first cause counts."""
@@ -230,26 +223,17 @@ class RunState:
 
     # These events come from sampling.
 
-    @contextlib.contextmanager
-    def timed(self, engine: object, evaluating: Callable[[], float]) -> Iterator[None]:
-        """Add the time of the block, in which a scheduler runs, to the progress's `seconds`."""
-        progress, loop = self._progress, asyncio.get_running_loop()
-        clock = self._clock = RunClock(
-            progress.seconds, engine, evaluating, is_new=not progress.attempts
-        )
-        timer: asyncio.TimerHandle
+    def begin_sampling(self, on_activity: Callable[[], None]) -> None:
+        """Note that a scheduler runs. `on_activity` is called when its work may have changed."""
+        self._on_activity = on_activity
 
-        def save() -> None:
-            nonlocal timer
-            progress.seconds, timer = clock.advance(), loop.call_later(SAVE_SECONDS, save)
-            self._writer.save()
+    def end_sampling(self) -> None:
+        self._on_activity = None
 
-        progress.seconds, timer = clock.advance(), loop.call_later(SAVE_SECONDS, save)
-        try:
-            yield
-        finally:
-            timer.cancel()
-            progress.seconds, self._clock = clock.advance(), None
+    def record_seconds(self, seconds: RunSeconds, *, save: bool = False) -> None:
+        """Replace the totals of the run's time. Without `save`, the next write stores them."""
+        self._progress.seconds = seconds
+        if save:
             self._writer.save()
 
     def start_group(self, index: int) -> None:
@@ -271,7 +255,8 @@ class RunState:
             "failure": None,
         }
         self._attempts[number] = self._writer.changes.attempts[number] = attempt
-        self._note_activity()
+        if self._on_activity:
+            self._on_activity()
         await self._writer.save().wait()
         return attempt
 
@@ -304,7 +289,8 @@ class RunState:
             self._writer.changes.groups.append((index, group.packed))
             self._hold_group(index, attempts, group)
         self._release_groups()
-        self._note_activity()
+        if self._on_activity:
+            self._on_activity()
 
     async def resample_lost_groups(self) -> None:
         """Schedule again the unread groups whose routed experts ended with the last service.
@@ -405,23 +391,6 @@ class RunState:
         """Wait for the write. On a full disk, return early: the write follows once it has room."""
         saved = self._writer.save()
         await self.until(lambda: saved.is_set() or bool(self._writer.error) or self.closed)
-
-    def _note_activity(self) -> None:
-        """Tell the clock if the run has begun to do something else."""
-        if not (clock := self._clock):
-            return
-        progress = self._progress
-        activity: Activity = "other"
-        if self._teacher_is_full or 0 < self._groups_at_teacher == len(progress.running):
-            activity = "teacher"
-        elif self._attempts or progress.running:
-            activity = "sampling"
-        elif progress.held or staleness.reason_to_wait(
-            progress, self.request.delivery, self.unacknowledged(progress)
-        ):
-            activity = "trainer"
-        if activity != clock.activity:
-            progress.seconds, clock.activity = clock.advance(), activity
 
     def _hold_group(self, index: int, attempts: Sequence[Attempt], group: FinishedGroup) -> None:
         progress, rows, failures = self._progress, group.summaries, group.failures

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from forkgym.engines.hosted_api import HostedModel
 from forkgym.engines.protocol import Engine
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.run_data.settings import RunRequest
+from forkgym.runs.distillation import Distillation
 from forkgym.runs.group_source import GroupSource, LocalSource
 from forkgym.runs.resume_errors import NotServed
+from forkgym.runs.run_clock import RunClock
+from forkgym.runs.run_state import RunState
 from forkgym.sampling.sampler import OutsideAgent, Sampler
 from forkgym.sampling.search.process_reward import ProcessReward
 from forkgym.second_models.teacher import Teacher
@@ -44,6 +47,15 @@ class SamplerFactory:
             raise NotServed(f"Run {run_id} needs the teacher {teacher}. Serve that to go on.")
         if request.delivery.routes_by_ref and not self.cluster:
             raise NotServed(f"Run {run_id} keeps routed experts in Ray. Give --ray to go on.")
+
+    def distillation(
+        self, run_state: RunState, engine: Engine | HostedModel | None, clock: RunClock
+    ) -> Distillation | None:
+        """Return what adds the teacher's logprobs to the run's groups, if the run has a teacher."""
+        if not (teacher := run_state.request.plan.teacher):
+            return None
+        self.check_served(run_state.id, run_state.request)
+        return Distillation(run_state, self.teachers[teacher], cast(Engine, engine), clock)
 
     def create(
         self, run_id: str, request: RunRequest, engine: Engine | HostedModel | None

@@ -21,7 +21,7 @@ from tests.support import listed, paused, status_when
 from forkgym.analysis.diagnosis.run_time import run_time
 from forkgym.analysis.report import Report
 from forkgym.engines.busy_time import BusyTime
-from forkgym.runs import run_state
+from forkgym.runs import run_clock
 from forkgym.sampling.search.delivered_tree import leaf_paths
 
 SLOW = SLOW_SECONDS * 0.99
@@ -100,7 +100,7 @@ async def test_the_tools_of_subagents_count_and_the_step_that_waits_for_them_doe
 
 @pytest.fixture
 def often_saved(monkeypatch):
-    monkeypatch.setattr(run_state, "SAVE_SECONDS", 0.05)
+    monkeypatch.setattr(run_clock, "SAVE_SECONDS", 0.05)
 
 
 def is_mostly(part):
