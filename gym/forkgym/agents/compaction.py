@@ -209,3 +209,17 @@ def _without_first_images(messages: Sequence[Message], count: int) -> list[Messa
         count -= len(places)
         result.append(message | {"content": parts} if places else message)
     return result
+
+
+def new_compactor(
+    builder: PromptBuilder,
+    settings: RolloutSettings,
+    opening: Sequence[Message],
+    opening_tokens: int,
+    window: int,
+) -> Compactor | None:
+    """Return a compactor, unless compaction is off or the first prompt leaves it no room."""
+    if not settings.compaction:
+        return None
+    compactor = Compactor(builder, settings, opening, opening_tokens, window)
+    return compactor if compactor.has_room else None

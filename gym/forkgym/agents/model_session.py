@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
 
-from forkgym.agents.compaction import Compactor, Shortened, Turn
+from forkgym.agents import prefix_limits
+from forkgym.agents.compaction import Compactor, Shortened, Turn, new_compactor
 from forkgym.agents.message_clipping import clipped
 from forkgym.agents.protocol import AgentSetup, GivenTurn, LimitReached
 from forkgym.agents.subagent_records import NO_SUBAGENTS
@@ -182,22 +183,14 @@ class TokenSession(ModelSession):
         self.transcript.turns = len(turns)  # The ids of tool calls are made from this.
 
     async def has_room_after_prefix(self) -> bool:
-        """A reply is sure of `max_tokens`, or of a quarter of what the true start leaves free."""
-        settings, window = self._settings, self._window()
-        try:
-            opening = await self._tokenize(self._length_of, self._before_prefix)
-            whole = await self._tokenize(self._length_of, self.messages)
-        except TooManyImages:
-            return False
-        end = min(window, opening + (settings.max_response_tokens or window))
-        if compactor := self._new_compactor(self._before_prefix, opening):
-            end = min(end, window - compactor.reserve)
-        return whole + min(settings.max_tokens, max((end - opening) // 4, 1)) <= end
-
-    def _length_of(self, messages: Sequence[Message]) -> int:
-        context = self.transcript.builder.render(None, messages)
-        check_image_count([image.url for image in context.images])
-        return context.length
+        return await self._tokenize(
+            prefix_limits.leaves_room_for_reply,
+            self.transcript.builder,
+            self._settings,
+            self._before_prefix,
+            self.messages,
+            self._window(),
+        )
 
     def _clipped(self, messages: list[Message]) -> list[Message]:
         if not (limit := self._settings.max_observation_tokens):
@@ -259,21 +252,15 @@ class TokenSession(ModelSession):
     async def _begin_episode(self) -> None:
         """Apply the limits that depend on the first prompt. A prefix counts as if it was played."""
         settings, opening, length = self._settings, self.messages, self.transcript.context.length
-        limit = settings.max_prompt_tokens
-        if self.given_turns and (limit or settings.max_response_tokens or settings.compaction):
+        limit, builder = settings.max_prompt_tokens, self.transcript.builder
+        if self.given_turns and prefix_limits.needs_opening_length(settings):
             opening, whole = self._before_prefix, length
-            length = await self._tokenize(self._length_of, opening)
+            length = await self._tokenize(prefix_limits.prompt_length, builder, opening)
             self.transcript.response_length = whole - length
         if limit and length > limit:
             raise prompt_too_long(length, limit)
-        self._compactor = self._new_compactor(opening, length)
-
-    def _new_compactor(self, opening: Sequence[Message], length: int) -> Compactor | None:
-        if not self._settings.compaction:
-            return None
-        builder, window = self.transcript.builder, self._window()
-        compactor = Compactor(builder, self._settings, opening, length, window)
-        return compactor if compactor.has_room else None
+        if settings.compaction:
+            self._compactor = new_compactor(builder, settings, opening, length, self._window())
 
     def _begin_turn(self) -> None:
         """Check that a reply can follow the messages that the transcript has just been given."""
