@@ -20,9 +20,11 @@ from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.episodes.served_environment_by_name import environment_named
 from forkgym.errors import GymError, Unavailable
+from forkgym.runs.evaluation_requests import EvaluationRequests
 from forkgym.runs.manager import RunManager
 from forkgym.runs.model_protocol import HostedPolicy
 from forkgym.runs.sampler_factory import SamplerFactory
+from forkgym.runs.weight_holds import WeightHolds
 from forkgym.sampling.sampler import OutsideAgent
 from forkgym.storage.sqlite_store import Store
 from forkgym_servers import setup_from_settings
@@ -48,6 +50,8 @@ class Service:
     """
 
     runs: RunManager
+    weight_holds: WeightHolds
+    evaluation_requests: EvaluationRequests
 
     def __init__(
         self,
@@ -105,6 +109,8 @@ class Service:
             self.runs = RunManager(
                 store, self.envs, policy, samplers, evaluation_figures, self._success_files
             )
+            self.weight_holds = WeightHolds(self.runs, policy)
+            self.evaluation_requests = EvaluationRequests(self.runs, policy)
             if self.cluster:
                 cluster_task = asyncio.create_task(self.cluster.run(self.model, self.runs))
                 stack.push_async_callback(_cancel_and_wait, cluster_task)

@@ -69,7 +69,7 @@ def statuses(evaluations):
 async def waiting(trainer, change):
     """Start a change of the weights, and return its task once the service makes it wait."""
     task = asyncio.create_task(change)
-    await until(lambda: task.done() or trainer.service.runs.evaluations.holds.waiting_message())
+    await until(lambda: task.done() or trainer.service.runs.why_weights_wait())
     assert not task.done()
     return task
 
@@ -171,7 +171,7 @@ async def test_every_kind_of_update_waits_for_the_evaluation(serve, routes):
             status = await status_when(run, lambda status: status["status"] == "paused")
             assert f"evaluates run {run.id} at version {old}" in status["pause_reason"]
             assert await trainer.gym.policy_version() == old
-            (held,) = trainer.service.runs.evaluations.holds.holders()
+            (held,) = trainer.service.runs.weight_holders()
             before = held.progress.trainer_waited
             await until(lambda held=held, before=before: held.progress.trainer_waited > before)
             trainer.let_go()
@@ -283,8 +283,8 @@ async def test_a_group_of_another_version_is_never_stored_even_if_nothing_waited
     serve, monkeypatch
 ):
     async with serve() as trainer:
-        holds = trainer.service.runs.evaluations.holds
-        monkeypatch.setattr(holds, "holders", list)
+        holds = trainer.service.weight_holds
+        monkeypatch.setattr(trainer.service.runs, "weight_holders", list)
         monkeypatch.setattr(holds, "_fail_overtaken_runs", lambda: asyncio.sleep(0))
         run = await trainer.start_stalled(split="test", task_ids=["test-3"], hold_weights=True)
         await trainer.from_disk(1)

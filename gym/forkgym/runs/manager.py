@@ -22,8 +22,9 @@ from forkgym.run_data.metadata import RunMetadata
 from forkgym.run_data.resumable_progress import Progress
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.distillation import check_teacher
-from forkgym.runs.evaluations import Evaluations, Summarize
+from forkgym.runs.evaluations import Evaluations, Summarize, new_evaluation
 from forkgym.runs.model_protocol import Policy
+from forkgym.runs.one_version_checks import needs_its_version
 from forkgym.runs.resume_checks import check_and_bind_model, check_model, rebuild_plan
 from forkgym.runs.resume_errors import NotServed
 from forkgym.runs.run_clock import RunClock
@@ -32,6 +33,7 @@ from forkgym.runs.run_status import status_of
 from forkgym.runs.sampler_factory import SamplerFactory
 from forkgym.runs.scheduler import Scheduler
 from forkgym.runs.task_plan import TaskPlan
+from forkgym.runs.weight_changes import WeightChanges, waiting_message
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
 from forkgym.storage.errors import StoreError
 from forkgym.storage.sqlite_store import Store
@@ -69,9 +71,10 @@ class RunManager:
         self._by_idempotency_key: dict[str | None, RunState] = {}
         self._sampling_tasks: dict[str, asyncio.Task[None]] = {}
         self._version_task: asyncio.Task[None] | None = None
-        self.changing = asyncio.Lock()
+        self._changing = asyncio.Lock()  # It is held to stop, resume, delete or evaluate a run.
         self.stopped = False
-        self.evaluations = Evaluations(self, policy, summarize)
+        self.weight_changes = WeightChanges(policy)
+        self.evaluations = Evaluations(policy, self.weight_changes, summarize)
 
     async def load(self, *, resume: bool) -> None:
         """Load the stored runs. With `resume`, continue those that a restart interrupted."""
@@ -132,12 +135,25 @@ class RunManager:
         self._start_sampling(run_state, plan)
         return run_state.id
 
-    async def add_evaluation(self, metadata: RunMetadata, progress: Progress) -> None:
-        """Store an evaluation's run. It starts like a resumed one, which checks its tasks."""
-        run = await self._store.create(metadata.model_dump_json().encode(), progress.dump())
-        self._start_sampling(
-            self._add(RunState(self._store, StoredRun(run, metadata, progress))), None
-        )
+    async def start_due_evaluations(self) -> bool:
+        """Start every evaluation that is due. Return False if a run is still finding its model."""
+        if not (self.evaluations.any_followed and self._policy):
+            return True
+        if not self.version_known.is_set():
+            return False
+        if self.evaluations.due(self._sampling_tasks):
+            # A caller that is cancelled must not leave a run half started.
+            await asyncio.shield(self._start_all_due(self._policy))
+        return not self.evaluations.may_soon_be_due(self._sampling_tasks)
+
+    async def evaluate_current_version(self, training: RunState) -> None:
+        """Start an evaluation, unless this version has one or the weights are changing."""
+        async with self._changing:
+            self.get(training.id)  # It may have been deleted meanwhile.
+            runs, policy = self.evaluations.runs_of(training.id), self._policy
+            versions = {run.metadata.evaluates_version for run in runs}
+            if policy and self.weight_changes.weights_are_steady and policy.version not in versions:
+                await self._start_evaluation(training, policy.version)
 
     def is_sampling(self, run_state: RunState) -> bool:
         return run_state.id in self._sampling_tasks
@@ -159,13 +175,29 @@ class RunManager:
             self._policy and self._policy.paused and run_state.request.plan.policy == "model"
         )
         status = status_of(run_state, MODEL_PAUSED if model_is_paused else None)
-        if status["pause_reason"] and (held := self.evaluations.holds.waiting_message()):
+        if status["pause_reason"] and (held := self.why_weights_wait()):
             status["pause_reason"] = f"{status['pause_reason']} {held}"
         return status
 
+    def weight_holders(self) -> list[RunState]:
+        """Return the runs that are sampling, and that need the current version."""
+        return [
+            run
+            for run in self.open_runs()
+            if needs_its_version(run)
+            and self.is_sampling(run)
+            and self._policy
+            and run.progress.version == self._policy.version
+        ]
+
+    def why_weights_wait(self) -> str | None:
+        """Say which run a change of the weights is waiting for, if one is."""
+        holders = self.weight_holders() if self.weight_changes.waiting else []
+        return waiting_message(holders[0]) if holders else None
+
     def open_runs(self) -> list[RunState]:
         """Return the runs that can still sample, or whose routed experts in Ray may be read."""
-        for run_state in [] if self.changing.locked() else list(self._open.values()):
+        for run_state in [] if self._changing.locked() else list(self._open.values()):
             status = run_state.progress.status
             is_over = "running" not in (status, run_state.stored.status)
             if (
@@ -201,15 +233,15 @@ class RunManager:
         run_state = self.get(run_id)
         if (plan := await self._plan_to_resume(run_state, bind=True)) is None:
             if run_state.progress.evaluations_ended:  # The run was cancelled after it was done.
-                await self.evaluations.resume_with(run_state)
+                await self._resume_evaluations(run_state)
             return
-        async with self.changing:
+        async with self._changing:
             if self.get(run_id) and run_id not in self._sampling_tasks:
                 self._reopen(run_state)
                 await run_state.resample_lost_groups()
                 await run_state.set_status("running")
                 self._start_sampling(run_state, plan)
-        await self.evaluations.resume_with(run_state)
+        await self._resume_evaluations(run_state)
 
     async def can_resume(self, run_id: str) -> bool:
         """Return whether `resume` would start sampling, or raise what it would raise."""
@@ -241,7 +273,7 @@ class RunManager:
 
     async def cancel(self, run_id: str) -> None:
         """Stop a run and its evaluations."""
-        async with self.changing:
+        async with self._changing:
             run_state = self.get(run_id)
             for each in (run_state, *self.evaluations.runs_of(run_id)):
                 await self._interrupt(each, "cancelled")
@@ -250,13 +282,13 @@ class RunManager:
 
     async def fail(self, run_state: RunState, error: str) -> None:
         """Stop a run that cannot go on, unless it has ended meanwhile."""
-        async with self.changing:
+        async with self._changing:
             if not self.stopped and await self._interrupt(run_state, "failed", error):
                 log.error("Run %s failed: %s", run_state.id, error)
 
     async def delete(self, run_id: str) -> None:
         """Delete a run that is over, with its evaluations."""
-        async with self.changing:
+        async with self._changing:
             run_state = self.get(run_id)
             if run_state.progress.status == "running":
                 raise Conflict(f"Run {run_id} is not over. Cancel it first.", code="run_active")
@@ -295,7 +327,7 @@ class RunManager:
     def _reopen(self, run_state: RunState) -> None:
         """Move a finished run back among the open runs.
 
-        Call this with `changing` held, which keeps the run open until its status changes.
+        Call this with `_changing` held, which keeps the run open until its status changes.
         """
         if run_state.id not in self._open:
             self._finished_counts[run_state.progress.status] -= 1
@@ -312,6 +344,36 @@ class RunManager:
             fingerprint=await plan.fingerprint(),
             idempotency_key=None,
         )
+
+    async def _start_all_due(self, policy: Policy) -> None:
+        async with self._changing:
+            while due := self.evaluations.due(self._sampling_tasks):
+                try:
+                    await self._start_evaluation(due[0], policy.version)
+                except StoreError as error:  # The next version will be due in its place.
+                    log.error("Run %s cannot be evaluated now. %s", due[0].id, error)
+                    return
+
+    async def _start_evaluation(self, training: RunState, version: int) -> None:
+        """Store an evaluation's run. It starts like a resumed one, which checks its tasks."""
+        metadata, progress = new_evaluation(training, version)
+        run = await self._store.create(metadata.model_dump_json().encode(), progress.dump())
+        self._start_sampling(
+            self._add(RunState(self._store, StoredRun(run, metadata, progress))), None
+        )
+        training.note_evaluation(version)
+
+    async def _resume_evaluations(self, training: RunState) -> None:
+        """Evaluate a cancelled run again, from its cancelled evaluation if that is current."""
+        if training.progress.evaluations_ended:
+            await training.set_evaluations_ended(False)
+            self.evaluations.follow(training)
+        for run in self.evaluations.runs_of(training.id):
+            is_current = self._policy and run.progress.version == self._policy.version
+            if is_current and run.progress.status == "cancelled":
+                with contextlib.suppress(GymError):  # Training matters more, and has resumed.
+                    await self.resume(run.id)
+        await self.start_due_evaluations()
 
     async def _interrupt(self, run_state: RunState, status: str, error: str | None = None) -> bool:
         """Stop sampling, and end the run with this status. Return False if it had ended."""
@@ -349,10 +411,10 @@ class RunManager:
             await self._wait_for_version_to_hold(run_state)
             engine = await self._checked_engine(run_state, resumed)
             if run_state.metadata.evaluation:
-                await self.evaluations.start_due()
+                await self.start_due_evaluations()
             if resumed and (run_state.progress.started or not run_state.metadata.evaluation_of):
                 log.info("Going on with run %s.", run_state.id)
-            clock = RunClock(run_state, engine, lambda: self.evaluations.holds.waited)
+            clock = RunClock(run_state, engine, lambda: self.weight_changes.waited)
             distillation = self._samplers.distillation(run_state, engine, clock)
             request = await distillation.prepare() if distillation else run_state.request
             sampler = self._samplers.create(run_state.id, request, engine)
@@ -371,7 +433,7 @@ class RunManager:
             await self._end(run_state, "done")
             log_context.event("run done", groups=run_state.progress.released)
             if run_state.metadata.evaluation:  # The trainer may have posted its final version.
-                await self.evaluations.start_due()
+                await self.start_due_evaluations()
 
     async def _wait_for_version_to_hold(self, run_state: RunState) -> None:
         """Keep a new run with `hold_weights` from taking a version that is about to be replaced."""
@@ -380,7 +442,7 @@ class RunManager:
         if is_held and run_state.progress.model is None:
             await self.version_known.wait()
             run_state.set_waiting_for("It starts once the trainer has changed the weights.")
-            await self.evaluations.holds.wait_for_steady_weights()
+            await self.weight_changes.wait_for_steady_weights()
             run_state.set_waiting_for(None)
 
     async def _checked_engine(
@@ -425,7 +487,7 @@ class RunManager:
         self.note_version()
         for run_state in self.states.values():
             run_state.wake()
-        await self.evaluations.start_due()
+        await self.start_due_evaluations()
 
 
 def _runs_with_withheld_seqs(store: StoreReader) -> list[tuple[StoredRun, list[int]]]:

@@ -18,9 +18,10 @@ async def listing(
     `pending` says whether one is running or about to start. The reply waits up to `wait` seconds
     for that to end.
     """
-    evaluations = service_of(request).runs.evaluations
-    have_ended = await evaluations.wait_for(run_id, wait)
-    return JsonReply({"evaluations": evaluations.of(run_id), "pending": not have_ended})
+    service = service_of(request)
+    have_ended = await service.evaluation_requests.wait_for(run_id, wait)
+    evaluations = service.runs.evaluations.of(run_id)
+    return JsonReply({"evaluations": evaluations, "pending": not have_ended})
 
 
 @router.get("/{version}")
@@ -33,4 +34,4 @@ async def of_version(request: Request, run_id: str, version: int) -> Response:
 @router.post("")
 async def start(request: Request, run_id: str) -> Response:
     """Start evaluating the current weight version, unless its evaluation is running or done."""
-    return JsonReply(await service_of(request).runs.evaluations.start_now(run_id))
+    return JsonReply(await service_of(request).evaluation_requests.start_now(run_id))

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from forkgym.errors import BadRequest
-from forkgym.runs.weight_holds import Change
+from forkgym.runs.weight_changes import Change
 from forkgym_servers.api.client_disconnect import while_connected
 from forkgym_servers.api.request_schemas import Body, Text
 from forkgym_servers.api.route_helpers import JsonReply, service_of
@@ -52,13 +52,13 @@ async def update(request: Request, body: Update) -> Response:
     Turns in flight wait for the update, and then go on under the new weights. The update
     itself first waits for any evaluation, and any run with `hold_weights`.
     """
-    model, evaluations = _model(request), service_of(request).runs.evaluations
+    model, service = _model(request), service_of(request)
     weights = await model.weights()
     waits = body.version > model.version  # Any other version is a repeat, or will be refused.
     if waits and weights.remote and body.path is None and not model.paused:
-        evaluations.note_weights_sent_without_pause()
+        service.weight_holds.note_weights_sent_without_pause()
         waits = False
-    if waits and body.path is not None and evaluations.holds.holders():
+    if waits and body.path is not None and service.runs.weight_holders():
         await updates.check_folder(weights, body.path)  # A bad folder is refused at once.
     await _carry_out(
         request, "update", lambda: updates.update(weights, body.version, body.path), waits=waits
@@ -91,7 +91,7 @@ async def _carry_out(
     A trainer that hangs up meanwhile changes nothing. With the header `Prefer: wait=SECONDS`, it
     gets a 429 after that long, and can repeat the request.
     """
-    holds = service_of(request).runs.evaluations.holds
+    holds = service_of(request).weight_holds
     if waits:
         preference = re.search(r"\bwait=([0-9]{1,9})\b", request.headers.get("Prefer", ""))
         patience = int(preference[1]) if preference else None
