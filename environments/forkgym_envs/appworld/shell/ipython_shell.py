@@ -17,7 +17,7 @@ from traitlets.config.loader import Config
 
 from forkgym_envs.appworld.clock import Clock
 from forkgym_envs.appworld.shell.captured_output import CapturedOutput
-from forkgym_envs.appworld.shell.plain_cells import CellRunner
+from forkgym_envs.appworld.shell.ipython_fast_path import CellRunner
 from forkgym_envs.appworld.shell.recorded_guard import RecordedGuard
 from forkgym_envs.appworld.shell.replay_safety_hints import Code
 

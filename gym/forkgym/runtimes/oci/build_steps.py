@@ -19,9 +19,9 @@ from forkgym.errors import GymError
 from forkgym.runtimes.container.commands import CommandResult, ContainerLimits
 from forkgym.runtimes.container.container import Container
 from forkgym.runtimes.container.episode_scope import current_scope
+from forkgym.runtimes.oci.build_subprocesses import run_worker
 from forkgym.runtimes.oci.host_network import CERTIFICATE_VARIABLES, host_certificates, host_mirrors
 from forkgym.runtimes.oci.layer_cache import LayerCache
-from forkgym.runtimes.oci.programs import run_worker
 from forkgym.runtimes.oci.stored_image import StoredImage, stack_key
 from forkgym.runtimes.oci.worker.tar_writing import write_tar
 

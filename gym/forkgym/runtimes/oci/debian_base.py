@@ -10,8 +10,8 @@ from pathlib import Path
 
 from forkgym.errors import BadRequest, GymError
 from forkgym.runtimes.container.id_mapping import id_mapping
+from forkgym.runtimes.oci.build_subprocesses import require_program, run_program, run_worker
 from forkgym.runtimes.oci.layer_cache import LayerCache
-from forkgym.runtimes.oci.programs import require_program, run_program, run_worker
 from forkgym.runtimes.oci.stored_image import StoredImage
 
 log = logging.getLogger("forkgym")

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.errors import BadRequest, GymError
+from forkgym.runtimes.oci.build_subprocesses import require_program, run_program
 from forkgym.runtimes.oci.layer_cache import LayerCache
-from forkgym.runtimes.oci.programs import require_program, run_program
 from forkgym.runtimes.oci.stored_image import DEFAULT_PATH, Layer, StoredImage, key_of
 from forkgym.runtimes.oci.worker.source_files import IgnoreRules, walk
 from forkgym.runtimes.oci.worker.tar_writing import write_tar

@@ -25,7 +25,7 @@ from forkgym.errors import GymError
 from forkgym.runtimes.container.id_mapping import id_mapping
 from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.forkserver.venvs import exclusive
-from forkgym.runtimes.oci.programs import run_worker
+from forkgym.runtimes.oci.build_subprocesses import run_worker
 from forkgym.runtimes.oci.scratch_folders import remove_folder, scratch_folder
 from forkgym.runtimes.oci.stored_image import Layer, StoredImage, key_of, stack_key
 

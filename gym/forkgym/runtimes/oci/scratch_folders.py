@@ -13,7 +13,7 @@ from pathlib import Path
 
 from forkgym.runtimes.container.id_mapping import as_container_root
 from forkgym.runtimes.forkserver.venvs import exclusive
-from forkgym.runtimes.oci.programs import run_program
+from forkgym.runtimes.oci.build_subprocesses import run_program
 
 
 @contextlib.asynccontextmanager

@@ -6,7 +6,7 @@ import os
 import pickle
 from typing import Any
 
-from forkgym.runtimes.forkserver.backends.world import World, versions
+from forkgym.runtimes.forkserver.backends.episode_state_snapshot import World, versions
 from forkgym.runtimes.forkserver.warm_processes import WarmProcess
 from forkgym.runtimes.forkserver.worker.backend_call_cpu_clock import CallCpuClock
 from forkgym.runtimes.forkserver.worker.world_entries import Commit

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from forkgym.backend import Refused
+from forkgym.runtimes.forkserver.backends.episode_state_snapshot import World
 from forkgym.runtimes.forkserver.backends.worker_pool import BackendUsage, WorkerPool
-from forkgym.runtimes.forkserver.backends.world import World
 from forkgym.runtimes.forkserver.worker.backend_messages import (
     MAX_REQUEST,
     REFUSED,

@@ -11,8 +11,8 @@ from typing import Any
 from forkgym.backend import Backend
 from forkgym.environment import Task
 from forkgym.runtimes.forkserver.backends.backend_worker import BackendWorker, memory_limit
+from forkgym.runtimes.forkserver.backends.episode_state_snapshot import World
 from forkgym.runtimes.forkserver.backends.scheduler import Scheduler
-from forkgym.runtimes.forkserver.backends.world import World
 from forkgym.runtimes.forkserver.warm_processes import WarmProcess
 from forkgym.runtimes.forkserver.worker_process import TimedOut
 from forkgym.runtimes.forkserver.worker_socket import WorkerLost

@@ -20,10 +20,10 @@ from typing import Any
 
 from forkgym.errors import GymError
 from forkgym.runtimes.oci.build_steps import Command, add_command, host_sources, run_command
+from forkgym.runtimes.oci.build_subprocesses import run_program, run_worker
 from forkgym.runtimes.oci.host_network import host_mirrors
 from forkgym.runtimes.oci.layer_cache import LayerCache
 from forkgym.runtimes.oci.offline.script_needs import PythonInstall, ScriptNeeds
-from forkgym.runtimes.oci.programs import run_program, run_worker
 from forkgym.runtimes.oci.stored_image import Layer, StoredImage, stack_key
 from forkgym.runtimes.oci.worker.source_files import IgnoreRules, find_sources
 from forkgym.runtimes.oci.worker.tar_writing import write_tar

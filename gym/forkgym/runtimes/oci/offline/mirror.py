@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.errors import BadRequest, GymError
+from forkgym.runtimes.oci.build_subprocesses import run_worker
 from forkgym.runtimes.oci.layer_cache import LayerCache
 from forkgym.runtimes.oci.offline.downloads import Downloads, files_version, script_text
 from forkgym.runtimes.oci.offline.script_needs import ScriptNeeds, read_needs
-from forkgym.runtimes.oci.programs import run_worker
 from forkgym.runtimes.oci.stored_image import Layer, StoredImage, key_of
 
 
