@@ -13,7 +13,6 @@ from typing import Any
 from forkgym.errors import GymError
 from forkgym.runtimes.forkserver.worker import backend_messages
 from forkgym.runtimes.forkserver.worker.backend_messages import BINARY, MAX_REQUEST
-from forkgym.runtimes.forkserver.worker.input_wait import input_wait
 from forkgym.runtimes.forkserver.worker.run_sync import run_sync
 
 ALARMS = (int(SIGALRM), int(SIGPROF), int(SIGVTALRM))
@@ -28,7 +27,7 @@ class BackendClient:
     """
 
     def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._wait_for_reply = channel, input_wait(channel)
+        self._channel = channel
         self._main_thread = get_ident()
         self._turnstile, self._line = Lock(), Lock()
         self._close()
@@ -63,7 +62,6 @@ class BackendClient:
         frame = len(body).to_bytes(4) + body
         try:
             self._channel.sendall(frame)
-            self._wait_for_reply()
             missing, parts = int.from_bytes(self._channel.recv(4, socket.MSG_WAITALL)), []
             while missing and (part := self._channel.recv(missing, socket.MSG_WAITALL)):
                 parts.append(part)

@@ -53,7 +53,6 @@ from forkgym.runtimes.forkserver.worker.backend_messages import BINARY
 from forkgym.runtimes.forkserver.worker.connection_log import LOG_VARIABLE, log_connections
 from forkgym.runtimes.forkserver.worker.freeze_heap import contiguous_heap, prepare_for_forking
 from forkgym.runtimes.forkserver.worker.inherited_resources import InheritedResources
-from forkgym.runtimes.forkserver.worker.input_wait import input_wait
 from forkgym.runtimes.forkserver.worker.library_mappings import merge_library_mappings
 from forkgym.runtimes.forkserver.worker.run_sync import run_sync
 from forkgym.runtimes.forkserver.worker.sandbox import (
@@ -227,7 +226,6 @@ class Worker:
 
     def __init__(self, channel: socket.socket) -> None:
         self.channel = channel
-        self._wait_for_command = input_wait(channel)
         self.commands = Commands(self)
         self.children: set[int] = set()
         self.out_of_cpu: set[int] = set()
@@ -235,7 +233,6 @@ class Worker:
     def serve(self) -> None:
         self.channel.sendall(b"!")  # The kernel attaches this process's pid to the message.
         while True:
-            self._wait_for_command()
             head, attached, _, _ = self.channel.recvmsg(4, ROOM_FOR_DESCRIPTORS)
             fds = memoryview(attached[0][2]).cast("i").tolist() if attached else []
             if not head:
