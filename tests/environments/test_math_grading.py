@@ -199,6 +199,27 @@ def test_boxed_values_of_one_variable_are_one_list(math, reply):
         ("- **x** = \\boxed{2}\n- **y** = \\boxed{3}", 1),
         (r"The value of $x$ is $\boxed{2}$, and that of $y$ is $\boxed{3}$.", 1),
         (r"With $t = \boxed{5}$ we get $\boxed{x = 2, y = 3}$.", 1),
+        (r"x: \boxed{2}, y: \boxed{3}", 1),
+        (r"$y$: $\boxed{3}$ and $x$: $\boxed{2}$", 1),
+        ("**x:** \\boxed{2}\n**y:** \\boxed{3}", 1),
+        ("Solve for x:\n\\[\\boxed{2}\\]\nThen solve for y:\n\\[\\boxed{3}\\]", 1),
+        (r"$x \approx \boxed{2}$, $y \approx \boxed{3}$", 1),
+        (r"\boxed{x: 2, y: 3}", 1),
+        (r"\boxed{x: 2}, \boxed{y: 3}", 1),
+        ("\\boxed{x: 2}\n\\boxed{y: 3}", 1),
+        (r"x: \boxed{1}, y: \boxed{5}. That fails, so x: \boxed{2}, y: \boxed{3}", 1),
+        (r"x: \boxed{3}, y: \boxed{2}", 0),
+        (r"y: \boxed{2}, x: \boxed{3}", 0),
+        (r"x: \boxed{2} or y: \boxed{3}", 0),
+        (r"\boxed{x: 2} or \boxed{y: 3}", 0),
+        (r"x: \boxed{1} or \boxed{2}, y: \boxed{3}", 0),
+        (r"x: \boxed{1} or x: \boxed{2}, y: \boxed{3}", 0),
+        (r"x: \boxed{1}, x: \boxed{2}, y: \boxed{3}", 0),
+        (r"x: \boxed{1}, y: \boxed{5} or x: \boxed{2}, y: \boxed{3}", 0),
+        (r"x = \boxed{1}, y = \boxed{5} or x = \boxed{2}, y = \boxed{3}", 0),
+        (r"x: \boxed{2}, y: \boxed{3}, z: \boxed{4}", 0),
+        (r"x: \boxed{2}, x + y: \boxed{3}", 0),
+        (r"Guess: \boxed{2}, Answer: \boxed{3}", 0),
         (r"$x = \boxed{3}$ and $y = \boxed{2}$", 0),
         (r"$x = \boxed{2}$ or $y = \boxed{3}$", 0),
         (r"$x = \boxed{1}$ or $x = \boxed{2}$, and $y = \boxed{3}$", 0),
@@ -215,9 +236,43 @@ def test_each_variable_may_have_a_box_of_its_own(math, gold, reply, paid):
     ("question", "joiner", "paid"),
     [("How many?", "so", [0, 1]), ("Find $x$.", "and", [1, 0]), ("How many?", "or", [0, 0])],
 )
-def test_at_most_one_of_several_boxed_variables_counts_alone(math, question, joiner, paid):
-    reply = rf"$x = \boxed{{2}}$ {joiner} $y = \boxed{{3}}$"
+@pytest.mark.parametrize("sign", [" =", ":"])
+def test_at_most_one_of_several_boxed_variables_counts_alone(math, question, joiner, paid, sign):
+    reply = rf"$x{sign} \boxed{{2}}$ {joiner} $y{sign} \boxed{{3}}$"
     assert [reward(math, task(question, gold), reply) for gold in ("2", "3")] == paid
+
+
+SIDES, PARTS = "Find the width and height.", "(a) How many are red? (b) How many are blue?"
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "paid"),
+    [
+        (SIDES, r"Width: \boxed{2}, Height: \boxed{3}", ["2, 3", "3"]),
+        (SIDES, r"height = \boxed{3} and width = \boxed{2}", ["2, 3", "2"]),
+        (SIDES, r"Width: \boxed{2} or Height: \boxed{3}", []),
+        ("Find the width.", r"Width: \boxed{2}, Width: \boxed{3}", ["2, 3"]),
+        (SIDES, r"Width: \boxed{5}, from $x = \boxed{2}$ and $y = \boxed{3}$", ["2, 3", "3"]),
+        ("Give the answer.", "Answer: \\boxed{6/2}\nAnswer: \\boxed{3}", ["3"]),
+        (PARTS, r"(a) \boxed{2} (b) \boxed{3}", ["2, 3", "3"]),
+        (PARTS, "**Part a:** \\boxed{2}\n**Part b:** \\boxed{3}", ["2, 3", "3"]),
+        (PARTS, r"(b) \boxed{2} (a) \boxed{3}", ["3"]),
+        (PARTS, r"(a) \boxed{2} or (b) \boxed{3}", []),
+        ("How many?", r"Width: \boxed{2}, Height: \boxed{3}", ["3"]),
+        ("How many?", r"(a) \boxed{2} (b) \boxed{3}", ["3"]),
+        ("Solve for x.", r"x: \boxed{2}, x: \boxed{3}", ["2, 3", "3, 2"]),
+        ("Solve for x.", r"x: \boxed{3}, x: \boxed{3}", ["3"]),
+    ],
+)
+def test_labels_that_the_question_has_make_boxes_one_answer(math, question, reply, paid):
+    golds = ("2, 3", "3, 2", "2", "3")
+    assert [gold for gold in golds if reward(math, task(question, gold), reply)] == paid
+
+
+@pytest.mark.parametrize("last", ["x < 3", "x^2 + y^2 = 4", r"\text{Evelyn}", "2:3"])
+def test_a_label_does_not_change_what_the_last_box_says(math, last):
+    reply = rf"a: \boxed{{7}}, b: \boxed{{{last}}}"
+    assert reward(math, task("Use a and b to find it.", last), reply) == 1
 
 
 def test_a_system_prompt_may_say_where_to_round(math):

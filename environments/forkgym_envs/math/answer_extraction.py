@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import re
 from fractions import Fraction
+from functools import partial
 
 from forkgym_envs.final_answer_options import AnswerForm
-from forkgym_envs.math import boxed_variables
+from forkgym_envs.math import box_labels, boxed_variables
 from forkgym_envs.math.boxed_variables import Box
+from forkgym_envs.math.question_cues import Question
 
 MAX_LENGTH = 2000
+NO_QUESTION = Question("")
 BRACES = re.compile(r"\\(?:boxed|fbox)\s*+\{|\\.|[{}]", re.DOTALL)
 BETWEEN_BOXES = re.compile(r"(?:[\s,;$}]|\\[()\[\], ]|\\q?quad|\\text ?\{|and|or){0,40}")
 NAME = r"([a-zA-Z])(?:_\{?\d\}?)? ?= ?"
@@ -46,16 +49,17 @@ def last_box(text: str) -> str | None:
     return boxes[-1].content if (boxes := _boxes(text)) else None
 
 
-def final_boxes(reply: str) -> str | None:
-    """Return a reply's last box, together with those just before it for other variables."""
+def final_boxes(reply: str, question: Question = NO_QUESTION) -> str | None:
+    """Return a reply's last box, together with those just before it that have other labels."""
     if not (boxes := _boxes(reply)):
         return None
     last = [
-        each._replace(content=each.content.strip().removesuffix("."))
+        each._replace(content=box_labels.with_equals_signs(each.content, question))
         for each in boxes[-boxed_variables.MAX_VARIABLES :]
     ]
-    joined = boxed_variables.joined(reply, last)
-    return joined if joined and len(joined) <= MAX_LENGTH else boxes[-1].content
+    parts = [each._replace(content=each.content.strip().removesuffix(".")) for each in last]
+    joined = boxed_variables.joined(reply, parts, question)
+    return joined if joined and len(joined) <= MAX_LENGTH else last[-1].content
 
 
 def _boxes(text: str) -> list[Box]:
@@ -108,13 +112,16 @@ def all_boxes(text: str) -> list[str]:
     return [box for piece in pieces if (box := last_box(piece))]
 
 
-def form(pattern: str | None = None, written: str | None = None) -> AnswerForm:
-    return AnswerForm(pattern, written, "\\boxed{ANSWER}", final_boxes, unwrapped)
+def form(
+    pattern: str | None = None, written: str | None = None, question: Question = NO_QUESTION
+) -> AnswerForm:
+    read, tidy = partial(final_boxes, question=question), partial(unwrapped, question=question)
+    return AnswerForm(pattern, written, "\\boxed{ANSWER}", read, tidy)
 
 
-def unwrapped(answer: str) -> str:
+def unwrapped(answer: str, question: Question = NO_QUESTION) -> str:
     """Return `answer` without its box, dollar signs and full stop, or "" if it is too long."""
-    return _unwrapped(final_boxes(answer) or answer) if len(answer) <= MAX_LENGTH else ""
+    return _unwrapped(final_boxes(answer, question) or answer) if len(answer) <= MAX_LENGTH else ""
 
 
 def _unwrapped(answer: str) -> str:

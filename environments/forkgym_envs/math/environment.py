@@ -74,7 +74,7 @@ class Math(Environment):
     def solution(self, task: Task) -> list[str] | None:
         row_format = self._row_format(task)
         reply = (row_format or self.form).written(task.private["answer"])
-        return [reply] if self._final_answer(reply, row_format) else None
+        return [reply] if self._final_answer(reply, row_format, task.data["prompt"]) else None
 
     def wrong_solutions(self, task: Task) -> list[list[str]]:
         gold, question = task.private["answer"], Question(task.data["prompt"])
@@ -115,13 +115,13 @@ class Math(Environment):
     def reset(self, task: Task, seed: int) -> list[Message]:
         self.answer: str | None = None
         self.shell = Shell()
-        self.row_format = self._row_format(task)
+        self.row_format, self.prompt = self._row_format(task), task.data["prompt"]
         return instructed(task.data["prompt"], self._instruction(task))
 
     def step(self, action: Action) -> Step:
         if action.tool_calls and self.tools:
             return self.call_tools(action)
-        self.answer = self._final_answer(action.text, self.row_format)
+        self.answer = self._final_answer(action.text, self.row_format, self.prompt)
         if self.answer is None:
             return Step("No final answer was found.", done=True)
         return Step(
@@ -169,10 +169,12 @@ class Math(Environment):
         return answer_format_detection.requested_format(Question(task.data["prompt"]).everything)
 
     def _final_answer(
-        self, reply: str, row_format: answer_format_detection.RowFormat | None
+        self, reply: str, row_format: answer_format_detection.RowFormat | None, prompt: Any
     ) -> str | None:
+        options, question = self.options, Question(prompt)
+        form = answer_extraction.form(options.answer_pattern, options.answer_format, question)
         found = row_format and row_format.read(after_thinking(reply))
-        return (answer_extraction.unwrapped(found) if found else self.form.read(reply)) or None
+        return (answer_extraction.unwrapped(found, question) if found else form.read(reply)) or None
 
     def _file(self, split: str) -> Path:
         return (Path(__file__).parent if split == STARTER else self.cache_dir) / f"{split}.jsonl"
