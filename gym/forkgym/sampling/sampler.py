@@ -160,7 +160,7 @@ class Sampler:
             return await self._agent_at(start, assignment, settings).model.has_room_after_prefix()
 
         split, task = assignment.split, assignment.task
-        player = PrefixPlayer(reservation, split, task, settings.rollout, has_room)
+        player = PrefixPlayer(reservation, split, task, settings, has_room)
         return await player.start(assignment.prefix, seed)
 
     def _agent_at(

@@ -35,8 +35,12 @@ async def test_a_success_from_another_day_gives_its_files_and_its_shell(scripted
     seen["content"] = "step 1 on Sun Feb 29 23:59:58\n[Exit code 0.]"
     (file := tmp_path / "solved.jsonl").write_text(json.dumps(group))
     async with scripted(next_reply, "terminal", 10**5, success_files=[file], **setup) as client:
-        groups = await one_by_one(client, "terminal", start_from="successes", epochs=2)
-    assert given(groups) == [3, 2]
-    for group, turns in zip(groups, (1, 2), strict=True):
+        groups = await one_by_one(client, "terminal", start_from="both", epochs=2)
+        (plain,) = await one_by_one(client, "terminal", start_from="reference")
+    # The reference solution is one script, and then a closing reply.
+    assert given([plain]) == [0]
+    assert [r["incidents"] for r in plain["rollouts"]] == [{"bad_prefix": 1}] * 2
+    assert given(groups) == [2, 0]  # The third command solves the task, so it is never given.
+    for group, turns in zip(groups, (2, 4), strict=True):
         found = [(r["reward"], r["incidents"], len(r["turns"])) for r in group["rollouts"]]
         assert found == [(1, {}, turns)] * 2

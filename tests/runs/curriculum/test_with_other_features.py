@@ -36,15 +36,15 @@ async def after_a_success(client, env, **settings):
 async def test_the_model_gets_the_tools_and_the_calls_of_the_prefix(scripted, name):
     async with scripted([call("glue"), "Done."], f"{ENVS}/changing_tools.py:{name}") as client:
         group = await first_group(client, (await client.envs())[0]["name"])
-    assert given([group]) == [2]
+    assert given([group]) == [1]  # The second call solves the task.
     assert [tool["function"]["name"] for tool in group["tools"]] == ["hammer"]
     for rollout in group["rollouts"]:
         assert [tool["function"]["name"] for tool in rollout["tools"]] == ["hammer", "glue"]
         calls = [each for m in rollout["messages"] for each in m.get("tool_calls", ())]
-        assert [each["id"] for each in calls] == ["call_1_0", "call_2_0", "call_3_0"]
+        assert [each["id"] for each in calls] == ["call_1_0", "call_2_0"]
         text = byte_tokenizer().decode(rollout["sequences"][0]["token_ids"])
         assert '"glue"' in text.partition("Build it.")[0]
-        assert rollout["reward"] == 0  # It has glued twice.
+        assert rollout["reward"] == 1
 
 
 async def test_an_image_in_the_prefix_is_in_the_sequence_as_if_it_was_played(scripted):

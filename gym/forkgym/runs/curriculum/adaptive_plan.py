@@ -81,9 +81,11 @@ class AdaptivePlan:
         if not (trajectory := await self._trajectory(assignment)):
             return assignment
         self._trajectories[index] = trajectory
-        env, key = assignment.env.name, key_of(assignment)
-        turns = self._start_points.prefix_turns(env, key, trajectory.turns)
-        return replace(assignment, prefix=Prefix(trajectory, turns)) if turns else assignment
+        prefix = self._prefix(assignment, trajectory)
+        if self._settings.uses_successes and self._is_untried(assignment, trajectory):
+            success = await self._successes.get(key_of(assignment))
+            prefix = prefix._replace(fallback=success and self._prefix(assignment, success))
+        return replace(assignment, prefix=prefix) if prefix.turns or prefix.fallback else assignment
 
     def learn(self, index: int, assignment: Assignment, outcome: GroupOutcome) -> None:
         """Learn from a finished group. Call this as the group is stored, with no await between."""
@@ -93,7 +95,15 @@ class AdaptivePlan:
             self._warnings += 1
             what = f"Task {assignment.task.id} of {assignment.env.name}"
             log.warning("%s began at its true start. %s", what, outcome.prefix.problem)
-        has_moved = self._move_start(assignment, self._trajectories.pop(index, None), outcome)
+        trajectory = self._trajectories.pop(index, None)
+        if (asked := assignment.prefix) and outcome.prefix and not asked.trajectory.is_recorded:
+            if outcome.prefix.solved_at_once:
+                self._references.discard(assignment)
+                assignment = replace(assignment, prefix=asked.fallback)
+                trajectory = asked.fallback.trajectory if asked.fallback else None
+            elif outcome.prefix.turns or asked.fallback:
+                self._references.usable.add(key_of(assignment))
+        has_moved = self._move_start(assignment, trajectory, outcome)
         result = _result(outcome, has_moved) if self._settings.curriculum else None
         self._choosers[assignment.part].learn(replace(assignment, prefix=None), result)
 
@@ -106,6 +116,14 @@ class AdaptivePlan:
             return await self._successes.get(key_of(assignment))
         return None
 
+    def _prefix(self, assignment: Assignment, trajectory: Trajectory) -> Prefix:
+        env, key = assignment.env.name, key_of(assignment)
+        return Prefix(trajectory, self._start_points.prefix_turns(env, key, trajectory.turns))
+
+    def _is_untried(self, assignment: Assignment, trajectory: Trajectory) -> bool:
+        """Return whether it is a reference solution that may yet turn out to give no prefix."""
+        return not trajectory.is_recorded and key_of(assignment) not in self._references.usable
+
     def _move_start(
         self, assignment: Assignment, trajectory: Trajectory | None, outcome: GroupOutcome
     ) -> bool:
@@ -114,7 +132,9 @@ class AdaptivePlan:
         if trajectory and outcome.prefix and outcome.prefix.diverged:
             self._successes.forget(key, trajectory)
             trajectory = None
-        if success and (not trajectory or trajectory.is_recorded):
+        if success and (
+            not trajectory or trajectory.is_recorded or self._is_untried(assignment, trajectory)
+        ):
             self._successes.offer(key, success)
         if not trajectory:
             if success:  # The task was solved from its true start.

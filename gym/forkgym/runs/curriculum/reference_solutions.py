@@ -22,6 +22,8 @@ class ReferenceSolutions:
     def __init__(self) -> None:
         self._known: dict[str, Trajectory | None] = {}
         self._warned: set[str] = set()
+        self.usable: set[str] = set()
+        """The solutions of these tasks are known to leave work after their first turn."""
 
     async def get(
         self, assignment: Assignment, upcoming: Sequence[Assignment]
@@ -48,6 +50,19 @@ class ReferenceSolutions:
                 env,
             )
         return self._known.get(key)
+
+    def discard(self, assignment: Assignment) -> None:
+        """Stop giving a solution whose first turn solves its task."""
+        self._known[key_of(assignment)] = None
+        if (env := assignment.env.name) not in self._warned:
+            self._warned.add(env)
+            log.warning(
+                "The reference solution of task %s of %s solves it in its first turn, so no part "
+                "of it can be given. Such tasks get a prefix only from a success, with start_from "
+                "successes or both.",
+                assignment.task.id,
+                env,
+            )
 
     async def _fetch(self, batch: Sequence[Assignment]) -> None:
         source = batch[0].env.runtime.task_source

@@ -7,11 +7,12 @@ then the group starts earlier.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from forkgym.agents.protocol import GivenTurn
-from forkgym.agents.rollout_settings import RolloutSettings
 from forkgym.endings import StopReason
 from forkgym.environment import Message, Task
 from forkgym.episode import State, TimeLimits, action_from
@@ -22,9 +23,14 @@ from forkgym.errors import GymError
 from forkgym.records import Rollout, Tree, is_solved
 from forkgym.runtimes.forking.replay import Diverged
 from forkgym.runtimes.recovery import LOSSES
+from forkgym.sampling.prefixes.solving_turn import turns_before_solved
 from forkgym.sampling.prefixes.trajectory import GivenPrefix, Prefix, Trajectory
+from forkgym.sampling.sampler_settings import SamplerSettings
 
 REPLY_FIELDS = ("role", "content", "reasoning_content", "tool_calls")
+SOLVED_AT_ONCE = (
+    "The first turn of its trajectory already solves it, so a prefix would leave nothing to learn."
+)
 
 
 @dataclass(frozen=True)
@@ -65,22 +71,30 @@ class PrefixPlayer:
         reservation: Reservation,
         split: str,
         task: Task,
-        settings: RolloutSettings,
+        settings: SamplerSettings,
         has_room: HasRoom,
     ) -> None:
         self._reservation, self._split, self._task = reservation, split, task
-        self._max_turns, self._has_room = settings.max_turns, has_room
-        self._limits = TimeLimits(settings.step_timeout, settings.rollout_timeout)
+        self._max_turns, self._has_room = settings.rollout.max_turns, has_room
+        self._limits = TimeLimits(settings.rollout.step_timeout, settings.rollout.rollout_timeout)
+        self._min_reward = settings.search.min_reward
 
     async def start(self, prefix: Prefix | None, seed: int) -> Start:
         """Return the group's start. `seed` is for any episode but the replay of a rollout."""
-        given = GivenPrefix(0, seed)
-        trajectory, count = prefix or (None, 0)
+        if prefix and prefix.fallback and await self._is_solved_at_once(prefix.trajectory, seed):
+            start = await self.start(prefix.fallback, seed)
+            return replace(start, given=start.given._replace(solved_at_once=True))
+        given, is_checked = GivenPrefix(0, seed), False
+        trajectory, count = (prefix.trajectory, prefix.turns) if prefix else (None, 0)
         count = min(count, self._max_turns - 1)
         while trajectory and count > 0:
             episode = await self._reset(seed if trajectory.seed is None else trajectory.seed)
             try:
                 start, count = await self._play(episode, trajectory, count, seed)
+                if count and count == episode.state.turn and not is_checked:
+                    reached, is_checked = await _scored(episode), True
+                    if not (count := await self._turns_before_solved(reached, trajectory, seed)):
+                        given = GivenPrefix(0, seed, SOLVED_AT_ONCE, solved_at_once=True)
                 if count and count == episode.state.turn:
                     # What the last given step reported is not the doing of any member.
                     episode.state = replace(episode.state, incidents={}, info={}, turn_reward=None)
@@ -95,22 +109,47 @@ class PrefixPlayer:
         await (episode := self._reservation.episode()).reset(self._split, self._task, seed)
         return episode
 
+    async def _is_solved_at_once(self, trajectory: Trajectory, seed: int) -> bool:
+        with contextlib.suppress(_Unusable, Diverged):  # Playing the prefix reports such a problem.
+            reached = await self._score_after(trajectory, seed, 1)
+            return not await self._turns_before_solved(reached, trajectory, seed)
+        return False
+
+    async def _turns_before_solved(self, reached: State, trajectory: Trajectory, seed: int) -> int:
+        score_after = partial(self._score_after, trajectory, seed)
+        return await turns_before_solved(reached, trajectory.turns, score_after, self._min_reward)
+
+    async def _score_after(self, trajectory: Trajectory, seed: int, count: int) -> State:
+        """Play up to `count` turns on an episode of their own, and return its scored state."""
+        episode = await self._reset(seed if trajectory.seed is None else trajectory.seed)
+        try:
+            for reply, _ in _turns_of(trajectory, episode.state)[:count]:
+                if episode.state.done or episode.delegation:
+                    break
+                await self._step(episode, reply)
+            return await _scored(episode)
+        finally:
+            await episode.discard()
+
+    async def _step(self, episode: LiveEpisode, reply: Message) -> State:
+        if not isinstance(reply.get("content") or "", str):
+            raise Diverged(f"The reply of turn {episode.state.turn + 1} is not text.")
+        state = await episode.step(action_from(reply), limits=self._limits, may_delegate=True)
+        _check_intact(episode)
+        return state
+
     async def _play(
         self, episode: LiveEpisode, trajectory: Trajectory, count: int, seed: int
     ) -> tuple[Start, int]:
         """Play up to `count` turns. Return them, and how many of them a group can be given."""
         opening, volatile = episode.state, episode.env.volatile
         _check_intact(episode)
-        skipped = len(opening.observation) if trajectory.is_recorded else 0
         if trajectory.is_recorded:
-            recorded = trajectory.messages[:skipped]
+            recorded = trajectory.messages[: len(opening.observation)]
             check_same("The first observation", recorded, opening.observation, volatile)
         played: list[GivenTurn] = []
-        for reply, saved in _split_into_turns(trajectory.messages[skipped:])[:-1][:count]:
-            if not isinstance(reply.get("content") or "", str):
-                raise Diverged(f"The reply of turn {len(played) + 1} is not text.")
-            state = await episode.step(action_from(reply), limits=self._limits, may_delegate=True)
-            _check_intact(episode)
+        for reply, saved in _turns_of(trajectory, opening)[:-1][:count]:
+            state = await self._step(episode, reply)
             if episode.delegation:  # Only a model can play the sub-agents that it asks for.
                 break
             if trajectory.is_recorded:
@@ -138,6 +177,14 @@ class PrefixPlayer:
         return fitting
 
 
+async def _scored(episode: LiveEpisode) -> State:
+    """Return the episode's state with its score so far, which its forks must not inherit."""
+    before, scored = episode.state, await episode.reward()
+    _check_intact(episode)
+    episode.state = before
+    return scored
+
+
 def _check_intact(episode: LiveEpisode) -> None:
     """Raise unless the episode's last step, or its reset, ran to its end."""
     state = episode.state
@@ -156,9 +203,9 @@ def _check_may_end(state: State, trajectory: Trajectory) -> None:
         raise _Unusable(f"The episode ends unsolved after turn {state.turn} of the solution.")
 
 
-def _split_into_turns(messages: Sequence[Message]) -> list[GivenTurn]:
+def _turns_of(trajectory: Trajectory, opening: State) -> list[GivenTurn]:
     turns: list[GivenTurn] = []
-    for message in messages:
+    for message in trajectory.messages[len(opening.observation) * trajectory.is_recorded :]:
         if message["role"] == "assistant":
             reply = {name: message[name] for name in REPLY_FIELDS if name in message}
             turns.append(GivenTurn(reply, []))

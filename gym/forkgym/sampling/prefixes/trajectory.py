@@ -48,6 +48,8 @@ class Prefix(NamedTuple):
 
     trajectory: Trajectory
     turns: int
+    fallback: Prefix | None = None
+    """The group gets this instead if the first turn of `trajectory` already solves the task."""
 
 
 class GivenPrefix(NamedTuple):
@@ -60,6 +62,8 @@ class GivenPrefix(NamedTuple):
     """If the prefix could not be replayed, this says why, and `turns` is 0."""
     diverged: bool = False
     """This is true if the problem is that the environment no longer behaves as recorded."""
+    solved_at_once: bool = False
+    """The first turn of the trajectory solves the task. Any `turns` are those of the fallback."""
 
 
 def shortest_success(group: Mapping[str, Any], min_reward: float | None) -> Trajectory | None:
