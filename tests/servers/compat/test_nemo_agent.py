@@ -80,6 +80,26 @@ async def test_a_services_shaping_is_refused_and_not_ignored(start, name, value)
     assert refused.status_code == 400 and f"serve without {name}." in refused.text
 
 
+async def test_settings_that_only_runs_can_use_are_named_once(start, caplog):
+    applied = {"max_turns": 3, "temperature": 0.5, "shuffle": False}
+    async with start(TrainerEngine(lambda _: "10"), **applied) as http:
+        await run(http, "ten")
+    assert "ignores" not in caplog.text
+    ignored = {"teacher": "big", "curriculum": True, "start_from": "successes", "group_size": 3}
+    engine = TrainerEngine(lambda _: "10")
+    async with (
+        listening(engine.handle) as url,
+        start(
+            engine, second_models={"big": {"url": url, "model": "big"}}, **ignored, **applied
+        ) as http,
+    ):
+        assert [(await run(http, "ten"))["reward"] for _ in range(2)] == [1, 1]
+    named = (
+        "/run ignores these settings of the service: curriculum, group_size, start_from, teacher."
+    )
+    assert caplog.text.count(named) == 1
+
+
 async def test_each_episode_keeps_to_its_own_replica(start):
     engine = TrainerEngine(lambda _: "4")
     async with start(engine) as http:

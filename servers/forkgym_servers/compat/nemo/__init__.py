@@ -11,6 +11,7 @@ from forkgym_servers.compat.nemo.episode_results import Results
 
 def install(app: FastAPI) -> None:
     app.state.nemo_results = results = Results()
+    app.state.nemo_has_run = False
     for routes in (agent, gymnasium_server, tool_server, metrics, dataset_rows):
         app.include_router(routes.router, tags=["nemo"])
     app.add_middleware(tool_server.ToolSessions, service=app.state.service, results=results)

@@ -22,6 +22,7 @@ from forkgym_servers.api.client_disconnect import while_connected
 from forkgym_servers.api.route_helpers import JsonReply, service_of
 from forkgym_servers.compat.nemo import token_fields
 from forkgym_servers.compat.nemo.dataset_rows import Metadata, Params, Row
+from forkgym_servers.compat.nemo.ignored_settings import warn_of_ignored
 from forkgym_servers.compat.nemo.model_server_client import ModelServer
 from forkgym_servers.compat.nemo.response_items import Item, flat_tools, input_items, output_items
 from forkgym_servers.service import Service
@@ -41,6 +42,9 @@ async def run(request: Request, row: Row) -> Response:
     service = service_of(request)
     settings = _settings(service, row.responses_create_params)
     _check_policy(service, row, settings)
+    if not request.app.state.nemo_has_run:
+        request.app.state.nemo_has_run = True
+        warn_of_ignored(service.settings)
     # The rollout is cancelled if the caller disconnects, which frees its episode.
     [(rollout, result_fields)] = await while_connected(
         request.receive, [_run_with_retries(service, row, settings)]
