@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from forkgym.errors import BadRequest, GymError, Unavailable
 from forkgym.user_input_validation import describe
 from forkgym_servers.api.anthropic.error_shapes import ANTHROPIC_PATHS, anthropic_error
+from forkgym_servers.api.page_address_errors import PAGE_ROUTES, describe_bad_address
 from forkgym_servers.api.route_helpers import JsonReply
 
 log = logging.getLogger("forkgym")
@@ -72,6 +73,8 @@ def describe_invalid_request(request: Request, error: RequestValidationError) ->
         return (
             f"The body is not valid JSON: {first['ctx']['error']} at character {first['loc'][1]}."
         )
+    if first["loc"][0] == "query" and request.scope["path"].startswith(PAGE_ROUTES):
+        return describe_bad_address(first, request.query_params)
     if first["loc"] == ("body",) and not isinstance(error.body, dict):
         return "Send a JSON object as the body, with `Content-Type: application/json`."
     body = getattr(request.scope.get("route"), "body_field", None)

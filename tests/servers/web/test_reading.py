@@ -108,6 +108,19 @@ async def test_bad_questions_are_refused(web):
         await web.ask(route, status, **{"run": run} | values)
 
 
+async def test_a_bad_address_is_explained_in_plain_words(web):
+    run, _ = await web.finished("tally", task_ids=["t1"])
+    fix = "Set number to the number of one of the run's groups, such as 0."
+    for route, values, message in [
+        *(("group", {"number": n}, f"has number={n}. {fix}") for n in ("x", -1, 1.5, 2**64)),
+        ("group", {}, f"has no number. {fix}"),
+        ("tokens", {"number": 0, "member": "x"}, "has member=x. Set member to the number of one"),
+        ("rollouts", {"order": "odd"}, "has order=odd, which is not valid. Leave it out."),
+    ]:
+        refused = await web.ask(route, 400, run=run, **values)
+        assert refused["error"]["message"].startswith(f"The address {message}")
+
+
 async def test_gym_view_reads_runs_and_files_with_no_model(web, tmp_path):
     run, groups = await web.finished("tally", group_size=2)
     other, _ = await web.finished("tally", task_ids=["t1"])
