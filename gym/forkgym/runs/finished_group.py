@@ -46,8 +46,8 @@ class Drop(NamedTuple):
 
 NO_VARIANCE = Drop(
     "zero_variance",
-    "The last group had equal rewards, not counting masked rollouts. To see why, turn "
-    "drop_zero_variance off, or run `gym report` on the stored run.",
+    "The last group had equal rewards, not counting masked rollouts. To see why, read the "
+    "diagnosis that `gym rollout` prints, or run `gym report` on the stored run.",
 )
 
 

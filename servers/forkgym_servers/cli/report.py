@@ -80,12 +80,8 @@ def report(
     groups = SavedGroups(sources, settings.runtime.state_dir)
     earlier = SavedGroups(baseline, settings.runtime.state_dir) if baseline else None
     evaluations = stored_evaluations(groups.runs, settings.runtime.state_dir)
-    # A run whose groups were all pruned or dropped still has its evaluations and its time.
-    has_time = any(
-        run["seconds"] and (run["pruned"] or dropped_groups.count(run["dropped"]))
-        for run in groups.runs.values()
-    )
-    groups.may_be_empty = bool(evaluations or has_time) and not baseline
+    # A run without a stored group still has its error, its drops, its evaluations and its time.
+    groups.may_be_empty = bool(groups.runs) and not baseline
     tally = Report(min_reward, ks or (), diagnose=True, reward_range=reward_range)
     _add_groups(tally, groups)
     dropped = [*_diagnose_dropped(groups, settings.runtime.state_dir, min_reward)]
@@ -97,6 +93,8 @@ def report(
         "evaluations": evaluations,
         "notes": groups.notes + tally.notes(),
     }
+    if not output["summaries"]:
+        output["notes"].insert(0, f"There are no groups in {', '.join(sources)}, and so no scores.")
     if earlier:
         before = _add_groups(Report(reward_range=reward_range), earlier)
         output["comparisons"] = compare(before, tally)

@@ -13,6 +13,11 @@ SHOWN_VERSIONS = 12
 # A shorter model time means that the reference played. Its row would show only zeros.
 MIN_MODEL_SECONDS = 0.005
 
+ALL_REWARDED = (
+    "Every scored rollout earned a reward. The tasks may be too easy, or the rollouts of a group "
+    "too much alike. Try harder tasks, or raise temperature or group_size."
+)
+
 
 def show_summaries(summaries: list[dict[str, Any]], *, brief: bool = False) -> None:
     """Print each summary. With `brief`, say where the time went in only its first row."""
@@ -44,6 +49,9 @@ def show_dropped(dropped: dict[str, Any], *, with_time: bool) -> None:
         _show_zero_rewards(env, subtitle, summary)
         if middle := summary["from_middle"]:
             _show_zero_rewards(env, f"{subtitle} that began in the middle", middle)
+        zeros = [part["zero_rewards"] for part in (summary, middle) if part]
+        if sum(each["scored"] for each in zeros) and not any(each["rollouts"] for each in zeros):
+            _print_table(env, subtitle, [("finding", ALL_REWARDED)])
         if with_time:
             rows = time_rows(summary["time"])
             _print_table(env, f"{subtitle}: where the rollouts' time went", rows)

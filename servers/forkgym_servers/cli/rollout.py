@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlencode
 
 import orjson
 import typer
@@ -15,13 +17,19 @@ import typer
 from forkgym.analysis.diagnosis.run_time import run_time
 from forkgym.analysis.report import Report
 from forkgym.client import AsyncRun
+from forkgym.client.rest_calls import RestCall
 from forkgym.errors import BadRequest, GymError
-from forkgym.records import RunStatus
+from forkgym.storage import dropped_groups
 from forkgym_servers.agents.settings import function_name
 from forkgym_servers.cli.output_and_signals import messages, run_to_end
 from forkgym_servers.cli.output_file import OutputFile
 from forkgym_servers.cli.progress_bar import RunProgress
-from forkgym_servers.cli.report_tables import show_notes, show_run_time, show_summaries
+from forkgym_servers.cli.report_tables import (
+    show_dropped,
+    show_notes,
+    show_run_time,
+    show_summaries,
+)
 from forkgym_servers.cli.service_connection import connected
 from forkgym_servers.cli.settings_flags import (
     FIRST_PANEL,
@@ -43,6 +51,16 @@ FIRST_FLAGS = (
     *("model", "model_url", "policy", "data", "split", "limit", "group_size"),
     *("max_turns", "max_tokens", "temperature", "out", "url"),
 )
+
+
+@dataclass
+class _Findings:
+    """Holds what is known of the run so far, which is shown however the run ends."""
+
+    report: Report
+    status: dict[str, Any] = field(default_factory=dict)
+    dropped: dict[str, Any] = field(default_factory=dict)
+    """This is the diagnosis of the latest dropped groups, which never reach the stream."""
 
 
 @with_settings(*RUN_SETTINGS, *PRIVATE_SERVICE_SETTINGS, first=FIRST_FLAGS)
@@ -107,17 +125,25 @@ def rollout(
         raise BadRequest("--resume needs the --state-dir or --url that the run was started with.")
     if resume == "":
         raise BadRequest("--resume is empty. Give the id of a run; `gym report` lists them.")
-    report = Report(settings.sampling.search.min_reward, diagnose=True)
-    status: dict[str, Any] = {}
+    found = _Findings(Report(settings.sampling.search.min_reward, diagnose=True))
     try:
-        run_to_end(_collect(envs, weight, out, url, resume, settings, report, status))
+        run_to_end(_collect(envs, weight, out, url, resume, settings, found))
     finally:
-        if summaries := report.summaries():
-            show_summaries(summaries, brief=True)
-            if status:
-                show_run_time(run_time(status), brief=True)
-            show_notes(report.notes())
-            messages.print(f"The groups are in {out}." if out else "Pass --out FILE to keep them.")
+        _show(found, out)
+
+
+def _show(found: _Findings, out: Path | None) -> None:
+    summaries, notes = found.report.summaries(), found.report.notes()
+    show_summaries(summaries, brief=True)
+    if count := found.dropped.get("groups"):
+        show_dropped(found.dropped, with_time=False)
+        total = dropped_groups.count(found.status["dropped"])
+        notes.append(f"The diagnosis of dropped groups reads the latest {count} of {total}.")
+    if found.status and (summaries or count):
+        show_run_time(run_time(found.status), brief=True)
+    show_notes(notes)
+    if summaries:
+        messages.print(f"The groups are in {out}." if out else "Pass --out FILE to keep them.")
 
 
 async def _collect(
@@ -127,10 +153,9 @@ async def _collect(
     url: str | None,
     resume: str | None,
     settings: Settings,
-    report: Report,
-    status: dict[str, Any],
+    found: _Findings,
 ) -> None:
-    """Start or resume the run, add its groups to the report and the file, and fill in `status`."""
+    """Start or resume the run, write its groups to the file, and fill in `found`."""
     with contextlib.closing(OutputFile(out)) if out else contextlib.nullcontext() as file:
         async with connected(envs, url, settings) as (client, names):
             # A file must hold the routed experts themselves.
@@ -143,11 +168,13 @@ async def _collect(
                 mix = [{"env": n, "weight": w} for n, w in zip_longest(names, weights or ())]
                 run = await client.start_run(mix=mix, **asked)
             try:
-                status |= await _read_groups(run, file, report)
+                await _read_groups(run, file, found.report)
             except BaseException:
                 with contextlib.suppress(GymError, TimeoutError):  # Leave no run that nobody reads.
                     await asyncio.wait_for(run.cancel(), 5)
+                    await asyncio.wait_for(_ask_about_end(run, found), 15)
                 raise
+            await _ask_about_end(run, found)
 
 
 async def _resume(run: AsyncRun, settings: Settings) -> AsyncRun:
@@ -163,8 +190,7 @@ async def _resume(run: AsyncRun, settings: Settings) -> AsyncRun:
     return run
 
 
-async def _read_groups(run: AsyncRun, file: OutputFile | None, report: Report) -> RunStatus:
-    """Read the run to its end, and return its last status."""
+async def _read_groups(run: AsyncRun, file: OutputFile | None, report: Report) -> None:
     began = time.monotonic()
     with RunProgress(await run.status()) as progress:
         async for group in run.groups(include_stale=True):
@@ -173,6 +199,14 @@ async def _read_groups(run: AsyncRun, file: OutputFile | None, report: Report) -
             report.add(group)
             progress.advance(group)
     messages.print(f"Run {run.id} took {time.monotonic() - began:.1f} s.")
-    for reason, count in (status := await run.status())["dropped"].items():
+
+
+async def _ask_about_end(run: AsyncRun, found: _Findings) -> None:
+    """Fetch the run's last status, and the service's diagnosis of any groups that it dropped."""
+    found.status |= await run.status()
+    for reason, count in found.status["dropped"].items():
         messages.print(f"Dropped {count} of its groups as {reason}.")
-    return status
+    if dropped_groups.count(found.status["dropped"]):
+        call = RestCall("GET", f"/page/diagnosis?{urlencode({'run': run.id})}")
+        with contextlib.suppress(GymError):  # An older service lacks this route.
+            found.dropped = (await run._transport.send(call)).get("dropped", {})

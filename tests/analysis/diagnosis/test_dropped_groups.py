@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 from tests.analysis.diagnosis.setups import ORDERS, call, turn_of
-from tests.support import listed, served, status_when, until
+from tests.support import listed, run_gym, served, status_when, until
 
 from forkgym import GymError
 from forkgym.storage import dropped_groups
@@ -73,6 +73,34 @@ async def test_dropped_groups_stay_out_of_the_scores_and_the_stream(scripted, gy
     assert (report["summaries"][0]["rollouts"], report["summaries"][0]["reward"]) == (2, 0.5)
     zeros = report["dropped"][0]["summaries"][0]["zero_rewards"]
     assert (zeros["rollouts"], zeros["scored"]) == (2, 4)
+
+
+def test_groups_that_were_dropped_for_being_solved_are_said_to_be():
+    flags = ("--policy", "reference", "--limit", 1, "--group-size", 2, "--drop-zero-variance")
+    assert "Every scored rollout earned a reward" in run_gym("rollout", "game", *flags).stdout
+
+
+async def test_a_run_without_any_group_is_reported_with_its_error(scripted, gym):
+    async with scripted([call("give_up")], ORDERS) as client:
+        run = await client.start_run("orders", max_prompt_tokens=1, **DROPPING)
+        await status_when(run, lambda status: status["status"] == "failed")
+    report = gym.report(run.id, *STATE)
+    assert (report["summaries"], report["runs"][0]["run_id"]) == ([], run.id)
+    table = gym("report", run.id, *STATE).stdout
+    assert re.search(r"no groups in (.|\n)*max_prompt_tokens(.|\n)*prompt_too_long 1", table)
+    assert "no groups" in gym.refusal("report", run.id, "--baseline", run.id, *STATE)
+
+
+async def test_gym_rollout_diagnoses_the_groups_that_it_never_got(scripted):
+    def reply(prompt, _):
+        return call("cancel", order=1) if turn_of(prompt) == 1 else call("give_up")
+
+    async with scripted(reply, ORDERS) as client:
+        flags = ("--task-ids", "quick", "--group-size", 2, "--drop-zero-variance")
+        asked = ("rollout", "orders", "--url", client._url, *flags)
+        done = await asyncio.to_thread(run_gym, *asked, env={"COLUMNS": "200"})
+    assert done.returncode == 1 and "Every group was dropped" in done.stderr
+    assert re.search(r"in dropped groups: why(.|\n)*no order 1(.|\n)*latest 1 of 1", done.stdout)
 
 
 @pytest.mark.slow
