@@ -7,7 +7,12 @@ import re
 from collections.abc import Sequence
 
 from forkgym import Ungradable
-from forkgym_envs.math import arithmetic_lookalikes, boxed_variables, choices, explained_verdicts
+from forkgym_envs.math import (
+    arithmetic_lookalikes,
+    choices,
+    explained_verdicts,
+    multi_variable_answers,
+)
 from forkgym_envs.math.answer_extraction import GROUPED, integer, tidied
 from forkgym_envs.math.notation.answer_splitting import Part, read
 from forkgym_envs.math.notation.expression_tree import Unreadable, walk
@@ -45,10 +50,10 @@ def grade(
         is_right(golds[0], f"{{{golds[0]}}}", question, options)
         return False
     answers = [answer]
-    if boxed_variables.BETWEEN_VARIABLES in answer:
+    if multi_variable_answers.BETWEEN_VARIABLES in answer:
         # Together the boxes can only match a gold with more values than one box, so this is no
         # second guess.
-        answers.append(boxed_variables.final_value(answer, question.asked_variable))
+        answers.append(multi_variable_answers.final_value(answer, question.asked_variable))
     try:
         return any(is_right(gold, each, question, options) for gold in golds for each in answers)
     except Exception as error:
