@@ -150,12 +150,12 @@ class RolloutSettings(SettingsPart):
     step_timeout: float = Field(
         default=1800,
         gt=0,
-        description="Allow this many seconds for one reply of the model, and as many again for "
-        "its action.",
+        description="Allow the model this many seconds for one reply, and the environment the "
+        "same time for the step that follows.",
     )
     rollout_timeout: float = Field(
         default=7200,
         gt=0,
-        description="Allow this many seconds for all of an episode's replies, and as many again "
-        "for all of its actions.",
+        description="Allow the model this many seconds for all of an episode's replies, and the "
+        "environment the same time for all of its steps.",
     )

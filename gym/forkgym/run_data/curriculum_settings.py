@@ -23,7 +23,8 @@ class CurriculumSettings(SettingsPart):
         default=0.5,
         gt=0,
         le=1,
-        description="With start_from, start a task earlier once this share of a group solves it.",
+        description="With start_from, move a task's starting point earlier once this share of a "
+        "group's rollouts solves the task.",
     )
     success_runs: Annotated[list[str], at_most(1024)] = Field(
         default=[],
@@ -38,8 +39,9 @@ class CurriculumSettings(SettingsPart):
         default=0.2,
         gt=0,
         le=1,
-        description="With curriculum, give at least this share of the groups to all tasks in "
-        "their usual order, to find new ones worth training on and to retry the others.",
+        description="With curriculum, choose at least this share of the groups in the usual order "
+        "of tasks, whatever their pass rates. That finds new tasks worth training on, and retries "
+        "those that are not favored.",
     )
 
     @property

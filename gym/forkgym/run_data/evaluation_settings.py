@@ -38,9 +38,9 @@ class HoldSettings(SettingsPart):
     hold_timeout: float | None = Field(
         default=None,
         ge=0,
-        description="Let a weight update wait at most this many seconds for a run with "
-        "hold_weights, or for an evaluation, which then fails. By default, POST /v1/weights waits "
-        "3600, and /pause, /sleep and vLLM's transfer routes wait 240.",
+        description="Let a weight update wait at most this many seconds for an evaluation or a "
+        "run with hold_weights. After that, the update goes ahead and that run fails. By default, "
+        "POST /v1/weights waits 3600 s, and /pause, /sleep and vLLM's transfer routes wait 240 s.",
     )
 
 

@@ -38,8 +38,8 @@ class PlanSettings(SettingsPart):
     shard: str = Field(
         default="0/1",
         description="Play only a share of the tasks, to divide them among several runs. With 1/4, "
-        "that is every fourth task from the second on, after limit and before shuffle. Shards "
-        "share no seed.",
+        "the run takes the second of every four tasks, after limit and before shuffle. Runs with "
+        "different shards never use the same seed for a group.",
     )
     epochs: int = Field(
         default=1,
@@ -144,8 +144,9 @@ class DeliverySettings(SettingsPart):
         default=None,
         ge=1,
         le=MOST,
-        description="Pause the run when it is this many groups ahead of the last one that its "
-        "slowest named reader has acknowledged.",
+        description="Pause the run when it is this many groups ahead of the last group that its "
+        "slowest consumer has acknowledged. A consumer is a reader that gave a name, such as a "
+        "trainer.",
     )
     max_staleness: int | None = Field(
         default=None,

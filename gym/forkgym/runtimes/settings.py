@@ -74,8 +74,8 @@ class RuntimeSettings(SettingsPart):
     backend_workers: int | None = Field(
         default=None,
         ge=1,
-        description="Serve the calls to an environment's backend with this many worker processes. "
-        "By default there is one for each core, up to eight.",
+        description="Run an environment's backend, its trusted code outside the sandbox, in this "
+        "many worker processes. By default there is one for each core, up to eight.",
     )
     env_timeout: float = Field(
         default=3600,

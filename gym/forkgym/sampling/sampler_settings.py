@@ -54,8 +54,8 @@ class SearchSettings(SettingsPart):
     exploration_rate: float = Field(
         default=0.2,
         ge=0,
-        description="With mcts, favor nodes with few visits by this much, on the scale of the "
-        "rewards.",
+        description="With mcts, give the bonus for rarely visited nodes this weight. The bonus is "
+        "added to a node's value, so raise the weight if your rewards are large.",
     )
     rollout_depth: Count | None = Field(
         default=None,
@@ -64,8 +64,8 @@ class SearchSettings(SettingsPart):
     )
     rollout_start_depth: Count = Field(
         default=0,
-        description="With mcts, play on from new nodes only if their parent is at least this deep "
-        "in the tree.",
+        description="With mcts, estimate a new node's value by playing on only if its parent is "
+        "at least this deep in the tree.",
     )
     max_iterations: int = Field(
         default=32, ge=1, le=100_000, description="With mcts, stop after expanding this many nodes."
@@ -127,14 +127,15 @@ class SearchSettings(SettingsPart):
     )
     prefix_weight: PrefixWeight | None = Field(
         default=None,
-        description="With mcts or tree, choose how often a token counts in the loss when n leaves "
-        "share it: once, the square root of n times, or n times. By default, the advantage "
-        "decides.",
+        description="With mcts or tree, choose how often a token counts in the loss when n "
+        "rollouts share it: once, the square root of n times, or n times. The default is each "
+        "with the advantage tree_grpo, sqrt with tree_rl, and otherwise once.",
     )
     min_reward: float | None = Field(
         default=None,
-        description="Count a rollout as correct if it earns at least this reward. By default, it "
-        "is correct if its reward/success is 1.",
+        description="Count a rollout as solved, or correct, if it earns at least this reward. By "
+        "default, its reward/success must be at least 1, or without that score, its reward. With "
+        "the linear sampler, this setting needs curriculum or start_from.",
     )
     value_gap: float = Field(
         default=0.25,

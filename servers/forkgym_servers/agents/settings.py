@@ -32,18 +32,23 @@ class AgentSettings(SettingsPart):
         default=[], description="Run this program with these arguments, without a shell."
     )
     env: dict[VariableName, Word] = Field(
-        default={}, description="Add these environment variables to the service's."
+        default={},
+        description="Give the agent these environment variables, in addition to those of the "
+        "service.",
     )
     files: dict[Word, str] = Field(
-        default={}, description="Write these texts into the command's folder, by file name."
+        default={},
+        description="Create these files in the command's working folder, given as a mapping from "
+        "file names to their text.",
     )
     stdin: Literal["nothing", "prompt"] = Field(
         default="nothing", description="Choose what the command reads on its standard input."
     )
     answer: Literal["last_reply", "stdout", "none"] = Field(
         default="last_reply",
-        description="Choose what is played as the last action, if the command exits before the "
-        "episode has ended.",
+        description="If the command exits before the episode has ended, send this to the "
+        "environment as its final answer: the model's last reply, the command's standard output, "
+        "or nothing.",
     )
     reply_tool: bool = Field(
         default=False,
@@ -51,7 +56,10 @@ class AgentSettings(SettingsPart):
         "talk to a user in the middle of an episode.",
     )
     exit_codes: list[int] = Field(
-        default=[0], min_length=1, description="Take any other exit code for a crash."
+        default=[0],
+        min_length=1,
+        description="List the command's exit codes that mean a normal end. Any other code counts "
+        "as a crash.",
     )
 
     @field_validator("command", mode="before")
@@ -88,7 +96,9 @@ class OutsideAgentSettings(SettingsPart):
     """An outside agent is your own program, which plays episodes in place of the built-in loop."""
 
     agents: dict[Name, AgentSettings] = Field(
-        default={}, description="Describe outside agents, by the names that runs choose them with."
+        default={},
+        description="Map each outside agent's name to its settings. A run chooses one by giving "
+        "that name as its setting agent.",
     )
 
     def with_default(self, default: str | None) -> Mapping[str, AgentSettings]:

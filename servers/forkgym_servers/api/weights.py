@@ -67,7 +67,7 @@ async def update(request: Request, body: Update) -> Response:
 
 
 async def forward(request: Request, replica: Annotated[int | None, Query(ge=0)] = None) -> Response:
-    """Call vLLM's route of this name on every replica, or only on the one that `replica` gives."""
+    """Call vLLM's route of this name on every replica, or with `?replica=N` on that one alone."""
     passthrough = await _model(request).passthrough()
     query = [pair for pair in request.query_params.multi_items() if pair[0] != "replica"]
     route, body = request.url.path.rpartition("/")[2], await request.body()

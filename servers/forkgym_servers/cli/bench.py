@@ -116,8 +116,8 @@ def bench(
     seed: Annotated[
         int | None,
         typer.Option(
-            help="Repeat the arrival times and prompts of an earlier run with this seed. The "
-            "engine may have cached those prompts."
+            help="Derive the arrival times and prompts from this seed, to repeat an earlier "
+            "benchmark. The engine may then have cached those prompts."
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,

@@ -60,17 +60,18 @@ def check(
         typer.Option(
             min=1,
             metavar="N",
-            help="Audit the grading of this many tasks, spread over the split. By default, every "
-            "row of --data is audited, and an environment's own tasks only if they run in "
-            "containers.",
+            help="Test the grader on the right and wrong solutions of this many tasks, spread "
+            "over the split. By default, every row of --data is tested. Without --data, tasks are "
+            "tested by default only if they run in containers.",
         ),
     ] = None,
     calls_model: Annotated[
         bool,
         typer.Option(
             "--calls-model",
-            help="Pass this if the environment runs a model without a network, so that equal "
-            "episodes may differ. The checks then compare only what repeats.",
+            help="Pass this if the environment runs a model of its own, such as a local judge, so "
+            "that the same actions may give different results. The checks then compare only what "
+            "repeats.",
         ),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,

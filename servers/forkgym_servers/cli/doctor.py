@@ -54,7 +54,8 @@ def doctor(
             file_okay=False,
             writable=True,
             resolve_path=True,
-            help="Write the trial checkpoint below this folder, which every engine can read.",
+            help="Write the checkpoint that tests a weight update below this folder. Every engine "
+            "must be able to read it.",
         ),
     ] = None,
     keep_logs: Annotated[

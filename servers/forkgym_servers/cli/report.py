@@ -44,8 +44,8 @@ def report(
         typer.Option(
             metavar="N",
             callback=check_finite,
-            help="Count a rollout as solved if it earned at least this reward. By default, it is "
-            "solved if its reward/success is 1.",
+            help="Count a rollout as solved if it earned at least this reward. By default, its "
+            "reward/success must be at least 1, or without that score, its reward.",
         ),
     ] = None,
     ks: Annotated[

@@ -71,8 +71,8 @@ def rollout(
         list[float] | None,
         typer.Option(
             metavar="N",
-            help="Give an environment this share of the mix. Repeat it once for each environment, "
-            "in their order.",
+            help="Sample the environments in proportion to these weights. Repeat it once for each "
+            "environment, in their order.",
         ),
     ] = None,
     out: Annotated[

@@ -52,7 +52,8 @@ class ModelSettings(SettingsPart):
     engine_timeout: float = Field(
         default=60,
         gt=0,
-        description="Let calls wait this many seconds when no server answers at --model-url.",
+        description="If no server answers at --model-url, let a call to the model wait this many "
+        "seconds before it fails.",
     )
     max_model_len: int | None = Field(
         default=None,

@@ -60,7 +60,7 @@ class CompletionRequest(ChoiceOptions):
 
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, request: Request) -> Response:
-    """Continue each prompt `n` times, or with `echo` and `logprobs`, score it."""
+    """Continue each prompt `n` times, or with `echo` and `logprobs`, return its own logprobs."""
     name, engine = await ready_model(request)
     if body.max_tokens == 0 and not body.echo:
         raise BadRequest("max_tokens must be at least 1, unless echo is set.")

@@ -39,7 +39,10 @@ TEXTS: dict[str, tuple[Json, Json]] = {
 
 @router.post("/v1/responses")
 async def responses(body: ResponseRequest, request: Request) -> Response:
-    """Reply to a list of items. Nothing is stored, so each call sends them all."""
+    """Reply to a conversation in the shape of OpenAI's Responses API.
+
+    Nothing is stored, so each call sends all of the conversation's items.
+    """
     _, engine = await ready_model(request)
     return await complete_response(request, body, Unrecorded(engine.tokenizer, logprobs=False))
 

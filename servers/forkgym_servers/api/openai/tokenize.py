@@ -37,7 +37,7 @@ class Detokenize(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: Tokenize, request: Request) -> Response:
-    """Return the ids that a completion would see for `prompt`, or a chat call for `messages`."""
+    """Return the token ids that the model would be given for `prompt` or for `messages`."""
     _, engine = await ready_model(request)
     tokens = await asyncio.to_thread(_tokens, body, engine.tokenizer)
     reply = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens}

@@ -44,7 +44,10 @@ async def reset(request: Request, row: Row) -> Response:
 
 @router.post("/step")
 async def step(request: Request, body: Step) -> Response:
-    """Play the model's reply. NeMo Gym sums the steps' rewards, so only the last step has one."""
+    """Play the model's reply as the next action of the episode that `/reset` started.
+
+    NeMo Gym sums the steps' rewards, so only the last step has one.
+    """
     service = service_of(request)
     episode = episode_from_cookie(service, request, COOKIE)
     if body.response.overflowed():
@@ -79,7 +82,7 @@ async def step(request: Request, body: Step) -> Response:
 
 @router.post("/close")
 async def close(request: Request) -> Response:
-    """Delete the episode."""
+    """Delete the episode that `/reset` started."""
     with contextlib.suppress(NotFound):
         episode = episode_from_cookie(service_of(request), request, COOKIE)
         if episode.state.turn and not episode.state.done:

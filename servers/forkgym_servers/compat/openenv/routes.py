@@ -45,7 +45,7 @@ async def schema(request: Request, env: str) -> Response:
 
 @router.post("/mcp")
 async def tools(request: Request, env: str) -> Response:
-    """Answer OpenEnv's MCPToolClient.
+    """Answer an MCP message from OpenEnv's client class MCPToolClient.
 
     A new session is only an id until a WebSocket connects with that id.
     """
