@@ -7,12 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forkgym.records import is_solved
-from forkgym.sampling.sampler_settings import SEARCHES
-
-
-def is_search(group: Mapping[str, Any]) -> bool:
-    """A tree of threads is not a search, because threads never fork the environment."""
-    return bool((tree := group.get("tree")) and tree["sampler"] in SEARCHES)
+from forkgym.sampling.search.delivered_tree import is_search
 
 
 def note_on_search(env: str) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from statistics import fmean
 from typing import Any
 
-from forkgym.analysis.search_summary import is_search
 from forkgym.analysis.statistics import Range
 from forkgym.analysis.task_means import TaskMeans
 from forkgym.records import env_reward, is_solved
+from forkgym.sampling.search.delivered_tree import is_search
 
 
 def version_span(versions: Collection[int]) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from forkgym.endings import StopReason
+from forkgym.sampling.search.delivered_tree import is_search
 from forkgym.storage.group_totals import RewardSums
 from forkgym.storage.rollout_summaries import Summary
 from forkgym.tracking.transcript import transcript_of
@@ -49,7 +50,7 @@ def group_figures(
 ) -> GroupFigures:
     """Measure a group, given its rollouts' summaries and sums, and why it is dropped, if so."""
     kind = "from_middle" if group.get("prefix_turns") else TRUE_START
-    if kind == TRUE_START and "tree" in group:
+    if kind == TRUE_START and is_search(group):
         kind = "search"
     names, rewards = (group["env"], group["split"], kind), _reward_means(sums)
     if detail == REWARDS:

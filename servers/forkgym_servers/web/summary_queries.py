@@ -119,7 +119,7 @@ def rollouts(db: sqlite3.Connection, run: int, wanted: Filter) -> dict[str, Any]
 
 
 def trees(db: sqlite3.Connection, run: int, wanted: Filter) -> dict[str, Any]:
-    """Return one page of the matching groups that have a search tree."""
+    """Return one page of the matching groups that have a tree, of a search or of threads."""
     rows, values = _filter_sql(run, kinds := _kinds(db, run), wanted)
     query = (
         "SELECT number, env, split, task_id, prefix_turns, count(*) AS leaves, "

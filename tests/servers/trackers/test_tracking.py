@@ -239,6 +239,20 @@ async def test_failures_drops_shaping_and_search_leave_the_means_true(board, tag
     assert "mean_reward" not in point and "pass_rate" not in point
 
 
+async def test_parallel_threads_have_a_tree_and_still_count_as_ordinary_groups(board, tagged):
+    async with tagged(**TRACKED) as client:
+        before = {kind: await prometheus_sums(client, kind) for kind in ("true_start", "search")}
+        run = await client.start_run("tally", limit=3, group_size=2, sampler="threads")
+        groups = await listed(run)
+        sums = await prometheus_growth(client, before["true_start"])
+        assert not +await prometheus_growth(client, before["search"], "search")
+    assert [group["tree"]["sampler"] for group in groups] == ["threads"] * 3
+    assert sums["count", "mean_reward"] == 3
+    assert sums["sum", "mean_reward"] == pytest.approx(3 * mean_of(groups))
+    assert board.only(run, TALLY)["mean_reward"] == pytest.approx(mean_of(groups))
+    assert not [name for name in board.series(run) if "/search/" in name]
+
+
 async def test_evaluations_and_groups_from_the_middle_have_figures_of_their_own(
     board, tagged, tmp_path
 ):

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forkgym.analysis.diagnosis.examples import example_of
-from forkgym.analysis.search_summary import is_search
 from forkgym.endings import StopReason
-from forkgym.sampling.search.delivered_tree import path
+from forkgym.sampling.search.delivered_tree import is_search, path
 
 MAX_TOOLS, SHOWN_TOOLS = 1000, 8
 TEXT_ACTION, OTHER_TOOLS = "text actions", "other tools"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from forkgym.analysis.saved_groups import Saved, SavedGroups
 from forkgym.errors import BadRequest
-from forkgym.sampling.sampler_settings import SEARCHES
+from forkgym.sampling.search.delivered_tree import is_search
 
 SHOWN = 5
 
@@ -95,8 +95,7 @@ class SingleAttempts:
 def _was_forked(group: Saved) -> bool:
     """Threads make a tree without forking the environment. Only a search gives tokens weights."""
     sequences = (each for rollout in group["rollouts"] for each in rollout["sequences"])
-    searched = (group.get("tree") or {}).get("sampler") in SEARCHES
-    return searched or any("weights" in each for each in sequences)
+    return is_search(group) or any("weights" in each for each in sequences)
 
 
 def some(names: Iterable[str]) -> str:

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 import orjson
 
 from forkgym.environment import Message
 from forkgym.records import Rollout, Tree, TreeNode, is_trained
+from forkgym.sampling.sampler_settings import SEARCHES
+
+
+def is_search(group: Mapping[str, Any]) -> bool:
+    """Return whether a search made this group.
+
+    A group of parallel threads has a tree too, but its rollouts are independent, because threads
+    never fork the environment.
+    """
+    return bool((tree := group.get("tree")) and tree["sampler"] in SEARCHES)
 
 
 def new_node(
