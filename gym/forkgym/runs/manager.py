@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import logging
 import secrets
 import time
@@ -12,10 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from forkgym import log_context
-from forkgym.engines.hosted_api import HostedModel
-from forkgym.engines.protocol import Engine
-from forkgym.episodes.served_environment_by_name import Environments, environment_named
+from forkgym.episodes.served_environment_by_name import Environments
 from forkgym.errors import Conflict, GymError, NotFound, Unavailable
 from forkgym.records import RunStatus
 from forkgym.run_data.metadata import RunMetadata
@@ -25,20 +21,17 @@ from forkgym.runs.distillation import check_teacher
 from forkgym.runs.evaluations import Evaluations, Summarize, new_evaluation
 from forkgym.runs.model_protocol import Policy
 from forkgym.runs.one_version_checks import needs_its_version
-from forkgym.runs.resume_checks import check_and_bind_model, check_model, rebuild_plan
+from forkgym.runs.resume_checks import rebuild_plan
 from forkgym.runs.resume_errors import NotServed
-from forkgym.runs.run_clock import RunClock
+from forkgym.runs.run_executor import RunExecutor
 from forkgym.runs.run_state import RunState
 from forkgym.runs.run_status import status_of
 from forkgym.runs.sampler_factory import SamplerFactory
-from forkgym.runs.scheduler import Scheduler
 from forkgym.runs.task_plan import TaskPlan
 from forkgym.runs.weight_changes import WeightChanges, waiting_message
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
 from forkgym.storage.errors import StoreError
 from forkgym.storage.sqlite_store import Store
-from forkgym.tokens import token_bytes
-from forkgym.tokens.tokenizer import require_readable
 
 log = logging.getLogger("forkgym")
 
@@ -60,7 +53,6 @@ class RunManager:
         summarize: Summarize,
         success_files: Iterable[Mapping[str, Any]] | None = None,
     ) -> None:
-        self._success_files = success_files
         self._store, self._envs, self._policy, self._samplers = store, envs, policy, samplers
         self.states: dict[str, RunState] = {}
         self.version_known = asyncio.Event()
@@ -75,6 +67,17 @@ class RunManager:
         self.stopped = False
         self.weight_changes = WeightChanges(policy)
         self.evaluations = Evaluations(policy, self.weight_changes, summarize)
+        self._executor = RunExecutor(
+            store,
+            envs,
+            policy,
+            samplers,
+            success_files,
+            version_known=self.version_known,
+            weight_changes=self.weight_changes,
+            evaluations=self.evaluations,
+            start_due_evaluations=self.start_due_evaluations,
+        )
 
     async def load(self, *, resume: bool) -> None:
         """Load the stored runs. With `resume`, continue those that a restart interrupted."""
@@ -119,7 +122,7 @@ class RunManager:
         engine = None
         if self._policy and request.plan.policy == "model" and self.version_known.is_set():
             with contextlib.suppress(Unavailable):  # The run itself reports that.
-                self._require_readable(request, engine := await self._policy.engine())
+                self._executor.require_readable(request, engine := await self._policy.engine())
         metadata = RunMetadata(
             run_id=secrets.token_hex(6),
             created=time.time(),
@@ -267,7 +270,7 @@ class RunManager:
                 code="run_over",
             )
         plan = await rebuild_plan(run_state, self._envs)
-        await self._checked_engine(run_state, resumed=True, bind=bind)
+        await self._executor.checked_engine(run_state, resumed=True, bind=bind)
         self._samplers.check_served(run_id, run_state.request)
         return plan
 
@@ -379,14 +382,8 @@ class RunManager:
         """Stop sampling, and end the run with this status. Return False if it had ended."""
         await self._stop_sampling(run_state)
         if was_running := run_state.progress.status == "running":
-            await self._end(run_state, status, error)
+            await self._executor.end(run_state, status, error)
         return was_running
-
-    async def _end(self, run_state: RunState, status: str, error: str | None = None) -> None:
-        try:
-            await run_state.set_status(status, error)
-        finally:  # The status has changed, even if the wait for its write was cancelled.
-            self.evaluations.announce(run_state)
 
     async def _stop_sampling(self, run_state: RunState) -> None:
         if task := self._sampling_tasks.get(run_state.id):
@@ -399,84 +396,9 @@ class RunManager:
             self.evaluations.follow(run_state)
             self.on_sampling(run_state)
             task = self._sampling_tasks[run_state.id] = asyncio.create_task(
-                self._sample_until_over(run_state, plan)
+                self._executor.sample_until_over(run_state, plan)
             )
             task.add_done_callback(lambda _: self._sampling_tasks.pop(run_state.id))
-
-    async def _sample_until_over(self, run_state: RunState, plan: TaskPlan | None) -> None:
-        """Sample a run until it ends, and record the outcome. A resumed run has no `plan` yet."""
-        log_context.add(run_id=run_state.id)
-        try:
-            resumed, plan = plan is None, plan or await rebuild_plan(run_state, self._envs)
-            await self._wait_for_version_to_hold(run_state)
-            engine = await self._checked_engine(run_state, resumed)
-            if run_state.metadata.evaluation:
-                await self.start_due_evaluations()
-            if resumed and (run_state.progress.started or not run_state.metadata.evaluation_of):
-                log.info("Going on with run %s.", run_state.id)
-            clock = RunClock(run_state, engine, lambda: self.weight_changes.waited)
-            distillation = self._samplers.distillation(run_state, engine, clock)
-            request = await distillation.prepare() if distillation else run_state.request
-            sampler = self._samplers.create(run_state.id, request, engine)
-            log_context.event("run began", resumed=resumed)
-            with clock.running():
-                await Scheduler(run_state, plan, sampler, self._success_files, distillation).run()
-            await self.evaluations.record_figures(run_state)
-        except NotServed as error:  # A later start of the service may have the missing part.
-            log.warning("%s", error)
-            run_state.set_waiting_for(str(error))
-        except Exception as error:
-            expected = isinstance(error, GymError)
-            log.error("Run %s failed: %s", run_state.id, error, exc_info=not expected)
-            await self._end(run_state, "failed", str(error) if expected else repr(error))
-        else:
-            await self._end(run_state, "done")
-            log_context.event("run done", groups=run_state.progress.released)
-            if run_state.metadata.evaluation:  # The trainer may have posted its final version.
-                await self.start_due_evaluations()
-
-    async def _wait_for_version_to_hold(self, run_state: RunState) -> None:
-        """Keep a new run with `hold_weights` from taking a version that is about to be replaced."""
-        request = run_state.request
-        is_held = request.hold.hold_weights and request.plan.policy == "model"
-        if is_held and run_state.progress.model is None:
-            await self.version_known.wait()
-            run_state.set_waiting_for("It starts once the trainer has changed the weights.")
-            await self.weight_changes.wait_for_steady_weights()
-            run_state.set_waiting_for(None)
-
-    async def _checked_engine(
-        self, run_state: RunState, resumed: bool, *, bind: bool = True
-    ) -> Engine | HostedModel | None:
-        """Wait for the run's model, check that it has not changed, and return its engine."""
-        if run_state.request.plan.policy != "model":
-            return None
-        if (policy := self._policy) is None:
-            raise NotServed(f"Run {run_state.id} needs a model. Serve one to go on.")
-        await self.version_known.wait()
-        try:
-            engine = await policy.engine()
-        except Unavailable as error:
-            if resumed:
-                raise NotServed(f"Run {run_state.id} needs its model. {error}") from None
-            raise
-        self._require_readable(run_state.request, engine)
-        if not bind:
-            check_model(run_state, policy, engine)
-            return engine
-        check_and_bind_model(run_state, policy, engine)
-        if not isinstance(engine, HostedModel):
-            with contextlib.suppress(StoreError):  # The writer reports a full disk itself.
-                dump = functools.partial(token_bytes.dump, engine.tokenizer)
-                await self._store.save_token_bytes(str(run_state.progress.tokenizer), dump)
-        return engine
-
-    def _require_readable(self, request: RunRequest, engine: Engine | HostedModel) -> None:
-        """Refuse a run in which the model's thoughts or calls would be misread."""
-        if not isinstance(engine, HostedModel):
-            envs = [environment_named(self._envs, part.env) for part in request.parts()]
-            tools = any(env.tools or env.tools_vary for env in envs)
-            require_readable(engine.tokenizer, tools=tools)
 
     async def _wait_for_version(self) -> None:
         """Wait for the model's weight version, which readers need to judge staleness."""
