@@ -9,6 +9,13 @@ from forkgym.engines.protocol import TrainerWanted
 from forkgym.errors import Conflict
 from forkgym.runs.run_state import RunState
 
+# A reader cannot be given an error instead. The service cannot tell a dead trainer's pause from a
+# live one's, which may last for a whole training step while the trainer's reader prefetches.
+AFTER_TRAINER_RESTART = (
+    "If the trainer has restarted since, this wait will not end by itself: repeat any unfinished "
+    "update, and resume or wake the engines."
+)
+
 
 @dataclass(frozen=True)
 class StallReasons:
@@ -20,7 +27,7 @@ class StallReasons:
     def reason(self) -> str | None:
         """Return what the run waits for, or None if it is simply sampling."""
         if wanted := self._needed_from_trainer():
-            return wanted.message
+            return wanted.message if wanted.code else f"{wanted.message} {AFTER_TRAINER_RESTART}"
         if outage := self.run_state.teacher_outage:
             return outage
         return self.run_state.idle_because

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 
+import httpx
 import pytest
 from tests.servers.model.fake_vllm import save_weights
-from tests.support import COUNTER
+from tests.support import COUNTER, until
 
 from forkgym import GymError
 from forkgym.client import AsyncClient
@@ -33,6 +34,15 @@ def client(server, tmp_path):
             yield gym
 
     return client
+
+
+@contextlib.asynccontextmanager
+async def trainer_routes(gym):
+    async def post(route, **body):
+        (await http.post(route, json=body)).raise_for_status()
+
+    async with httpx.AsyncClient(base_url=gym._url, trust_env=False, timeout=None) as http:
+        yield post
 
 
 def sampled(batch):
@@ -147,6 +157,58 @@ async def test_a_pause_whose_trainer_is_gone_is_an_error_of_the_iterator(serve, 
         with pytest.raises(GymError, match="Call /resume") as caught:
             await anext(run.batches())
         assert caught.value.code == "engine_paused"
+
+
+@pytest.mark.parametrize("labels", [True])
+async def test_a_reader_outwaits_a_long_pause_and_is_told_what_a_restarted_trainer_must_do(
+    client, server, monkeypatch, caplog
+):
+    monkeypatch.setattr(stream, "HEARTBEAT_SECONDS", 0.02)
+    async with client(engine_timeout=0.01) as gym, trainer_routes(gym) as post:
+        await post("/pause")
+        run = await gym.start_run("counter", **RUN)
+        prefetching = asyncio.ensure_future(anext(run.batches(consumer="trainer")))
+        await until(lambda: prefetching.done() or "If the trainer has restarted" in caplog.text)
+        server.token = 7
+        await gym.update_weights(1)
+        await post("/resume")
+        assert sampled(await prefetching) == {(7, 1)}
+
+
+@pytest.mark.parametrize("labels", [True])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["/pause"],
+        ["/pause", "write"],
+        ["/pause", "write", "name"],
+        ["/sleep?level=1"],
+        ["/sleep?level=2"],
+        ["/pause", "/start_weight_update", "/update_weights"],
+    ],
+    ids=" ".join,
+)
+async def test_a_trainer_that_died_in_an_update_recovers_by_repeating_it(client, server, steps):
+    async with client() as gym, trainer_routes(gym) as post:
+        run = await gym.start_run("counter", **RUN)
+        await run.ack("trainer", (await anext(run.batches(consumer="trainer"))).seq)
+        for step in steps:
+            if step == "write":
+                server.token = 6
+            else:
+                await (gym.update_weights(1) if step == "name" else post(step, update_info=6))
+
+        if "/sleep" in steps[0]:
+            await post("/wake_up")
+        await post("/pause")
+        if "/update_weights" in steps:
+            for route in ("/start_weight_update", "/update_weights", "/finish_weight_update"):
+                await post(route, update_info=7)
+        else:
+            server.token = 7
+        await gym.update_weights(version := 1 + steps.count("name"))
+        await post("/resume")
+        assert sampled(await anext(run.batches(consumer="trainer"))) == {(7, version)}
 
 
 async def test_the_iterator_warns_once_while_it_waits_for_the_next_version(
