@@ -1,6 +1,6 @@
 """Time and memory to load a dataset, against its size: python -m benchmarks.data [ROWS...]
 
-Each file is loaded in a new process.
+Each file is loaded in a new process. The rows are alike, so Parquet compresses them unusually well.
 """
 
 import csv

@@ -3,6 +3,8 @@
 # The reward is 0.9 for ending a reply of at most 10 tokens with the right number, and 0.1 for
 # ending it with any number. The held-out tasks are sampled once at temperature 1, and the intervals
 # are Wilson's. The splits overlap because only about 200 such questions exist.
+# The published GRPO run dropped no group as stale, and masked 2 of 512 sequences whose logprobs
+# were too far from the engine's.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 folder=$(mktemp -d)

@@ -1,6 +1,6 @@
 """Learning curves of plain groups, of `tree`, and of groups that start from the middle.
 
-See docs/reference/benchmarks.md.
+See docs/reference/benchmarks.md. It takes about an hour.
 
 All three methods get the same task, model, optimizer, group size and number of sampled tokens, and
 their default settings. The learning rate is the better of 3e-5 and 2e-4 for plain groups in a
