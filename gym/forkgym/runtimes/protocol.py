@@ -1,6 +1,8 @@
 """Defines `Runtime`, which decides where episodes run, and the types that a runtime deals in.
 
-A new runtime implements `Runtime` and `EnvInstance`, and gets a line in `registry.RUNTIMES`.
+A new runtime implements `Runtime` and `EnvInstance`, and gets a line in `registry.RUNTIMES`. It can
+reuse `InProcessTaskSource` or `WorkerTaskSource` to list tasks, `CopyOrReplayInstance` to fork,
+`Recovery` to rebuild a lost process, and `Closer` to close each instance once.
 """
 
 from __future__ import annotations

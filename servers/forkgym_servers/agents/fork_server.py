@@ -9,6 +9,8 @@ episode, for which it forks a keeper:
 A keeper reads one job from its socket, and runs it until it exits or the socket closes. It is a
 subreaper, so even a daemon that the agent started stays its descendant. It kills them all, and
 only then writes its report.
+
+An agent gets a process because only a process can be killed, with its children, when it hangs.
 """
 
 from __future__ import annotations
