@@ -4,6 +4,9 @@ For rewards of 0 or 1, a mean's interval is Wilson's with Student's quantile. It
 size lies between the numbers of tasks and of rollouts, depending on the spread of the tasks' means.
 For other rewards, it is Student's interval over the tasks' means, adjusted to stay in the reward's
 range. There is no interval for a single task.
+
+Tests check each method's coverage by simulation. With few tasks, the intervals are wider than they
+need be.
 """
 
 from __future__ import annotations
