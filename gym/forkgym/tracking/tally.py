@@ -3,6 +3,9 @@
 A run's `Tally` is part of its progress, and so is stored in the same transaction as the groups that
 it counts. After a crash it has every stored group once, and no other. Each function returns a new
 tally, because snapshots of the progress share the old one.
+
+A group that is sampled again because its routed experts were lost is counted again, though not
+under a version whose point has been made.
 """
 
 from __future__ import annotations

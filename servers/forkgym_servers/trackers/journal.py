@@ -1,6 +1,7 @@
 """Keeps a run's points in a file of the state folder, from which each tracker takes them.
 
 So a tracker that is behind costs no memory, and loses nothing. A line is a CRC and a point's JSON.
+The file stays until its run is deleted, and pruning the run does not shrink it.
 """
 
 from __future__ import annotations
