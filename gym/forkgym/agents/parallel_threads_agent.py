@@ -27,7 +27,8 @@ class ThreadedSession(TokenSession):
     """Pauses a reply after a list of outlines, samples a thread for each, and joins the threads.
 
     A turn's `max_tokens` limits its critical path, which is the main line plus the longest thread
-    of each block.
+    of each block. The setting `stop` ends only the main line, never a thread. Each thread counts
+    toward `request_rate`, but not toward `concurrency`, which counts rollouts.
     """
 
     def __init__(self, setup: AgentSetup) -> None:

@@ -1,4 +1,8 @@
-"""Starts an environment and runs the checks on it in order."""
+"""Starts an environment and runs the checks on it in order.
+
+With `isolation = "none"` the episodes run in this process. A step that hangs in C code while it
+holds the GIL therefore hangs the checks, as it would hang the service.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Builds a virtual environment in the cache for an environment's `requirements`."""
+"""Builds a virtual environment in the cache for an environment's `requirements`.
+
+uv installs the packages. It gets pip's index variables, but does not read pip's config files.
+"""
 
 from __future__ import annotations
 
