@@ -59,6 +59,7 @@ class Logprobs:
         return {"token": self._token_name(token), "logprob": _json_logprob(logprob), "bytes": utf8}
 
     def _token_name(self, token: int) -> str:
+        """Name a token by its id or its text, or by its bytes if they are part of a character."""
         if self._as_ids:
             return f"token_id:{token}"
         utf8 = self._tokenizer.token_bytes(token)
