@@ -2,6 +2,13 @@
 
 Name the folder in HARBOR_TASKS. Terminal-Bench's two base images are replaced by Debian, so that
 no registry is needed. HARBOR_CACHE may name a cache for a user who cannot write to the checkout.
+
+These Terminal-Bench 1 tasks are known not to pass. `fix-git` clones a repository in its build, and
+so needs the internet. `huarong-dao-solver`, `mixed-integer-programming` and
+`parallelize-compute-squares` need more CPU than two busy cores give. `multistep-definite-integral`
+looks for its tests in the wrong folder, `openssl-selfsigned-cert` misreads Debian 13's OpenSSL,
+and `privilege-escalation` passes with no command run. `cancel-async-tasks` measures elapsed time,
+so it may need a second try.
 """
 
 import json

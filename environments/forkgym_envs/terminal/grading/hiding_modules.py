@@ -1,7 +1,8 @@
 """Deals with the policy's modules that would hide the verifier's, such as /app/statistics.py.
 
 Such a name may be an accident, and removing the file would then fail an honest solution. So a
-plain module is replaced with `helper_module.py`, which gives it only to the policy's code.
+plain module is replaced with `helper_module.py`, which gives it only to the policy's code. A
+compiled module is simply removed, as is one that the verifier starts with `python -m`.
 """
 
 from __future__ import annotations
