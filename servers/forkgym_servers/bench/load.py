@@ -1,4 +1,7 @@
-"""Sends an open-loop load: each request leaves when it is due, however many are unanswered."""
+"""Sends an open-loop load: each request leaves when it is due, however many are unanswered.
+
+A latency counts from when its request was due, so a late sender cannot hide a slow server.
+"""
 
 import asyncio
 import random
