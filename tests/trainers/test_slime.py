@@ -134,6 +134,14 @@ async def test_with_compaction_an_episode_may_have_several_sequences(args, sglan
     assert [turns_in(sample, sglang) for sample in samples] == [1, 1, 1]
 
 
+@pytest.mark.parametrize(("name", "value"), [("history", "template"), ("compaction", "drop")])
+async def test_partial_rollout_is_refused_if_an_episode_may_be_split(args, sglang, name, value):
+    args.partial_rollout, args.forkgym[name] = True, value
+    with pytest.raises(GymError, match=f"Remove --partial-rollout or `{name}"):
+        await generate(args, asked("none-fails"), PARAMS)
+    assert not sglang.requests
+
+
 async def test_a_reward_key_for_evaluation_leaves_training_its_numbers(args, sglang):
     args.eval_reward_key = "reward/turns"
     assert (await generate(args, asked("none-fails", 313), PARAMS)).reward == 10
@@ -179,6 +187,7 @@ async def test_a_router_that_is_busy_is_asked_again(args, sglang):
 
 
 async def test_an_aborted_sample_stops_at_once_and_can_be_played_again(args, sglang, monkeypatch):
+    args.partial_rollout = True
     sglang.spoil = lambda meta: meta.update(finish_reason={"type": "abort"})
     aborted = await generate(args, asked("none-fails"), PARAMS)
     assert (aborted.status.name, aborted.remove_sample) == ("ABORTED", True)

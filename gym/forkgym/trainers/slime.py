@@ -68,6 +68,13 @@ async def generate(
         "routed_experts": routed,
     }
     splits = given.get("history") == "template" or given.get("compaction")
+    # slime's buffer of aborted groups takes one sample for an episode, and crashes on a list.
+    if splits and getattr(args, "partial_rollout", False):
+        setting = "compaction" if given.get("compaction") else "history: template"
+        raise BadRequest(
+            f"Remove --partial-rollout or `{setting}`. That setting splits an episode into "
+            "several samples, which slime cannot set aside for a later step."
+        )
     router = SlimeEngine(args, sampling_params, sample.session_id, evaluation, model_format)
     try:
         rollout = await shared_rollout_runner.play_task(url, task, router, **settings)
