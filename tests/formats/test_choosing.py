@@ -20,7 +20,7 @@ from tests.tokens.chat_templates import user
 import forkgym
 from forkgym import GymError, ScriptedEngine, Tokenizer
 from forkgym.formats import registry
-from forkgym.formats.thoughts_as_text import split_thought
+from forkgym.formats.thoughts_as_text import format_that_wrote, split_thought
 from forkgym.tokens.tokenizer import format_of, require_readable
 from forkgym.trainers.from_trainer_types import load_tokenizer
 from forkgym_servers.cluster.tokenizer_files import TokenizerFiles
@@ -61,6 +61,8 @@ def test_a_users_format_is_found_in_a_file_a_module_or_an_entry_point(own, monke
     monkeypatch.setattr(registry, "_installed", lambda: {"lines": point})
     for choice in (point.value, point.load(), "lines", None):
         assert_reads_lines(Tokenizer.load(folder, model_format=choice))
+    found = format_that_wrote([{"reasoning_content": "Hm.", "content": "Yes."}], REPLY)
+    assert found.write_thought("Hm.", "Yes.") == "<ponder>Hm.</ponder>Yes."
 
 
 def test_a_worker_needs_neither_the_models_files_nor_the_formats(own, tmp_path):

@@ -6,15 +6,17 @@ from pathlib import Path
 
 import openai
 import pytest
-from tests.formats.families import CALLS, FAMILIES, TOOLS
-from tests.formats.models import calls_of, family_tokenizer, load
+from tests.formats.families import CALLS, FAMILIES, TOOLS, template
+from tests.formats.models import assistant_message, calls_of, family_tokenizer, load
 from tests.sampling.searching import choosing
-from tests.sampling.test_results import gym_command
+from tests.sampling.test_results import gym_command, saved
 from tests.support import COUNTER, ENVS, listed
 from tests.tokens.chat_templates import user
 
 from forkgym import GymError
 from forkgym.engines.scripted import byte_tokenizer
+from forkgym.formats.thoughts_as_text import format_that_wrote
+from forkgym.tokens.tokenizer import format_of
 from forkgym_envs.prompts_and_replies import after_thinking, code_blocks, fenced
 
 SHOP = f"{ENVS / 'shop.py'}:Shop"
@@ -22,9 +24,9 @@ PAY = '<tool_call>{"name": "pay"}</tool_call>'
 
 
 def case(name):
-    template = (Path(__file__).with_name("cases") / f"{name}.jinja").read_text()
-    tokens = re.findall(r"<\|\w+\|>|</?think>", template)
-    return load(template, markers=tokens)
+    source = (Path(__file__).with_name("cases") / f"{name}.jinja").read_text()
+    tokens = re.findall(r"<\|\w+\|>|</?think>", source)
+    return load(source, markers=tokens)
 
 
 def buy(item):
@@ -198,6 +200,43 @@ async def test_preference_pairs_for_swift_think_in_the_models_own_markers(serve,
     for flags, start in [((), "[THINK]Hm.[/THINK]"), (("--model-format", "gemma4"), "<|channel>")]:
         gym_command(*export, file := tmp_path / f"{len(flags)}.jsonl", *flags)
         assert json.loads(file.read_text().splitlines()[0])["rejected_response"].startswith(start)
+
+
+OWN_FORMAT = """
+from forkgym import ModelFormat
+
+class Own(ModelFormat):
+    thought = {}
+"""
+
+
+@pytest.mark.parametrize("markers", [("<ponder>", "</ponder>"), ("<think>", "<done>")])
+async def test_swift_pairs_need_the_format_that_the_tokens_show(serve, tmp_path, markers):
+    (source := tmp_path / "own.py").write_text(OWN_FORMAT.format(markers))
+    thought, own = "Hm.".join(markers), f"{source}:Own"
+    tokenizer = load(template("", thought=markers), model_format=own)
+    async with serve(tokenizer, choosing([f"{thought}1", f"{thought}9"]), ENVS / "walk.py") as gym:
+        run = await gym.start_run("walk", sampler="mcts", limit=1, width=8, value_gap=0.01)
+        groups = await listed(run)
+    out = tmp_path / "pairs.jsonl"
+    export = ["export", "--state-dir", tmp_path / "state", "--format", "swift", "--out", out]
+    with pytest.raises(GymError, match="Give the --model-format"):
+        gym_command(*export, run.id)
+    assert not out.exists()
+    assert "<think>" not in gym_command(*export, run.id, "--model-format", own)
+    assert json.loads(out.read_text().splitlines()[0])["rejected_response"].startswith(thought)
+    two = [*groups, groups[0] | {"group_id": "other"}]
+    assert gym_command(*export, saved(tmp_path, two)).count("<think>") == 1
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "Hm." in FAMILIES[name].reply])
+def test_each_familys_markers_are_found_in_whole_and_cut_off_thoughts(name):
+    tokenizer, whole = family_tokenizer(name), FAMILIES[name].reply
+    for reply in (whole, whole.partition("Hm.")[0] + "Hm."):
+        if "reasoning_content" in (message := assistant_message(reply, tokenizer, tools=TOOLS)):
+            assert format_that_wrote([message], reply).thought == format_of(tokenizer).thought
+        else:
+            assert reply != whole
 
 
 DRAFT, CODE = fenced("draft()"), fenced("real('<think>.*</think>')")

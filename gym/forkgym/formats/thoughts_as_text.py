@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forkgym.formats.base import Format
 from forkgym.formats.marked_text import MarkedCodec
 from forkgym.formats.protocol import ReplyOptions
-from forkgym.formats.registry import FORMATS, find_format
+from forkgym.formats.registry import FORMATS, candidates, find_format
+
+MATCHED_CHARACTERS = 50
+"""This much of a thought is looked for in the text of the tokens."""
 
 
 @functools.cache
@@ -37,13 +40,31 @@ def split_thought(text: str, name: str | None) -> dict[str, Any] | None:
     return None
 
 
-def format_that_wrote(thought: str, sampled: str) -> Format:
-    """Return the format whose marker opens `thought` in the `sampled` text, or else the default."""
-    for family in (text_format(each.name) for each in FORMATS):
-        opened = rf"{re.escape(family.thought[0])}\s*{re.escape(thought[:50])}"
-        if family.thought != Format.thought and re.search(opened, sampled):
+def format_that_wrote(replies: Sequence[Mapping[str, Any]], sampled: str) -> Format | None:
+    """Return the built-in or installed format whose markers enclose a thought of these `replies`.
+
+    `sampled` is the text of their tokens. A thought that was cut off has no closing marker, and a
+    model may leave out the opening `<think>`.
+    """
+    thoughts = [reply["reasoning_content"] for reply in replies]
+    is_any_closed = any(reply.get("content") or reply.get("tool_calls") for reply in replies)
+    default = text_format("hermes")
+    for family in [*(each for each in _known_formats() if each.thought != Format.thought), default]:
+        opening, closing = family.thought
+        if opening not in sampled or (is_any_closed and closing not in sampled):
+            continue
+        if any(_follows(opening, thought[:MATCHED_CHARACTERS], sampled) for thought in thoughts):
             return family
-    return text_format("hermes")
+    ends = (thought[-MATCHED_CHARACTERS:] for thought in thoughts)
+    return default if any(_follows(end, default.thought[1], sampled) for end in ends) else None
+
+
+def _known_formats() -> list[Format]:
+    return [text_format(each.name) for each in candidates("")]
+
+
+def _follows(first: str, second: str, text: str) -> bool:
+    return bool(re.search(rf"{re.escape(first)}\s*{re.escape(second)}", text))
 
 
 def _characters(token_ids: Sequence[int]) -> str:

@@ -18,10 +18,15 @@ from forkgym.analysis.export.rollout_rows import with_parsed_arguments
 from forkgym.analysis.saved_groups import Saved, SavedGroups
 from forkgym.errors import BadRequest
 from forkgym.formats.base import Format
-from forkgym.formats.thoughts_as_text import format_that_wrote, text_format
+from forkgym.formats.thoughts_as_text import MATCHED_CHARACTERS, format_that_wrote, text_format
 from forkgym.sampling.search.delivered_tree import path
 from forkgym.sampling.search.preference_pairs import preference_pairs
 from forkgym.tokens.prompt_building import arguments_of, text_of
+
+UNKNOWN_MARKERS = (
+    "Some groups do not show how their model marks its thinking, so theirs was written in <think> "
+    "tags. If the model uses other markers, export again with --model-format."
+)
 
 
 @dataclass
@@ -74,8 +79,21 @@ class PreferenceRows:
         if self.model_format:
             return text_format(self.model_format)
         messages = (message for node in group["tree"]["nodes"] for message in node["messages"])
-        thought = next(filter(None, (m.get("reasoning_content") for m in messages)), "")
-        return format_that_wrote(thought, groups.sampled_text(group) if thought else "")
+        if replies := [message for message in messages if message.get("reasoning_content")]:
+            sampled = groups.sampled_text(group)
+            # A tree also has messages that no rollout kept, and a template may drop a thought.
+            shown = [r for r in replies if r["reasoning_content"][:MATCHED_CHARACTERS] in sampled]
+            if family := format_that_wrote(shown, sampled):
+                return family
+            if shown:
+                raise BadRequest(
+                    f"In run {group['run_id']}, the model marks its thinking in a way that no "
+                    "built-in or installed format does. Give the --model-format that the run was "
+                    "sampled with, such as FILE.py:Class."
+                )
+            if UNKNOWN_MARKERS not in groups.notes:
+                groups.notes.append(UNKNOWN_MARKERS)
+        return text_format("hermes")
 
 
 def _trl_row(
