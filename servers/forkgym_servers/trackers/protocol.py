@@ -16,6 +16,8 @@ class TrackedRun(NamedTuple):
     name: str
     """This has only letters, digits, `_` and `-`, and includes the id."""
     settings: Mapping[str, Any]
+    sends_transcripts: bool = True
+    """If not, the texts of its points are replaced before the tracker gets them."""
 
 
 class Tracker(Protocol):

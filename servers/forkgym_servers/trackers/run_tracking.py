@@ -88,6 +88,11 @@ class RunTracking:
         if state.progress.tally is None and self._senders and not state.metadata.evaluation_of:
             intervals = self._settings.tracker_interval, self._settings.transcript_interval
             state.set_tally(tally.new_tally(state.progress, *intervals))
+        old = state.progress.tally
+        is_turned_off = not (self._settings.transcript_interval or state.closed)
+        if is_turned_off and old and old["transcript_interval"]:
+            # This is stored, so that forgetting the flag at a later restart uploads nothing.
+            state.set_tally({**old, "transcript_interval": 0})
         if state.progress.tally is not None:
             self._followed.setdefault(state.id, _Followed(state, True)).is_sampled_here = True
             self._has_runs.set()
@@ -173,7 +178,7 @@ class RunTracking:
         self._folder.mkdir(exist_ok=True)
         if not followed.opened:
             journal = Journal(self._folder / f"{state.id}.points")
-            followed.opened = _described(state), journal
+            followed.opened = _described(state, self._settings), journal
             if (stored := state.stored.tally) and journal.last_number > stored["points"]:
                 log.warning(
                     "The store has lost groups of run %s that its points had counted. Trackers "
@@ -189,9 +194,11 @@ def _unsaved(state: RunState) -> list[Point]:
     return list(state.stored.tally["unsaved"]) if state.stored.tally else []
 
 
-def _described(state: RunState) -> TrackedRun:
+def _described(state: RunState, service: TrackerSettings) -> TrackedRun:
     settings = state.request.flat(mode="json")
     if len(settings["task_ids"]) > LISTED_TASKS:
         settings["task_ids"] = f"{len(settings['task_ids'])} tasks"
     envs = "-".join(dict.fromkeys(part.env for part in state.request.parts()))
-    return TrackedRun(state.id, f"{safe_name(envs)}-{state.id}", settings)
+    own_interval = state.progress.tally and state.progress.tally["transcript_interval"]
+    sends_transcripts = bool(service.transcript_interval and own_interval)
+    return TrackedRun(state.id, f"{safe_name(envs)}-{state.id}", settings, sends_transcripts)

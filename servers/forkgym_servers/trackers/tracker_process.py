@@ -24,13 +24,15 @@ from forkgym_servers.trackers.registry import TRACKERS
 
 TURN_SECONDS = 1.0
 """After this long, a request is answered with what is sent so far, so that runs take turns."""
+KEPT_BACK = "This transcript was kept back by --transcript-interval 0."
+"""A tracker finds its place by counting its points, so one that is kept back needs a stand-in."""
 
 
 class OpenRun:
     """Copies one run's points from its journal to its tracker."""
 
-    def __init__(self, tracker: Tracker, path: Path) -> None:
-        self._tracker, self._path = tracker, path
+    def __init__(self, tracker: Tracker, path: Path, sends_transcripts: bool) -> None:
+        self._tracker, self._path, self._sends_transcripts = tracker, path, sends_transcripts
         self._position = self._offset = self._lines = 0
 
     def send(self, lines: int, closing_status: str | None) -> dict[str, Any]:
@@ -47,6 +49,8 @@ class OpenRun:
             if not (point := journal.point_in(line)):
                 dropped.append(f"the point in line {self._lines} of {self._path}, which is damaged")
                 continue
+            if "texts" in point and not self._sends_transcripts:
+                point["texts"] = dict.fromkeys(point["texts"], KEPT_BACK)
             if self._position >= self._tracker.held and (
                 what := self._tracker.write(self._position, point)
             ):
@@ -88,7 +92,8 @@ def main(name: str, target: str, service: int) -> None:
         run = TrackedRun(*request["run"])
         try:
             if run.id not in runs:
-                runs[run.id] = OpenRun(TRACKERS[name](target, run), Path(request["journal"]))
+                tracker = TRACKERS[name](target, run)
+                runs[run.id] = OpenRun(tracker, Path(request["journal"]), run.sends_transcripts)
             reply = runs[run.id].send(request["lines"], request["closing_status"])
             if reply["is_closed"]:
                 del runs[run.id]

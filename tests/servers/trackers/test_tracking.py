@@ -315,6 +315,28 @@ async def test_a_cancelled_run_has_its_last_version_and_counts_on_without_a_trac
     )
 
 
+async def test_a_restart_without_transcripts_keeps_back_new_and_waiting_ones(board, tagged):
+    (down := board.folder / "down").touch()
+    settings = TRACKED | {"transcript_interval": 1}
+    async with tagged(**settings) as client:
+        run = await client.start_run("tally", limit=6, group_size=2, max_unacked=2)
+        await status_when(run, lambda status: status["groups_done"] == 2)
+        await listed(ended := await client.start_run("tally", limit=1, group_size=2))
+    down.unlink()
+    async with tagged(**settings | {"transcript_interval": 0}) as client:
+        await (run := client.run(run.id)).ack("trainer", 2)
+        await status_when(run, lambda status: status["groups_done"] == 4)
+        await board.finished(ended)
+    async with tagged(**settings) as client:
+        await (run := client.run(run.id)).ack("trainer", 4)
+        await listed(run)
+    for each, steps in ((run, [1, 2]), (ended, [1])):
+        sent = board.series(each)["by_groups/tally/train/transcript"]
+        assert [step for step, _ in sent] == steps
+        assert all("was kept back" in text and each.id not in text for _, text in sent)
+    assert board.series(run)["by_groups/tally/train/groups"] == [(6, 6)]
+
+
 async def test_a_tracker_that_was_down_gets_each_point_once(board, scripted, caplog, tmp_path):
     (down := board.folder / "down").touch()
     settings = TRACKED | {"tracker_interval": 1, "transcript_interval": 0}
