@@ -144,6 +144,13 @@ class ReversedContest(Contest):
         return [{"reward/success": -rollout["rewards"]["reward/length"]} for rollout in rollouts]
 
 
+class StrictContest(Contest):
+    def score_group(self, task, rollouts):
+        fields = {"messages", "reward", "rewards", "stop_reason", "incidents", "info", "timings"}
+        assert all(rollout.keys() == fields | {"turns"} for rollout in rollouts)
+        return [{"reward/success": 1 - each["incidents"].get("cut_off", 0)} for each in rollouts]
+
+
 class PairwiseContest(Contest):
     def score_group(self, task, rollouts):
         return [{"reward/success": 1 / (len(rollouts) - 1)} for _ in rollouts]

@@ -176,6 +176,13 @@ async def test_score_group_sees_the_environments_rewards_and_its_scores_are_shap
     }
 
 
+async def test_score_group_sees_which_replies_were_cut_off(searching):
+    async with searching(["a"], env("StrictContest")) as run:
+        run.engine._reply = plays(["a"], ["b" * 20])
+        group = await run.group("linear", group_size=2, max_tokens=5)
+    assert {key: each["reward"] for key, each in by_replies(group).items()} == {"a": 1, "bbbbb": 0}
+
+
 async def test_weights_must_fit_every_part_of_a_mix(scripted):
     async with scripted(["9"], [WALK, env("Coins")]) as client:
         walk, coins = {"env": "walk"}, {"env": "coins"}

@@ -20,7 +20,11 @@ from forkgym.sampling.shaping import clear_loss_masks
 
 log = logging.getLogger("forkgym")
 
-SHOWN_FIELDS = ("messages", "reward", "rewards", "stop_reason", "info", "turns", "agents")
+SHOWN_FIELDS = (
+    *("messages", "reward", "rewards", "stop_reason", "incidents", "info", "timings"),
+    *("turns", "agents"),
+)
+"""`score_group` gets these fields of a rollout. docs/reference/credit.md lists them."""
 
 
 async def score_group(
