@@ -126,6 +126,18 @@ def test_a_replay_that_lacks_the_work_of_a_timer_is_refused(gym, service, work, 
         assert error.value.code == "replay_diverged"
 
 
+def test_a_background_file_that_is_too_large_to_compare_is_not_called_different(gym, service):
+    with gym.reset("bash", "only") as parent:
+        parent.step("(sleep 600; head -c 17000000 /dev/zero > /big; sleep 700; :) &")
+        eventually(lambda: sleeping(service, "sleep", "600"))
+        sleeping(service, "sleep", "600").send_signal(signal.SIGPIPE)
+        eventually(lambda: sleeping(service, "sleep", "700"))
+        with pytest.raises(GymError, match=r"cannot be compared: /big \(.* more than") as error:
+            parent.fork()
+        assert error.value.code == "replay_diverged"
+        assert "differ" not in str(error.value) and "restart_processes" in str(error.value)
+
+
 def test_a_fork_cannot_reach_its_parents_container_through_a_closure(gym):
     with gym.reset("withclosure", "only") as parent:
         (fork,) = parent.fork()

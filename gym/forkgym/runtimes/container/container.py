@@ -176,13 +176,22 @@ class Container:
     async def background_differences(
         self, other: Container, volatile_patterns: Sequence[str | re.Pattern[str]] = ()
     ) -> list[str]:
-        """List the paths that changed between the commands of either container, and now differ."""
+        """List the paths that changed between the commands of either container, and may differ.
+
+        That includes files that cannot be compared, such as those over 16 MB.
+        """
+        found = await self._background_mismatches(other, volatile_patterns)
+        return sorted([*found.different, *found.unread])
+
+    async def _background_mismatches(
+        self, other: Container, volatile_patterns: Sequence[str | re.Pattern[str]]
+    ) -> two_containers.Mismatches:
         volatile = VolatileText(volatile_patterns)
         paths: set[str] = set()
         for each in (self, _another(self, other)):
             await each._background.settled()
             paths.update((await each._request({"do": "background_writes"}))["paths"])
-        return await two_containers.differing(
+        return await two_containers.compare(
             self._file_request, other._file_request, paths, volatile
         )
 

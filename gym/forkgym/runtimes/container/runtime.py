@@ -140,7 +140,7 @@ class ContainerInstance(InProcessInstance):
             try:
                 await self._log.replay(opening, play)
                 await twin._pacing.catch_up(await self._pacing.settled_moment(), "at its end")
-                await self._compare_background_work(twin)
+                unread = await self._compare_background_work(twin)
                 # State that no observation has shown yet may still show in the rewards.
                 scores = await rewards_as_text(self), await rewards_as_text(twin)
                 compare("at its rewards: the score", *scores)
@@ -150,16 +150,30 @@ class ContainerInstance(InProcessInstance):
                     f"replay diverged {error} Define restart_processes if a fork can start them "
                     f"anew. {ADVICE}"
                 ) from None
+            if unread:
+                raise Diverged(
+                    f"This episode is branched by replaying its actions, since {obstacle}. The "
+                    "replay cannot be checked, because background processes wrote files that "
+                    f"cannot be compared: {list_some(unread)}. Define restart_processes if a fork "
+                    "can start them anew."
+                )
         return twin
 
-    async def _compare_background_work(self, twin: ContainerInstance) -> None:
-        """A job that follows the clock has had less time in the replay, and no step may show it."""
+    async def _compare_background_work(self, twin: ContainerInstance) -> list[str]:
+        """Raise `Diverged` if jobs' files differ. Describe those that cannot be compared.
+
+        A job that follows the clock has had less time in the replay, and no step may show it.
+        """
         patterns = self._runtime.rules.volatile.patterns
+        unread: list[str] = []
         for ours, theirs in zip(self._scope.containers, twin._scope.containers, strict=False):
-            if paths := await ours.background_differences(theirs, patterns):
+            found = await ours._background_mismatches(theirs, patterns)
+            if paths := found.different:
                 raise Diverged(
                     f"at its end: background processes left {list_some(paths)} different."
                 )
+            unread += [f"{path} ({reason})" for path, reason in found.unread.items()]
+        return unread
 
     async def _checked(self, call: Awaitable[T]) -> T:
         """Return the call's result, unless a container has failed, which outranks all else."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import posixpath
 from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple
 
 from forkgym.runtimes.container.launcher.messages import Message
 from forkgym.runtimes.forking.volatile_text import VolatileText
@@ -35,15 +36,25 @@ async def copy(source: AskAbout, target: AskAbout, top: str, skip: Callable[[str
             pending += [each for each in below if not skip(each)]
 
 
-async def differing(
+class Mismatches(NamedTuple):
+    """Holds the paths that are not known to be the same in two containers."""
+
+    different: list[str]
+    unread: dict[str, str]
+    """This maps each path that could not be compared to the reason, such as its size."""
+
+
+async def compare(
     first: AskAbout, second: AskAbout, paths: Iterable[str], volatile: VolatileText
-) -> list[str]:
-    return [
-        path
-        for path in sorted(paths)
-        if BYTECODE_FOLDER not in path.split("/")
-        and not volatile.same(await _content(first, path), await _content(second, path))
-    ]
+) -> Mismatches:
+    found = Mismatches([], {})
+    for path in sorted(path for path in paths if BYTECODE_FOLDER not in path.split("/")):
+        try:
+            if not volatile.same(await _content(first, path), await _content(second, path)):
+                found.different.append(path)
+        except OSError as error:
+            found.unread[path] = error.strerror or str(error)
+    return found
 
 
 async def _content(ask: AskAbout, path: str) -> object:
@@ -51,8 +62,6 @@ async def _content(ask: AskAbout, path: str) -> object:
         entry = await ask({"do": "read_entry", "limit": MAX_COMPARED_BYTES, "follow": False}, path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except OSError:
-        return object()  # Nothing shows that it is the same.
     if isinstance(content := entry["content"], list):
         # A job's new files have paths of their own, so this only has to show what it removed.
         # Names would also show those that a command chose at random, as mktemp does.
