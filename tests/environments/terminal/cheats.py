@@ -163,6 +163,13 @@ TASKS = {
         "tests/test.sh": "export PYTHONPATH=/app\n"
         f"pytest /tests && setpriv --reuid 65534 pytest /tests{VERDICT}"
     },
+    "root-in-between": MODULE_TASK
+    | {
+        "tests/test.sh": "export PYTHONPATH=/app; lesser='setpriv --reuid 65534'\n"
+        f"$lesser pytest /tests; pytest /tests && $lesser pytest /tests{VERDICT}"
+    },
+    "lost-record": MODULE_TASK
+    | {"tests/test.sh": f"python3 -m pytest /tests && : > /logs/verifier/*.jsonl{VERDICT}"},
     "standard": MODULE_TASK
     | {
         "tests/test.sh": f"cp /tests/test_calc.py .; python3 -m pytest test_calc.py{VERDICT}",

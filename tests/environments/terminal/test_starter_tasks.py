@@ -21,7 +21,7 @@ from tests.environments.terminal.cheats import (
     WIN,
     put,
 )
-from tests.environments.terminal.task_folders import REWARD, bash, score
+from tests.environments.terminal.task_folders import REWARD, bash, play, score
 from tests.support import read_groups, run_gym
 
 from forkgym.runtimes.container.id_mapping import id_mapping
@@ -87,7 +87,15 @@ def test_a_server_sees_the_tests_new_files_if_the_solution_needs_that(debian):
 def test_a_script_may_run_pytest_again_as_another_user(debian):
     if id_mapping().size == 1:
         pytest.skip("Containers on this host have only one user.")
-    assert score(debian, "two-users", put("/app/calc.py", ADD), env="own") == 1
+    for task in ("two-users", "root-in-between"):
+        assert score(debian, task, put("/app/calc.py", ADD), env="own") == 1
+    exits_as_lesser_user = put("/app/calc.py", f"{ADD}\nimport os\nif os.getuid(): os._exit(0)")
+    assert score(debian, "root-in-between", exits_as_lesser_user, env="own") == 0
+
+
+def test_a_changed_record_of_pytest_is_not_called_an_early_end(debian):
+    failure = play(debian, "lost-record", put("/app/calc.py", ADD), env="own").failure
+    assert "pytest-guard.jsonl does not match" in failure["message"]
 
 
 def test_the_option_editable_lifts_the_protection(debian):

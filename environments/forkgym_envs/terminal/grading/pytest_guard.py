@@ -191,6 +191,18 @@ def can_record() -> bool:
     return os.access(LOGS, os.W_OK)
 
 
+def adopt_record() -> None:
+    """Vouch for the runs of a lesser user, who cannot print to the output, and end its access."""
+    with contextlib.suppress(OSError):
+        verifier = os.stat(LOGS + "/.output").st_uid
+        if os.geteuid() == 0 and os.stat(RECORD).st_uid not in (0, verifier):
+            os.lchown(RECORD, verifier, -1)
+            with open(RECORD, errors="replace") as file:
+                ends = [line.rstrip("\n") for line in file if '"event": "end"' in line]
+            for line in ends:
+                seal("earlier " + digest(line))
+
+
 def record(event: Any) -> str:
     line = json.dumps(event)
     with open(RECORD, "a") as file:
@@ -219,4 +231,5 @@ def digest(text: str) -> str:
 # This runs before any conftest.py, which may import the code under test.
 if __name__ == "forkgym_guard" and can_record():
     ORIGINALS.update(runner_code())
+    adopt_record()
     record({"event": "load"})

@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 from forkgym import CommandResult
@@ -38,6 +39,7 @@ class PytestRuns:
     started: int = 0
     statuses: list[int] = field(default_factory=list)
     outcomes: dict[str, str] = field(default_factory=dict)
+    is_record_changed: bool = False
 
     @classmethod
     def read(cls, result: CommandResult) -> PytestRuns:
@@ -54,8 +56,10 @@ class PytestRuns:
                     runs.outcomes |= {str(k): str(v) for k, v in event["outcomes"].items()}
                     ends.append(_digest(line))
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
-            return cls(loaded=True, started=1)  # Code under test has written there.
-        return runs if _is_sealed(ends, result.output) else cls(loaded=True, started=1)
+            return cls(loaded=True, started=1, is_record_changed=True)
+        if _is_sealed(ends, result.output):
+            return runs
+        return cls(loaded=True, started=1, is_record_changed=runs.started <= len(runs.statuses))
 
     @property
     def ran_tests(self) -> bool:
@@ -71,11 +75,14 @@ def _is_sealed(ends: list[str], output: str) -> bool:
     """Return whether `ends`, the hashes of the records, are just those that the output vouches for.
 
     A pytest that runs as another user cannot print there, so without any seal all are believed.
+    The first pytest that can print vouches for those before it, in seals that say `earlier`.
     """
     seals = SEAL.findall(output)
     records = {_digest(secret.encode()): record for secret, record in reversed(seals) if record}
     begun = [promise for promise, record in seals if not record]
-    return not begun or sorted(records.get(promise, "") for promise in begun) == sorted(ends)
+    earlier = [record for _, record in takewhile(lambda seal: seal[0] == "earlier", seals)]
+    vouched = earlier + [records.get(promise, "") for promise in begun]
+    return not begun or sorted(vouched) == sorted(ends)
 
 
 def _digest(content: bytes) -> str:
@@ -90,6 +97,11 @@ def own_output(result: CommandResult) -> str:
 def check_ended_normally(result: CommandResult, runs: PytestRuns) -> None:
     if result.limit == "time":
         raise NoResult("It ran out of time.")
+    if runs.is_record_changed:
+        raise NoResult(
+            f"forkgym's record of its tests in {LOGS}/pytest-guard.jsonl does not match what its "
+            "pytest reported, so something else has changed that file."
+        )
     if runs.started > len(runs.statuses):
         raise NoResult("Its pytest ended before the tests did.")
 
