@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 class Engine(Protocol):
     """A model that continues a list of token ids.
 
-    An engine that honours `Sampling.grammar` says so with the attribute `applies_grammars = True`.
+    Implement this to sample with your own engine in `forkgym.rollout`. That function never sets
+    `Sampling.grammar`, so the engine can ignore it. An engine that reads `Sampling.images` says so
+    with the attribute `accepts_images = True`.
     """
 
     @property
@@ -41,7 +43,11 @@ class Engine(Protocol):
 
 
 class StreamingEngine(Engine, Protocol):
-    """An engine that can also stream a turn, as all of the service's engines can."""
+    """An engine that can also stream a turn, as all of the service's engines can.
+
+    The service's chat routes give a `Sampling.grammar` only to an engine that has the attribute
+    `applies_grammars = True`.
+    """
 
     def stream(
         self, prompt_ids: Sequence[int], sampling: Sampling, *, session: str
