@@ -57,7 +57,7 @@ def spec(smol_folder):
 
 @pytest.mark.parametrize("kind", [*KNOWN, *UNKNOWN])
 def test_the_ids_are_the_stock_ones(spec, kind, monkeypatch, caplog):
-    monkeypatch.setattr(bpe_cache, "MAX_WORDS", 500)
+    monkeypatch.setattr(bpe_cache, "MAX_CHARACTERS", 2000)
     spec = spec | (KNOWN | UNKNOWN)[kind]
     ours, stock = Vocabulary(spec), Tokenizer.from_str(json.dumps(spec))
     for text in texts():

@@ -1,8 +1,10 @@
-"""Caches each word's tokens, for the byte-level BPE tokenizers whose word boundaries are known.
+"""Caches the tokens of short pieces of text, for byte-level BPE tokenizers with known word breaks.
 
 Such a tokenizer splits a text into words by a pattern and encodes each word alone, and the
-splitting is most of its cost. This module makes the same splits in ASCII text, and sends only new
-words to the tokenizer. Text that is not ASCII goes to the tokenizer together with its neighbours.
+splitting is most of its cost. This module first cuts a text only at the spaces where every known
+pattern ends a word, which is quick, and looks the pieces up. A new piece is split by the
+tokenizer's pattern if it is ASCII, so that only new words go to the tokenizer.
+
 The cache is compared with the tokenizer when it is made, and is not used if they ever differ.
 """
 
@@ -12,13 +14,15 @@ import logging
 import random
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import chain, islice
+from functools import reduce
+from itertools import islice
+from operator import iadd
 from typing import Any
 
 log = logging.getLogger(__name__)
 
-MAX_WORDS = 32_768
-MAX_WORD_LENGTH = 64
+MAX_CHARACTERS = 300_000  # Each table remembers this much text.
+MAX_PIECE_LENGTH = 512
 
 CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
 GPT2 = CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -31,8 +35,7 @@ QWEN = (
 LLAMA3 = QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
 # In all of these patterns, a word ends at a space that follows a visible ASCII character.
-TO_LAST_BREAK = re.compile(r".*[!-~](?= )", re.DOTALL)
-FROM_NON_ASCII_TO_BREAK = re.compile(r"[^\0-\x7f](?:.*?[!-~](?= )|.*)", re.DOTALL)
+SURE_BREAK = re.compile(r" (?<=[!-~] )")
 
 # The self-check joins these at random, so that each kind of boundary meets the others.
 CHECK_FRAGMENTS = (
@@ -82,8 +85,8 @@ def _check_texts(aliases: Collection[str]) -> Iterator[str]:
         yield "".join(chance.choices(fragments, k=10))
 
 
-class BpeCache(dict[str, tuple[int, ...]]):
-    """Maps a word to its tokens, and asks the tokenizer for a word that is missing."""
+class BpeCache:
+    """Encodes text piece by piece, and asks the tokenizer only for what it has not seen."""
 
     def __init__(
         self, encode: Encode, pattern: str, aliases: Collection[str], added: Collection[str]
@@ -93,31 +96,44 @@ class BpeCache(dict[str, tuple[int, ...]]):
         pattern = pattern.replace(r"\p{L}", "A-Za-z").replace(r"\p{N}", "0-9")
         self._word = re.compile(pattern, re.ASCII)
         self._alias, self._added = _any_of(aliases), _any_of(added)
+        self._words = _TokenTable(encode)
+        self._before_break = _TokenTable(self._encode_piece)
+        # Splitting at a break drops its space, so these keys lack it.
+        self._after_break = _TokenTable(lambda text: self._encode_piece(" " + text))
 
     def encode(self, text: str) -> list[int]:
         if self._added.search(text):  # An added token may span word boundaries.
             return self._encode(text)
-        words: list[str] = []
+        ids: list[int] = []
         for place, part in enumerate(self._alias.split(text)):
-            words += [part] if place % 2 else self._split_words(part)
-        return list(chain.from_iterable(map(self.__getitem__, words)))
+            if place % 2:
+                ids += self._words[part]
+            elif part:
+                pieces = iter(SURE_BREAK.split(part))
+                ids += self._before_break[next(pieces)]
+                reduce(iadd, map(self._after_break.__getitem__, pieces), ids)
+        return ids
 
-    def __missing__(self, word: str) -> tuple[int, ...]:
-        tokens = tuple(self._encode(word))
-        if len(word) <= MAX_WORD_LENGTH:
-            if len(self) >= MAX_WORDS:
+    def _encode_piece(self, piece: str) -> list[int]:
+        words = self._word.findall(piece) if piece.isascii() else [piece]
+        return reduce(iadd, map(self._words.__getitem__, words), [])
+
+
+class _TokenTable(dict[str, tuple[int, ...]]):
+    """Maps a text to its tokens. It encodes a missing text, and starts afresh when it is full."""
+
+    def __init__(self, encode: Encode) -> None:
+        self._encode, self._characters = encode, 0
+
+    def __missing__(self, text: str) -> tuple[int, ...]:
+        tokens = tuple(self._encode(text))
+        if len(text) <= MAX_PIECE_LENGTH:
+            if self._characters >= MAX_CHARACTERS:
                 self.clear()
-            self[word] = tokens
+                self._characters = 0
+            self[text] = tokens
+            self._characters += len(text)
         return tokens
-
-    def _split_words(self, text: str) -> list[str]:
-        words, done = [], 0
-        for foreign in () if text.isascii() else FROM_NON_ASCII_TO_BREAK.finditer(text):
-            before = TO_LAST_BREAK.match(text, done, foreign.start())
-            start = before.end() if before else done
-            words += self._word.findall(text, done, start)
-            words.append(text[start : (done := foreign.end())])
-        return words + self._word.findall(text, done)
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:

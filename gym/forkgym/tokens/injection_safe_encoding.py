@@ -56,10 +56,10 @@ class Vocabulary:
         ids = {token.content: n for n, token in self._backend.get_added_tokens_decoder().items()}
         self._real_ids = {ids[alias]: ids[text] for text, alias in self._aliases.items()}
         self._interned_ids = _InternedIds()
-        self._encode = bpe_cache.with_cache(self._backend_ids, uncut, self._aliases.values())
+        self.control_ids: frozenset[int] = frozenset(self._real_ids.values())
+        self._encode = bpe_cache.with_cache(self._uncached_ids, uncut, self._aliases.values())
         self.is_byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
         self._text_of = functools.lru_cache(self.size)(lambda token: self._backend_text([token]))
-        self.control_ids: frozenset[int] = frozenset(self._real_ids.values())
         longest_first = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         firsts = sorted({re.escape(text[0]) for text in controls})
@@ -94,11 +94,14 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Encode plain text."""
-        ids = self._encode(_without_surrogates(text))
+        return self._encode(_without_surrogates(text))
+
+    def _uncached_ids(self, text: str) -> list[int]:
+        ids = self._backend_ids(text)
         if not self.control_ids.isdisjoint(ids):  # Some vocabularies reach one by merges.
             for token, (start, end) in zip(ids, self.offsets(text), strict=True):
                 if token in self.control_ids and end - start > 1:
-                    return self.encode(text[: end - 1]) + self.encode(text[end - 1 :])
+                    return self._uncached_ids(text[: end - 1]) + self._uncached_ids(text[end - 1 :])
         return list(map(self._real_ids.get, ids, ids))
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
@@ -169,7 +172,11 @@ class _InternedIds(dict[int, int]):
 
 def _without_surrogates(text: str) -> str:
     """Replace lone surrogates, which the tokenizer refuses."""
-    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+    try:
+        text.encode()  # This finds them sooner than the pattern does.
+    except UnicodeEncodeError:
+        return SURROGATE.sub("\ufffd", text)
+    return text
 
 
 @functools.cache
