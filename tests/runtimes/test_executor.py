@@ -84,3 +84,24 @@ async def test_a_thread_that_is_used_again_brings_no_context_along():
             seen.append([await executor.call(widen), await executor.call(widen)])
     assert seen[0] == seen[1]
     assert [precision for _, precision in seen[0]] == [29, 30]
+
+
+async def test_a_call_may_wait_for_the_loop_that_started_it(executors):
+    loop = asyncio.get_running_loop()
+
+    def ask_loop(n):
+        return asyncio.run_coroutine_threadsafe(asyncio.sleep(0, n), loop).result(30)
+
+    for size in (1, 2, 100):
+        await asyncio.sleep(0.3)  # The loop is then willing to wait for calls again.
+        calls = [executor.call(ask_loop, n) for n, executor in enumerate(executors[:size])]
+        assert await asyncio.gather(*calls) == list(range(size))
+
+
+async def test_a_call_whose_caller_left_before_it_began_ends_before_the_next(executors):
+    executor, order = executors[0], []
+    first = asyncio.create_task(executor.call(order.append, 1))
+    asyncio.get_running_loop().call_soon(first.cancel)
+    await asyncio.wait([first])
+    await executor.call(order.append, 2)
+    assert first.cancelled() and order == [1, 2]

@@ -120,8 +120,8 @@ class EpisodeExecutor:
                 result = begin()
             else:
                 self._episode_thread = self._episode_thread or EpisodeThread.take()
-                self._work = self._episode_thread.run(begin)
-                result = _result_of(await asyncio.shield(self._work))
+                _, awaited, self._work = self._episode_thread.run(begin)
+                result = _result_of(await awaited)
             if inspect.isawaitable(result):
                 self._work = asyncio.create_task(self._await_outcome(result), context=self._context)
                 result = _result_of(await asyncio.shield(self._work))

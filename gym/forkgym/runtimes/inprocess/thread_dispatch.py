@@ -5,6 +5,9 @@ starve the event loop. So a thread that has finished wakes the next, and the las
 After `SERIAL_SECONDS`, each wakes the next before it begins, so that slow work overlaps without
 limit.
 
+While quick calls run, the loop waits for them, since it would only take the GIL from them by turns.
+If they prove slow, it goes on, and for a while it waits for none.
+
 With plain threads that each wake the loop, a blocking step over HTTP costs the service 13% to 18%
 more CPU (the `steps` part of `benchmarks.rollouts`, with 64 episodes on 2 busy cores).
 """
@@ -19,15 +22,28 @@ import functools
 import os
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 SERIAL_SECONDS = 0.005  # A thread that computes keeps the GIL this long anyway.
+QUICK_SECONDS = 0.00015  # The loop waits this long for each call, and as long again to wake one.
+LOST_SHARE = 0.02  # Waits that time out take at most this share of the loop's time.
 MAX_IDLE = 128
 
 Outcome = tuple[Any, BaseException | None]
-Job = tuple[Callable[[], Any], asyncio.Future[Outcome]]
+
+
+class Job(NamedTuple):
+    """Holds one blocking call. Both futures get its outcome."""
+
+    work: Callable[[], Any]
+    awaited: asyncio.Future[Outcome]
+    """This one is for the caller, who cancels it by leaving. The work then runs all the same."""
+    ended: asyncio.Future[Outcome]
+    """This one is done only when the work has really ended."""
+
 
 _local = threading.local()
 _idle: list[EpisodeThread] = []
@@ -54,10 +70,10 @@ class EpisodeThread:
         thread._loop, thread._context = asyncio.get_running_loop(), contextvars.Context()
         return thread
 
-    def run(self, work: Callable[[], Any]) -> asyncio.Future[Outcome]:
-        outcome = self._loop.create_future()
-        self._send((functools.partial(self._context.run, work), outcome))
-        return outcome
+    def run(self, work: Callable[[], Any]) -> Job:
+        futures = self._loop.create_future(), self._loop.create_future()
+        self._send(job := Job(functools.partial(self._context.run, work), *futures))
+        return job
 
     def close(self) -> None:
         """Give the thread back for reuse. It must have no job."""
@@ -102,26 +118,43 @@ class ThreadDispatcher:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop, self.started = loop, False
         self.waiting: deque[tuple[EpisodeThread, Job | None]] = deque()
-        self._finished: deque[tuple[asyncio.Future[Outcome], Outcome]] = deque()
+        self._finished: deque[tuple[Job, Outcome]] = deque()
         self._watchdog: asyncio.TimerHandle | None = None
         self._overlapping = False
+        self._wakeups: queue.SimpleQueue[None] | None = None  # The waiting loop reads this.
 
     def start(self) -> None:
         self.started = True
-        self._wake_and_watch()
+        if time.monotonic() < getattr(_local, "no_waits_until", 0):
+            self._wake_and_watch()
+        else:
+            self._wake_and_wait()
 
     def run_job(self, job: Job | None) -> None:
         """Run one job on the thread that calls this, and wake the next thread or the loop."""
         woke_next = self._overlapping and self._wake_next()
         if job:
-            work, future = job
             try:
-                outcome: Outcome = (work(), None)
+                outcome: Outcome = (job.work(), None)
             except BaseException as error:
                 outcome = (None, error)
-            self._finished.append((future, outcome))
-        if not (self.waiting if woke_next else self._wake_next()) and self._finished:
+            self._finished.append((job, outcome))
+        if not (self.waiting if woke_next else self._wake_next()):
             self._deliver_results_soon()
+
+    def _wake_and_wait(self) -> None:
+        """Block the loop until the jobs have ended, or have taken longer than quick ones do."""
+        seconds = min((len(self.waiting) + 1) * QUICK_SECONDS, SERIAL_SECONDS)
+        self._wakeups = queue.SimpleQueue()
+        self._wake_next()
+        try:
+            self._wakeups.get(timeout=seconds)
+        except queue.Empty:
+            _local.no_waits_until = time.monotonic() + seconds / LOST_SHARE
+        self._wakeups = None
+        if self.waiting:
+            self._watchdog = self.loop.call_later(SERIAL_SECONDS - seconds, self._start_overlapping)
+        self._deliver_results()
 
     def _wake_and_watch(self) -> None:
         # The length is read first, since the woken threads may empty the queue at once.
@@ -140,17 +173,18 @@ class ThreadDispatcher:
                 thread, job = self.waiting.popleft()
             except IndexError:
                 return False
-            if job and job[1].cancelled():
-                continue
             try:
                 thread.wake(self, job)
                 return True
             except RuntimeError as error:  # The system has no thread to spare.
                 if job:
-                    self._finished.append((job[1], (None, error)))
+                    self._finished.append((job, (None, error)))
                     self._deliver_results_soon()
 
     def _deliver_results_soon(self) -> None:
+        if wakeups := self._wakeups:  # The loop delivers after it has unset this.
+            wakeups.put(None)
+            return
         with contextlib.suppress(RuntimeError):  # The service has stopped meanwhile.
             self.loop.call_soon_threadsafe(self._deliver_results)
 
@@ -158,6 +192,7 @@ class ThreadDispatcher:
         if self._watchdog and not self.waiting:
             self._watchdog.cancel()
         while self._finished:
-            future, outcome = self._finished.popleft()
-            if not future.done():
-                future.set_result(outcome)
+            job, outcome = self._finished.popleft()
+            job.ended.set_result(outcome)
+            if not job.awaited.cancelled():
+                job.awaited.set_result(outcome)
