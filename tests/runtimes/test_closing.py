@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 from collections import defaultdict
@@ -83,6 +84,23 @@ async def hosted(call_log, tmp_path):
             return pool, reset
 
         yield start
+
+
+@pytest.mark.parametrize("kind", ["Blocking", "Async"])
+async def test_a_closed_environment_is_freed_without_a_garbage_collection(hosted, kind):
+    def instances():
+        return sum(type(each).__name__ == kind for each in gc.get_objects())
+
+    _, reset = await hosted(kind)
+    gc.disable()
+    try:
+        before, episode = instances(), await reset()
+        await episode.step(Action("a"))
+        assert instances() == before + 1
+        await episode.close()
+        await until(lambda: instances() == before)
+    finally:
+        gc.enable()
 
 
 @EVERY_KIND

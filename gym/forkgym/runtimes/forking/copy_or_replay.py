@@ -102,7 +102,7 @@ class CopyOrReplayInstance:
     ) -> None:
         self._instance, self._start, self._log = instance, start, replay_log
         self._rules, self._family = rules, family
-        self._guard = RewardGuard(family, rules.sharing, self._own_rewards)
+        self._guard = RewardGuard(family, rules.sharing)
         self._replays = rules.always_replay
         self._step_was_interrupted = self._closed = False
         self.copy_obstacles: list[str] = []
@@ -111,7 +111,7 @@ class CopyOrReplayInstance:
     @classmethod
     async def open(cls, start: Start, rules: ForkRules) -> tuple[EnvInstance, list[Message]]:
         family = ForkFamily()
-        with rules.sharing.call():
+        with rules.sharing.calls:
             instance, opening = await start()
         return cls(instance, start, ReplayLog(opening, rules.volatile), rules, family), opening
 
@@ -121,8 +121,8 @@ class CopyOrReplayInstance:
         return self._replays or bool(self.copy_obstacles)
 
     async def step(self, action: Action) -> Step:
-        with self._rules.sharing.call():
-            await self._guard.check()
+        with self._rules.sharing.calls:
+            await self._guard.check(self._own_rewards)
             self._guard.forget()
             try:
                 step = await self._instance.step(action)
@@ -130,14 +130,14 @@ class CopyOrReplayInstance:
                 self._step_was_interrupted = True
                 raise
             self._log.record(action, outcome_of(step))
-            await self._guard.remember()
+            await self._guard.remember(self._own_rewards)
             return step
 
     async def score(self) -> dict[str, float]:
-        with self._rules.sharing.call():
+        with self._rules.sharing.calls:
             if self._step_was_interrupted and not self._rules.keeps_evidence:
                 await self._undo_step()
-            await self._guard.check()
+            await self._guard.check(self._own_rewards)
             return await self._instance.score()
 
     def digest(self) -> str:
@@ -145,12 +145,13 @@ class CopyOrReplayInstance:
 
     async def close(self) -> None:
         self._closed = True
-        with self._rules.sharing.call():
+        with self._rules.sharing.calls:
             await self._instance.close()
 
     async def fork(self) -> EnvInstance:
-        with self._rules.sharing.call() as alone:
-            await self._guard.check()
+        with self._rules.sharing.calls:
+            alone = self._rules.sharing.calls.watch()
+            await self._guard.check(self._own_rewards)
             held = await self._instance.holdings(self._family.began_ns)
             obstacles = [] if self._replays else self._rules.sharing.obstacles_to_copy(held)
             replays = obstacles or self._replays
@@ -171,8 +172,8 @@ class CopyOrReplayInstance:
         )
         branch._replays = self._replays
         try:
-            await self._guard.remember()
-            await branch._guard.remember()
+            await self._guard.remember(self._own_rewards)
+            await branch._guard.remember(branch._own_rewards)
         except BaseException:
             await _close_or_log(twin)
             raise

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
 from forkgym.runtimes.env_adapter.referenced_paths import Holdings, changed_since
 from forkgym.runtimes.forking.file_change_detection import file_clock_ns, modified_since
@@ -32,7 +31,7 @@ class SharingHistory:
         self._env_name, self._logged = env_name, False
         self._common: set[str] = set()
         self._warned_folders: set[str] = set()
-        self._calls_begun = self._calls_running = 0
+        self.calls = CallCounter()
 
     def obstacles_to_copy(self, held: Holdings) -> list[str]:
         """Describe each thing that keeps this episode from being copied."""
@@ -63,16 +62,24 @@ class SharingHistory:
                 OWN_PATH,
             )
 
-    @contextlib.contextmanager
-    def call(self) -> Iterator[Callable[[], bool]]:
-        """Wrap a call into an episode. The yielded function says whether it has run alone."""
-        self._calls_begun += 1
-        self._calls_running += 1
-        number, began_alone = self._calls_begun, self._calls_running == 1
-        try:
-            yield lambda: began_alone and self._calls_begun == number
-        finally:
-            self._calls_running -= 1
+
+class CallCounter:
+    """Counts the calls into one environment's episodes. Each call is a `with` block on it."""
+
+    def __init__(self) -> None:
+        self._begun = self._running = 0
+
+    def __enter__(self) -> None:
+        self._begun += 1
+        self._running += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._running -= 1
+
+    def watch(self) -> Callable[[], bool]:
+        """Return a function that says whether the call that has just begun has run alone."""
+        number, began_alone = self._begun, self._running == 1
+        return lambda: began_alone and self._begun == number
 
 
 class ForkFamily:
@@ -107,10 +114,14 @@ class ForkFamily:
 
 
 class RewardGuard:
-    """Checks that one fork's rewards change only at its own steps."""
+    """Checks that one fork's rewards change only at its own steps.
 
-    def __init__(self, family: ForkFamily, sharing: SharingHistory, score: Scorer) -> None:
-        self._family, self._sharing, self._score = family, sharing, score
+    It does not keep the fork's `score`, because that cycle would keep each closed environment in
+    memory until the next garbage collection.
+    """
+
+    def __init__(self, family: ForkFamily, sharing: SharingHistory) -> None:
+        self._family, self._sharing = family, sharing
         self._rewards: str | None = None
         self._scored_ns = 0
         self._not_yet_created: list[str] = []
@@ -123,7 +134,7 @@ class RewardGuard:
             path for path in self._family.not_yet_created if not os.path.exists(path)
         ]
 
-    async def remember(self) -> None:
+    async def remember(self, score: Scorer) -> None:
         """Score the fork if it shares files, so that `check` has rewards to compare with."""
         family = self._family
         if made := [path for path in self._not_yet_created if os.path.exists(path)]:
@@ -136,9 +147,9 @@ class RewardGuard:
         if family.shared and self._rewards is None:
             self._scored_ns = file_clock_ns()
             self._present = [path for path in family.shared if os.path.exists(path)]
-            self._rewards = await self._score()
+            self._rewards = await score()
 
-    async def check(self) -> None:
+    async def check(self, score: Scorer) -> None:
         """Fail the whole family if a change to a shared file has changed this fork's rewards."""
         family, before = self._family, self._rewards
         family.check()
@@ -148,7 +159,7 @@ class RewardGuard:
         # What is inherited without a path shows no sign of a write, so it always counts as missing.
         expected = {*self._present, *family.inherited}
         missing = [path for path in expected if not os.path.exists(path)]
-        if (changed or missing) and (now := await changed_rewards(before, self._score)):
+        if (changed or missing) and (now := await changed_rewards(before, score)):
             family.fault = family.fault or (
                 f"This episode and its forks share {list_some(sorted(changed or missing))}, and "
                 f"another episode has changed its rewards from {before} to {now}. {OWN_PATH}"
