@@ -99,8 +99,35 @@ async def test_a_cancelled_call_closes_its_connection():
         assert (await post(connection)).body == {"n": 1}
 
 
-async def test_a_connection_that_has_idled_too_long_is_not_used_again():
-    async with connected([WHOLE], [WHOLE], keepalive=0) as (connection, server):
+async def test_an_old_connection_is_used_and_replaced_at_once_if_the_server_drops_it():
+    async with connected([WHOLE], [WHOLE], [CLOSE], [WHOLE], keepalive=0) as (connection, _):
+        for opened in (1, 1, 2):
+            assert (await post(connection)).body == {"n": 1}
+            assert connection.opened == opened
+
+
+@pytest.mark.parametrize(("script", "keepalive"), [([CLOSE], 600), ([WHOLE[:-1], CLOSE], 0)])
+async def test_any_other_cut_of_a_used_connection_is_an_error(script, keepalive):
+    async with connected([WHOLE], script, [WHOLE], keepalive=keepalive) as (connection, server):
+        await post(connection)
+        with pytest.raises(TransientError, match="was cut"):
+            await post(connection)
+        assert len(server.requests) == 2
+
+
+async def test_closing_the_client_does_not_send_a_request_again():
+    async with connected([WHOLE], [HANG], [WHOLE], keepalive=0) as (connection, server):
+        await post(connection)
+        call = asyncio.create_task(post(connection))
+        await until(lambda: len(server.requests) == 2)
+        await connection.close()
+        with pytest.raises(TransientError, match="was cut"):
+            await call
+
+
+async def test_a_connection_that_has_idled_too_long_is_not_used_again(monkeypatch):
+    monkeypatch.setattr("forkgym.engines.direct_posts.LONGEST_IDLE", 0)
+    async with connected([WHOLE], [WHOLE]) as (connection, server):
         for _ in range(2):
             await post(connection)
         assert connection.opened == 2

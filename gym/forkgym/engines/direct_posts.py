@@ -19,6 +19,9 @@ import yarl
 
 from forkgym.tcp_options import fail_when_silent
 
+# Connections outlast a trainer's step. Opening one costs a third as much CPU as a short rollout.
+LONGEST_IDLE = 60.0
+
 
 class ConnectionCut(ConnectionError):
     """The connection was closed before the reply was complete."""
@@ -45,7 +48,7 @@ class Target:
     connect_timeout: float
     silence_timeout: float
     keepalive: float
-    """A connection is reused for this many seconds after its last reply."""
+    """The server is trusted to keep a connection open for this many seconds after a reply."""
 
     @property
     def is_plain(self) -> bool:
@@ -73,19 +76,17 @@ class DirectPosts:
 
     async def post(self, path: str, body: bytes) -> RawReply:
         """Raise `OSError` if no whole reply comes. Cancelling this closes the connection."""
-        exchange = self._take_idle() or await self._connect()
         head = f"POST {self._root}{path} HTTP/1.1\r\n{self._headers}Content-Length: {len(body)}"
-        self._busy.add(exchange)
-        try:
-            reply = await exchange.send(b"\r\n\r\n".join((head.encode(), body)))
-        except BaseException:
-            exchange.close()
-            raise
-        finally:
-            self._busy.remove(exchange)
-        if exchange.is_open:
-            self._idle.append((time.monotonic() + self._target.keepalive, exchange))
-        return reply
+        request = b"\r\n\r\n".join((head.encode(), body))
+        if idle := self._take_idle():
+            seconds, exchange = idle
+            try:
+                return await self._send(exchange, request)
+            except ConnectionCut:
+                # The server may have closed an old connection just as the request was sent.
+                if seconds < self._target.keepalive or not exchange.was_dropped:
+                    raise
+        return await self._send(await self._connect(), request)
 
     def close(self) -> None:
         for exchange in [*self._busy, *(exchange for _, exchange in self._idle)]:
@@ -106,11 +107,25 @@ class DirectPosts:
                 tcp.get_extra_info("socket").setsockopt(*option)
         return exchange
 
-    def _take_idle(self) -> _Exchange | None:
+    async def _send(self, exchange: _Exchange, request: bytes) -> RawReply:
+        self._busy.add(exchange)
+        try:
+            reply = await exchange.send(request)
+        except BaseException:
+            exchange.close()
+            raise
+        finally:
+            self._busy.remove(exchange)
+        if exchange.is_open:
+            self._idle.append((time.monotonic(), exchange))
+        return reply
+
+    def _take_idle(self) -> tuple[float, _Exchange] | None:
+        """Return the connection that was used last, after the seconds for which it has idled."""
         while self._idle:
-            expires, exchange = self._idle.pop()
-            if exchange.is_open and time.monotonic() < expires:
-                return exchange
+            since, exchange = self._idle.pop()
+            if exchange.is_open and (seconds := time.monotonic() - since) < LONGEST_IDLE:
+                return seconds, exchange
             exchange.close()
         return None
 
@@ -121,6 +136,8 @@ class _Exchange(asyncio.Protocol):
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self._reply: asyncio.Future[RawReply] | None = None
+        self.was_dropped = False
+        """This is true if the server closed the connection in place of answering a request."""
         self.on_message_begin()
 
     @property
@@ -149,6 +166,7 @@ class _Exchange(asyncio.Protocol):
             self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.was_dropped = bool(self._reply and not self._reply.done() and not self._status)
         has_length = self._headers.keys() & {"content-length", "transfer-encoding"}
         if self._status and not has_length and not error:  # Such a body ends with its connection.
             self.on_message_complete()
