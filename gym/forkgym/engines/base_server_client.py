@@ -5,16 +5,21 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-import functools
 from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from forkgym.engines.http_connection import LISTING_TIMEOUT, Connection, HttpReply, TransientError
+from forkgym.engines.http_connection import (
+    LISTING_TIMEOUT,
+    Connection,
+    HttpReply,
+    Parser,
+    TransientError,
+    parse_body,
+)
 from forkgym.engines.join_partial_generations import join_pieces
 from forkgym.engines.protocol import EngineError, Generation, Sampling, check_generation, reply_room
-from forkgym.engines.strip_prompt_echo import without_echo
 from forkgym.errors import BadRequest, GymError
 from forkgym.seeds import seed_to_send
 from forkgym.tokens.vision.image_tokens import ImagesUnsupported
@@ -85,8 +90,8 @@ class ServerClient(abc.ABC):
         if sampling.images:
             replies = self.server.events(*self._image_request(body, prompt, sampling))
         else:
-            trim = functools.partial(without_echo, prompt=prompt_json)
-            replies = self.server.events(self.generate_path, body, trim=trim, early=stream)
+            parse = self._parser(prompt_json, sampling)
+            replies = self.server.events(self.generate_path, body, parse=parse, early=stream)
         async with contextlib.aclosing(replies):
             async for reply in replies:
                 if reply.status != 200:
@@ -178,6 +183,10 @@ class ServerClient(abc.ABC):
     def _body(self, prompt: object, sampling: Sampling, stream: bool) -> dict[str, Any]:
         """Return the JSON body of a request to `generate_path`."""
         ...
+
+    def _parser(self, prompt_json: bytes, sampling: Sampling) -> Parser:
+        """Return what parses the replies to one request to `generate_path`."""
+        return parse_body
 
     def _image_request(
         self, body: dict[str, Any], prompt: list[int], sampling: Sampling

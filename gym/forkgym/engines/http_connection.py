@@ -48,6 +48,8 @@ BAD_GRAMMAR = re.compile(
 NOT_A_NUMBER = re.compile(r"not JSON compliant|probability tensor contains|\bNaN\b")
 DEAD = re.compile(r"EngineDeadError|EngineCore encountered an issue")
 
+Parser = Callable[[bytes], Any]
+
 
 class TransientError(EngineError):
     """The same call may succeed later, or on another replica."""
@@ -91,6 +93,15 @@ class ServedModel(NamedTuple):
     root: str
     """The name or folder that the server loaded it from."""
     max_model_len: int | None
+
+
+def parse_body(content: bytes) -> Any:
+    """Return a reply's JSON, or its text if it is not JSON."""
+    with contextlib.suppress(ValueError):
+        return orjson.loads(content)
+    with contextlib.suppress(ValueError):
+        return json.loads(content)  # Unlike orjson, this reads NaN, so an error can name it.
+    return content.decode(errors="replace")
 
 
 class Connection:
@@ -151,26 +162,26 @@ class Connection:
         path: str,
         body: object,
         *,
-        trim: Callable[[bytes], bytes] = bytes,
+        parse: Parser = parse_body,
         early: bool = True,
     ) -> AsyncGenerator[HttpReply, None]:
         """POST `body`, and yield each server-sent event, or the whole reply if it is not a stream.
 
-        The bytes of each go through `trim` before they are parsed. Without `early`, nothing need
-        be yielded until the reply has ended, which takes less CPU.
+        `parse` turns the bytes of each into its body. Without `early`, nothing need be yielded
+        until the reply has ended, which takes less CPU.
         """
-        if not early and (replies := await self._post_directly(path, body, trim)) is not None:
+        if not early and (replies := await self._post_directly(path, body, parse)) is not None:
             for reply in replies:
                 yield reply
             return
         async with self._open("POST", path, body, None) as response:
             if response.status != 200 or response.content_type != EVENT_STREAM:
-                yield self._without_key(await _read_reply(response, trim))
+                yield self._without_key(await _read_reply(response, parse))
                 return
             unfinished = b""
             async for data in response.content.iter_any():  # A line can outgrow aiohttp's limit.
                 *lines, unfinished = (unfinished + data).split(b"\n")
-                for reply in self._events_in(lines, trim):
+                for reply in self._events_in(lines, parse):
                     yield reply
 
     def error(self, reply: HttpReply, prompt_tokens: int) -> GymError:
@@ -204,7 +215,7 @@ class Connection:
             self._session = None
 
     async def _post_directly(
-        self, path: str, body: object, trim: Callable[[bytes], bytes]
+        self, path: str, body: object, parse: Parser
     ) -> list[HttpReply] | None:
         """Return what `events` yields, or None if the server needs aiohttp's features."""
         if not self._direct:
@@ -225,13 +236,13 @@ class Connection:
             self._needs_aiohttp = True
             return None
         if status == 200 and headers.get("content-type", "").startswith(EVENT_STREAM):
-            return self._events_in(content.split(b"\n")[:-1], trim)
+            return self._events_in(content.split(b"\n")[:-1], parse)
         wait = retry_after_seconds(headers["retry-after"]) if "retry-after" in headers else 0.0
-        return [self._without_key(HttpReply(status, _parse(trim(content)), wait))]
+        return [self._without_key(HttpReply(status, parse(content), wait))]
 
-    def _events_in(self, lines: list[bytes], trim: Callable[[bytes], bytes]) -> list[HttpReply]:
+    def _events_in(self, lines: list[bytes], parse: Parser) -> list[HttpReply]:
         texts = (line[5:].strip() for line in lines if line.startswith(b"data:"))
-        events = (_event_reply(_parse(trim(text))) for text in texts if text != b"[DONE]")
+        events = (_event_reply(parse(text)) for text in texts if text != b"[DONE]")
         return [*map(self._without_key, events)]
 
     def _count_connection(self) -> None:
@@ -252,7 +263,7 @@ class Connection:
         if not (self._api_key and failed):
             return reply
         hidden = json.dumps(reply.body).replace(json.dumps(self._api_key)[1:-1], "***")
-        return reply._replace(body=_parse(hidden.encode()))
+        return reply._replace(body=parse_body(hidden.encode()))
 
     @contextlib.asynccontextmanager
     async def _open(
@@ -288,11 +299,9 @@ def without_password(urls: str) -> str:
     return re.sub("//[^/]*@", "//", urls)
 
 
-async def _read_reply(
-    response: aiohttp.ClientResponse, trim: Callable[[bytes], bytes] = bytes
-) -> HttpReply:
+async def _read_reply(response: aiohttp.ClientResponse, parse: Parser = parse_body) -> HttpReply:
     wait = retry_after_seconds(response.headers.get("Retry-After", "0"))
-    return HttpReply(response.status, _parse(trim(await response.read())), wait)
+    return HttpReply(response.status, parse(await response.read()), wait)
 
 
 def _event_reply(body: Any) -> HttpReply:
@@ -301,14 +310,6 @@ def _event_reply(body: Any) -> HttpReply:
         return HttpReply(200, body)
     code = error.get("code") if isinstance(error, dict) else None
     return HttpReply(code if isinstance(code, int) and code >= 400 else 500, body)
-
-
-def _parse(content: bytes) -> Any:
-    with contextlib.suppress(ValueError):
-        return orjson.loads(content)
-    with contextlib.suppress(ValueError):
-        return json.loads(content)  # Unlike orjson, this reads NaN, so an error can name it.
-    return content.decode(errors="replace")
 
 
 def retry_after_seconds(retry_after: str) -> float:

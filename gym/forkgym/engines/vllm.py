@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-from forkgym.engines import vllm_images
+from forkgym.engines import vllm_images, vllm_reply_parsing
 from forkgym.engines.base_server_client import CONTROL_TIMEOUT, ServerClient
-from forkgym.engines.http_connection import HttpReply
+from forkgym.engines.http_connection import HttpReply, Parser
 from forkgym.engines.protocol import EngineError, ExpertRoutes, Generation, Sampling
 from forkgym.engines.vllm_routed_experts import read_routed_experts
 from forkgym.errors import GymError
@@ -91,6 +92,9 @@ class VllmEngine(ServerClient):
             "return_token_ids": True,
             "skip_special_tokens": False,
         } | {name: value for name, value in optional.items() if value is not None}
+
+    def _parser(self, prompt_json: bytes, sampling: Sampling) -> Parser:
+        return functools.partial(vllm_reply_parsing.parse, prompt_json, bool(sampling.top_logprobs))
 
     def _image_request(
         self, body: dict[str, Any], prompt: list[int], sampling: Sampling

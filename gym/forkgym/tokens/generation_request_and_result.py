@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+import msgspec
 
 from forkgym.endings import FailureKind
 from forkgym.errors import GymError
@@ -97,7 +99,7 @@ def check_generation(generation: Generation, source: str = "The engine") -> None
     if not token_ids or len(token_ids) != len(logprobs):
         raise EngineError(f"{source} gave {len(token_ids)} token ids and {len(logprobs)} logprobs.")
     for token, logprob in (
-        () if _is_plainly_valid(token_ids, logprobs) else zip(token_ids, logprobs, strict=True)
+        () if _is_plainly_valid(generation) else zip(token_ids, logprobs, strict=True)
     ):
         if type(token) is not int or token < 0:
             raise EngineError(f"{source} gave {token!r} as a token id.")
@@ -110,12 +112,15 @@ def check_generation(generation: Generation, source: str = "The engine") -> None
                 raise BrokenLogprobs(source, logprob)
 
 
-def _is_plainly_valid(token_ids: list[int], logprobs: list[float]) -> bool:
-    """Check the common case quickly, without a loop in Python. A NaN shows in the sum."""
-    return (
-        {*map(type, token_ids)} == {int}
-        and {*map(type, logprobs)} == {float}
-        and min(token_ids) >= 0
-        and sum(logprobs) > -9999.0
-        and max(logprobs) <= 0.0
-    )
+class _PlainlyValid(msgspec.Struct):
+    token_ids: list[Annotated[int, msgspec.Meta(ge=0)]]
+    logprobs: list[Annotated[float, msgspec.Meta(gt=-9999.0, le=0.0)]]
+
+
+def _is_plainly_valid(generation: Generation) -> bool:
+    """Check the common case quickly, without a loop in Python."""
+    try:
+        msgspec.convert(generation, _PlainlyValid, from_attributes=True)
+    except msgspec.ValidationError:
+        return False
+    return True
