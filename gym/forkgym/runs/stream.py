@@ -80,7 +80,8 @@ async def lines(
         if not entries or run_state.closed or (damaged and damaged[0] <= run_state.progress.pruned):
             return  # The groups were pruned or deleted, so they are not damaged.
         run_state.record_damage(damaged)
-        chunk = bytearray()
+        chunk: list[bytes] = []
+        size = 0
         for entry in entries:
             after = entry.seq
             if entry.packed and (
@@ -90,14 +91,14 @@ async def lines(
             else:
                 pieces = iter([encoding.line(_dropped_line(run_state, entry))])
             for piece in pieces:
-                chunk += piece
-                if len(chunk) >= PIECE_BYTES:
-                    yield bytes(chunk)
-                    chunk.clear()
+                chunk.append(piece)
+                if (size := size + len(piece)) >= PIECE_BYTES:
+                    yield b"".join(chunk)
+                    chunk, size = [], 0
                     await asyncio.sleep(0)  # A fast reader must not hog the event loop.
         del reading, entries, entry, pieces  # A waiting reader must hold no group in memory.
         if chunk:
-            yield bytes(chunk)
+            yield b"".join(chunk)
         last_sent = time.monotonic()
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_type_hints
 
@@ -43,7 +43,7 @@ class Table:
     def checksum(self, row: Row) -> int:
         if self is SUMMARIES:  # Pruning clears `kept` in place.
             row = row[:3] + row[4:]
-        texts = [str(crc(value) if type(value) is bytes else value) for value in row]
+        texts = [_AS_TEXT.get(type(value), str)(value) for value in row]
         return crc("\x1f".join([self.name, *texts]).encode())
 
 
@@ -82,6 +82,10 @@ def crc(data: bytes, value: int = 0) -> int:
     return value
 
 
+# SQLite returns a bool as an int.
+_AS_TEXT: dict[type, Callable[[Any], str]] = {bytes: lambda v: str(crc(v)), bool: "{:d}".format}
+
+
 def keep_copies(db: sqlite3.Connection) -> None:
     """Make this connection write each row of a copied table to its copy as well."""
     for table in COPIED_TABLES:
@@ -94,8 +98,7 @@ def keep_copies(db: sqlite3.Connection) -> None:
 
 def write(db: sqlite3.Connection, table: Table, rows: Iterable[Row]) -> None:
     """Write rows with their checksums, in place of any rows with the same keys."""
-    stored = (tuple(int(v) if type(v) is bool else v for v in row) for row in rows)
-    replace(db, table.name, [(*row, table.checksum(row)) for row in stored])
+    replace(db, table.name, [(*row, table.checksum(row)) for row in rows])
 
 
 def replace(db: sqlite3.Connection, name: str, rows: Sequence[Row]) -> None:

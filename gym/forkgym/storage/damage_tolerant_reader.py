@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterator
@@ -129,9 +130,8 @@ class StoreReader:
         for name, dumped in list(
             self.rows.matching(checksummed_rows.TOKEN_BYTES, "tokenizer = ?", tokenizer)
         ):
-            with contextlib.suppress(zlib.error):  # A row of format 1 has only zlib's checksum.
-                if name == tokenizer and zlib.decompress(dumped):
-                    return bytes(dumped)
+            if name == tokenizer and _decompresses(dumped):
+                return bytes(dumped)
         return None
 
     def _parse_rows(
@@ -182,3 +182,11 @@ def windows(keys: range) -> Iterator[range]:
     """Split a long range of keys into short ones, so that reading them takes little memory."""
     for start in range(keys.start, keys.stop, PAGE_GROUPS):
         yield range(start, min(start + PAGE_GROUPS, keys.stop))
+
+
+@functools.lru_cache(1)  # Each new run checks the same bytes, which takes milliseconds.
+def _decompresses(dumped: bytes) -> bool:
+    """Check a row by zlib's own checksum, which is the only one that a row of format 1 has."""
+    with contextlib.suppress(zlib.error):
+        return bool(zlib.decompress(dumped))
+    return False

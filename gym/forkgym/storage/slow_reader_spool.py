@@ -33,13 +33,18 @@ class Spool:
         self._folder = folder
         self._descriptor: int | None = None
         self._in_file = 0
-        self._rest = bytearray()
+        self._rest: bytes | bytearray = b""
         self.append(data)
 
     def __len__(self) -> int:
         return self._in_file + len(self._rest)
 
     def append(self, data: bytes) -> None:
+        if not self and len(data) <= MEMORY_BYTES:  # Most groups are small, and need no copy.
+            self._rest = data
+            return
+        if isinstance(self._rest, bytes):
+            self._rest = bytearray(self._rest)
         view = memoryview(data)
         for at in range(0, len(view), MEMORY_BYTES):
             self._rest += view[at : at + MEMORY_BYTES]

@@ -38,6 +38,7 @@ T = TypeVar("T")
 log = logging.getLogger("forkgym")
 
 RESERVED_BYTES = 256_000_000
+DISK_READING_SECONDS = 0.05  # A reading of ample room is trusted for this long.
 REBUILD_PAUSE_SECONDS = 60
 
 
@@ -68,7 +69,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.path = folder / schema.FILE
         self._deleted: set[int] = set()
-        self._next_rebuild = 0.0
+        self._next_rebuild = self._has_room_until = 0.0
         self._noted_versions = self._saved_versions = b""
         with contextlib.ExitStack() as undo:
             try:
@@ -177,8 +178,12 @@ class Store:
 
         The reserved space is for the groups in flight, for acknowledgements and for pruning.
         """
+        if time.monotonic() < self._has_room_until:
+            return None
         disk = shutil.disk_usage(self.path.parent)
-        if disk.free >= (reserved := min(RESERVED_BYTES, disk.total // 4)):
+        if disk.free >= 2 * (reserved := min(RESERVED_BYTES, disk.total // 4)):
+            self._has_room_until = time.monotonic() + DISK_READING_SECONDS
+        if disk.free >= reserved:
             return None
         with contextlib.suppress(StoreError):
             await self.shrink()
