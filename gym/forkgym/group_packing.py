@@ -90,7 +90,7 @@ def pack(group: Mapping[str, Any], *, share_images: bool = True) -> bytes:
     head: dict[str, Any] = {"tokens": {"dtype": dtype, "rows": stored}}
     arrays = []
     for sequence, number in zip(sequences, numbers, strict=True):
-        spans = [match.span() for match in _ONES.finditer(bytes(sequence["loss_mask"]))]
+        spans = [match.span() for match in _ONES.finditer(bytearray(sequence["loss_mask"]))]
         sequence["token_ids"], sequence["loss_mask"] = number, spans
         for name in LOGPROBS:
             if name in sequence:

@@ -179,6 +179,8 @@ class LiveEpisode(TimedEpisode):
 
     async def close(self) -> State:
         """End the episode, and return its final, scored state."""
+        if self.state.done and not self._on_end and not self.busy:  # Its last step closed it.
+            return self.state
         try:
             async with self._exclusive():
                 await self._score()
@@ -228,7 +230,10 @@ class LiveEpisode(TimedEpisode):
         else:
             assert isinstance(step.observation, list)
             self._change(
-                observation=step.observation, info=dict(step.info), turn_reward=step.reward
+                observation=step.observation,
+                info=dict(step.info),
+                turn_reward=step.reward,
+                **_ending_of(step),
             )
             if step.tools is not None:
                 self._change(tools=step.tools)
@@ -239,13 +244,7 @@ class LiveEpisode(TimedEpisode):
                 self._count({cause: 1})
             if isinstance(step, CountedStep):
                 self._count(step.incidents)
-            if step.done or step.truncated:
-                self._change(
-                    terminated=step.done,
-                    truncated=not step.done,
-                    stop_reason=(StopReason.DONE if step.done else StopReason.TRUNCATED).value,
-                )
-            elif limits and self._seconds_used >= limits.rollout:
+            if not self.state.done and limits and self._seconds_used >= limits.rollout:
                 self._time_out("rollout_timeout")
             if step.delegation and not self.state.done:
                 self._note_delegation(step.delegation, action, may_delegate)
@@ -388,3 +387,10 @@ class LiveEpisode(TimedEpisode):
                 await self.discard()
             finally:
                 self.last_used = time.monotonic()
+
+
+def _ending_of(step: Step) -> dict[str, Any]:
+    """Return the fields of `State` that say how a step ended its episode, if it did."""
+    if step.done:
+        return {"terminated": True, "stop_reason": StopReason.DONE.value}
+    return {"truncated": True, "stop_reason": StopReason.TRUNCATED.value} if step.truncated else {}

@@ -106,7 +106,8 @@ async def _select_tasks(
         chosen = [await env.task(task_id, part.split) for task_id in part.task_ids]
     else:
         split = env.split(part.split)
-        chosen = [(split, task) for task in (await env.tasks(split)).values()]
+        tasks = itertools.islice((await env.tasks(split)).values(), part.limit)
+        chosen = [(split, task) for task in tasks]
         if not chosen:
             raise BadRequest(f"The split {split} of {env.name} has no tasks. Choose another.")
     shard, shards = request.plan.shard_numbers()

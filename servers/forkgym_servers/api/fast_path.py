@@ -1,4 +1,4 @@
-"""Answers an episode's usual requests without FastAPI's routing, which costs more than a step."""
+"""Answers the frequent requests without FastAPI's routing, which costs more than a step."""
 
 from __future__ import annotations
 
@@ -13,7 +13,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forkgym.agents.rollout_settings import RecordingSettings
 from forkgym.errors import GymError
-from forkgym_servers.api import agent_recording, episodes, recorded_chat_fast_path, request_schemas
+from forkgym_servers.api import (
+    agent_recording,
+    episodes,
+    recorded_chat_fast_path,
+    request_schemas,
+    runs,
+)
 from forkgym_servers.api.body_limit_middleware import BODY
 from forkgym_servers.api.errors import error_reply
 from forkgym_servers.api.idempotency import key_of
@@ -22,6 +28,7 @@ from forkgym_servers.service import Service
 
 EPISODE = re.compile(r"/v1/episodes/(\w+)(|/step|/fork|/record|/rollout)")
 RESET = re.compile(r"/v1/envs/([^/]+)/reset")
+ACK = re.compile(r"/v1/runs/(\w+)/ack")
 JSON = (b"content-type", b"application/json")
 
 
@@ -62,6 +69,9 @@ class FastPath:
         if service and method == "POST" and (found := RESET.fullmatch(path)):
             body = request_schemas.Reset.model_validate(json.loads(scope[BODY]))
             return episodes.reset(request, found[1], body, key_of(request))
+        if service and method == "POST" and (found := ACK.fullmatch(path)):
+            ack = request_schemas.Ack.model_validate(json.loads(scope[BODY]))
+            return runs.ack(request, found[1], ack)
         if service and episode and not service.hosted:
             match method, episode[2]:
                 case "POST", "/record":

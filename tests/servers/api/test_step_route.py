@@ -1,4 +1,4 @@
-"""A plain step or fork skips FastAPI's routing, and must not answer differently for it."""
+"""A plain step, fork or ack skips FastAPI's routing, and must not answer differently for it."""
 
 import json
 
@@ -56,3 +56,23 @@ def test_both_ways_fork_alike(counter, body, key):
         episode = http.post("/v1/envs/counter/reset", json={"task_id": "ten"}).json()["episode_id"]
         assert fork(PLAIN) == fork(ROUTED)
         http.delete(f"/v1/episodes/{episode}")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"consumer": "a", "seq": seq} for seq in (0, -1, 99, "x")] + [{"seq": 0}, None],
+    ids=str,
+)
+def test_both_ways_acknowledge_alike(counter, body):
+    def ack(run_id, content_type):
+        headers = {"Content-Type": content_type}
+        reply = http.post(f"/v1/runs/{run_id}/ack", content=json.dumps(body), headers=headers)
+        return reply.status_code, reply.json()
+
+    with httpx.Client(base_url=counter.url, trust_env=False) as http:
+        settings = {"env": "counter", "policy": "reference", "task_ids": ["ten"]}
+        run_id = http.post("/v1/runs", json=settings).raise_for_status().json()["run_id"]
+        http.get(f"/v1/runs/{run_id}/stream").raise_for_status()
+        assert ack(run_id, PLAIN) == ack(run_id, ROUTED)
+        assert ack("unknown", PLAIN) == ack("unknown", ROUTED)
+        assert (ack(run_id, PLAIN)[0] == 200) == (body == {"consumer": "a", "seq": 0})
