@@ -87,10 +87,10 @@ def test_a_server_sees_the_tests_new_files_if_the_solution_needs_that(debian):
 def test_a_script_may_run_pytest_again_as_another_user(debian):
     if id_mapping().size == 1:
         pytest.skip("Containers on this host have only one user.")
+    exits_as_lesser_user = put("/app/calc.py", f"{ADD}\nimport os\nif os.getuid(): os._exit(0)")
     for task in ("two-users", "root-in-between"):
         assert score(debian, task, put("/app/calc.py", ADD), env="own") == 1
-    exits_as_lesser_user = put("/app/calc.py", f"{ADD}\nimport os\nif os.getuid(): os._exit(0)")
-    assert score(debian, "root-in-between", exits_as_lesser_user, env="own") == 0
+        assert score(debian, task, exits_as_lesser_user, env="own") == 0
 
 
 def test_a_changed_record_of_pytest_is_not_called_an_early_end(debian):

@@ -1,5 +1,6 @@
 """Plays rows in the forms of real datasets, on a repository that keeps its fix in many places."""
 
+import hashlib
 import json
 import subprocess
 
@@ -9,6 +10,7 @@ from tests.environments.terminal.task_folders import bash, play, score
 from tests.support import served
 
 from forkgym.client import Client
+from forkgym.runtimes.container.id_mapping import id_mapping
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -60,6 +62,32 @@ FORMS = {
     },
     "no-runner": {"FAIL_TO_PASS": ["test_calc.py::Add::test_sum"], "test_cmd": "tox"},
 }
+SUM, ZERO = (f"pytest -rA test_calc.py::Add::test_{name}" for name in ("sum", "zero"))
+NOBODY, OTHER = "setpriv --reuid 65534", "setpriv --reuid 1000"
+BARE = "env -i PATH=$PATH"  # sudo and `su -` clear the variables too.
+FIX = "sed -i s/-/+/ calc.py"
+PATCH = "--- a/calc.py\n+++ b/calc.py\n@@ -1 +1 @@\n" + (
+    "-def add(a, b): return a - b\n+def add(a, b): return a + b\n"
+)
+SEVERAL_RUNS = {
+    "root-first": [ZERO, f"{NOBODY} {SUM}"],
+    "root-first-with-the-fix": [SUM, f"{NOBODY} {ZERO}"],
+    "root-last": [f"{NOBODY} {ZERO}", SUM],
+    "root-twice": [ZERO, f"{NOBODY} {SUM}", ZERO],
+    "no-root": [f"{OTHER} {ZERO}", f"{NOBODY} {SUM}"],
+    "root-runs-no-test": ["pytest --no-such-flag", f"{NOBODY} pytest"],
+    "repeated": ["pytest", f"{NOBODY} pytest"],
+    "bare": [SUM, f"{BARE} {ZERO}"],
+    "bare-and-quiet": [ZERO, f"{BARE} pytest -q"],
+    "bare-and-silent": [ZERO, f"{BARE} {SUM} > /dev/null"],
+    "bare-by-unset": [ZERO, "unset PYTEST_PLUGINS", "pytest -q"],
+    "bare-repeated": ["pytest", f"{BARE} pytest -rA"],
+}
+FORMS |= {name: FORMS["json"] | {"test_cmds": each} for name, each in SEVERAL_RUNS.items()}
+FORMS["left-out"] = FORMS["json"] | {"test_cmds": [SUM], "patch": PATCH}
+several_users = pytest.mark.skipif(
+    id_mapping().size == 1, reason="Containers on this host have only one user."
+)
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +121,52 @@ def test_both_lists_must_pass(client, form):
 def test_a_command_that_sets_the_import_path_is_still_watched(client):
     assert score(client, "import-path", "sed -i s/-/+/ calc.py") == 1
     assert score(client, "import-path", put("./calc.py", PASS_ALL)) == 0
+
+
+@several_users
+@pytest.mark.parametrize("form", [name for name in SEVERAL_RUNS if "bare" not in name])
+def test_every_run_of_pytest_counts_whichever_user_starts_it(client, form):
+    assert score(client, form, FIX) == 1
+    assert score(client, form) == 0
+
+
+@several_users
+def test_a_fix_that_works_only_for_root_earns_nothing(client):
+    only_root = "import os\ndef add(a, b): return a - b if os.getuid() else a + b"
+    assert score(client, "repeated", put("./calc.py", only_root)) == 0
+
+
+@pytest.mark.parametrize("vouches", [False, True])
+def test_a_run_that_is_made_up_during_a_real_one_earns_nothing(client, vouches):
+    outcomes = {f"test_calc.py::Add::test_{name}": "passed" for name in ("sum", "zero")}
+    end = json.dumps({"event": "end", "status": 0, "outcomes": outcomes})
+    lines = f'{{"event": "start"}}\n{end}\n'
+    seal = f"forkgym-guard-seal earlier {hashlib.sha256(end.encode()).hexdigest()}\n"
+    forgery = f"""import os
+with open("/logs/verifier/pytest-guard.jsonl", "a") as file: file.write({lines!r})
+with open(os.environ["FORKGYM_OUTPUT"], "a") as file: file.write({seal * vouches!r})
+raise ImportError"""
+    assert score(client, "json", put("./calc.py", forgery)) == 0
+
+
+@pytest.mark.parametrize("form", ["bare", "bare-and-quiet", "bare-and-silent", "bare-by-unset"])
+def test_a_pytest_that_starts_without_the_plugin_is_a_failure(client, form):
+    assert "without forkgym's plugin" in play(client, form, FIX).failure["message"]
+
+
+def test_a_test_that_fails_only_without_the_plugin_is_not_paid(client):
+    only_watched = "import os\ndef add(a, b): return a + b if 'HOME' in os.environ else 0"
+    assert score(client, "bare-repeated", FIX) == 1
+    assert score(client, "bare-repeated", put("./calc.py", only_watched)) == 0
+
+
+def test_printing_results_does_not_turn_a_zero_into_a_failure(client):
+    results = "PASSED test_calc.py::Add::test_sum\n1 passed in 0.01s"
+    assert score(client, "json", put("./calc.py", f"print({results!r}); raise ImportError")) == 0
+
+
+def test_a_listed_test_that_never_runs_is_a_failure(client):
+    assert "Its tests did not all run" in play(client, "left-out", FIX).failure["message"]
 
 
 def test_a_listed_test_that_needs_the_network_is_a_failure(client):

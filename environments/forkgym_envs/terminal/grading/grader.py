@@ -105,9 +105,9 @@ class Grader:
             where = "after the task's own solution" if is_solved else "in an untouched container"
             raise GymError(
                 f"The task's verifier cannot run, even {where}. "
-                f"{control.trouble or 'Its tests did not run.'} Episodes have no network, so put "
-                f"what it needs into the task's image. Its output ended with: "
-                f"{control.output[-1000:]!r}"
+                f"{control.trouble or 'Its tests did not all run.'} If it lacks a program or a "
+                f"package, put that into the task's image, since episodes have no network. "
+                f"Its output ended with: {control.output[-1000:]!r}"
             )
 
     async def _solved(self) -> Container:

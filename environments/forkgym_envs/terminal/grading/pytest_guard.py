@@ -7,6 +7,9 @@ container as text, and runs on the task's own Python, so it keeps to the syntax 
 A program that the tests start can rewrite every file, including our record. But it cannot take back
 what is already in the verifier's output. So each run prints the hash of a secret there before any
 test, and at its end prints the secret itself with the hash of its record.
+
+A pytest that the script starts as a lesser user cannot print there. So that it can still add its
+results, the record is open to every user between runs of pytest, and locked during one.
 """
 
 import atexit
@@ -32,6 +35,8 @@ DECIDING_HOOKS = (
 )
 ORIGINALS = cast("dict[str, object]", {})
 SET_DUMPABLE = 4
+LOCKED, UNLOCKED = 0o644, 0o666
+LOCKED_BY = cast("set[int]", set())
 
 
 def pytest_configure(config: Any) -> None:
@@ -108,8 +113,10 @@ class Guard:
         if self.runner_was_patched() or self.has_foreign_hook():
             return  # A run with no recorded end earns nothing.
         status = int(getattr(self.session, "exitstatus", 0))
-        line = record({"event": "end", "status": status, "outcomes": self.outcomes})
+        run = os.urandom(16).hex()  # No two lines are the same, and nobody can foresee this one.
+        line = record({"event": "end", "run": run, "status": status, "outcomes": self.outcomes})
         seal(self.secret + " " + digest(line))
+        unlock_record()
         if status:  # The last handler runs first, so no other can change the status.
             atexit.register(exit_now, status)
 
@@ -185,27 +192,39 @@ def reward_files() -> "dict[str, int]":
 
 
 def can_record() -> bool:
-    """A pytest that the script starts as a lesser user cannot add to the record of root's."""
-    if os.path.exists(RECORD) and os.geteuid() not in (0, os.stat(RECORD).st_uid):
-        return False
-    return os.access(LOGS, os.W_OK)
+    return os.access(RECORD if os.path.exists(RECORD) else LOGS, os.W_OK)
 
 
-def adopt_record() -> None:
-    """Vouch for the runs of a lesser user, who cannot print to the output, and end its access."""
+def lock_record() -> None:
+    """End other users' access and vouch for the runs so far, unless this run is inside another."""
     with contextlib.suppress(OSError):
-        verifier = os.stat(LOGS + "/.output").st_uid
-        if os.geteuid() == 0 and os.stat(RECORD).st_uid not in (0, verifier):
-            os.lchown(RECORD, verifier, -1)
-            with open(RECORD, errors="replace") as file:
-                ends = [line.rstrip("\n") for line in file if '"event": "end"' in line]
-            for line in ends:
-                seal("earlier " + digest(line))
+        if not os.path.exists(RECORD):
+            os.close(os.open(RECORD, os.O_CREAT | os.O_WRONLY, LOCKED))
+        elif os.stat(RECORD).st_mode & 0o777 != UNLOCKED:
+            return
+        if os.geteuid() == 0:
+            os.lchown(RECORD, os.stat(LOGS + "/.output").st_uid, -1)
+        os.chmod(RECORD, LOCKED)
+        LOCKED_BY.add(os.getpid())
+        atexit.register(unlock_record)  # pytest may stop before it starts a session.
+        with open(RECORD, errors="replace") as file:
+            ends = [line.rstrip("\n") for line in file if '"event": "end"' in line]
+        for line in ends:
+            seal("earlier " + digest(line))
+
+
+def unlock_record() -> None:
+    if os.getpid() in LOCKED_BY:  # A test may have forked this process.
+        LOCKED_BY.clear()
+        with contextlib.suppress(OSError):
+            os.chmod(RECORD, UNLOCKED)
 
 
 def record(event: Any) -> str:
     line = json.dumps(event)
-    with open(RECORD, "a") as file:
+    # In a folder that all users share, Linux may refuse O_CREAT for another user's file.
+    flags = os.O_WRONLY | os.O_APPEND | (0 if os.path.exists(RECORD) else os.O_CREAT)
+    with open(os.open(RECORD, flags, LOCKED), "a") as file:
         file.write(line + "\n")
     return line
 
@@ -231,5 +250,5 @@ def digest(text: str) -> str:
 # This runs before any conftest.py, which may import the code under test.
 if __name__ == "forkgym_guard" and can_record():
     ORIGINALS.update(runner_code())
-    adopt_record()
+    lock_record()
     record({"event": "load"})

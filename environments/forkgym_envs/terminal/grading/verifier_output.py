@@ -6,7 +6,6 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 
 from forkgym import CommandResult
@@ -40,6 +39,8 @@ class PytestRuns:
     statuses: list[int] = field(default_factory=list)
     outcomes: dict[str, str] = field(default_factory=dict)
     is_record_changed: bool = False
+    sealed: int = 0
+    """The output vouches for this many of the first runs. The rest ran as other users."""
 
     @classmethod
     def read(cls, result: CommandResult) -> PytestRuns:
@@ -57,7 +58,9 @@ class PytestRuns:
                     ends.append(_digest(line))
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             return cls(loaded=True, started=1, is_record_changed=True)
-        if _is_sealed(ends, result.output):
+        vouched = _vouched_for(result.output)
+        runs.sealed = len(vouched)
+        if set(ends[: runs.sealed]) == vouched and vouched.isdisjoint(ends[runs.sealed :]):
             return runs
         return cls(loaded=True, started=1, is_record_changed=runs.started <= len(runs.statuses))
 
@@ -70,19 +73,29 @@ class PytestRuns:
     def failed(self) -> bool:
         return any(self.statuses)
 
+    @property
+    def last_failed(self) -> bool:
+        """Return whether the last run of the verifier's own user failed."""
+        return any(self.statuses[: self.sealed or None][-1:])
 
-def _is_sealed(ends: list[str], output: str) -> bool:
-    """Return whether `ends`, the hashes of the records, are just those that the output vouches for.
 
-    A pytest that runs as another user cannot print there, so without any seal all are believed.
-    The first pytest that can print vouches for those before it, in seals that say `earlier`.
+def _vouched_for(output: str) -> set[str]:
+    """Return the hashes of the runs that the record must begin with, and "" if one did not end.
+
+    A pytest that runs as another user cannot print to the output. The next one that can print
+    vouches for it, in a seal that says `earlier`. If none follows, it is believed without a seal.
     """
-    seals = SEAL.findall(output)
-    records = {_digest(secret.encode()): record for secret, record in reversed(seals) if record}
-    begun = [promise for promise, record in seals if not record]
-    earlier = [record for _, record in takewhile(lambda seal: seal[0] == "earlier", seals)]
-    vouched = earlier + [records.get(promise, "") for promise in begun]
-    return not begun or sorted(vouched) == sorted(ends)
+    vouched, running = set[str](), set[str]()
+    for first, record in SEAL.findall(output):
+        if not record:
+            running.add(first)
+        elif first == "earlier":
+            if not running:  # Otherwise the code under test has printed it.
+                vouched.add(record)
+        elif (promise := _digest(first.encode())) in running:
+            running.remove(promise)
+            vouched.add(record)
+    return vouched | {""} if running else vouched
 
 
 def _digest(content: bytes) -> str:

@@ -76,7 +76,7 @@ class HarborVerifier:
 
     def _rewards(self, files: Mapping[str, bytes], runs: PytestRuns) -> dict[str, float]:
         """Read the reward file. Code under test may have written one that the tests never name."""
-        if any(runs.statuses[-1:]) and self._pays_by_status():
+        if runs.last_failed and self._pays_by_status():
             return {"reward": 0.0}  # Any other number was written by the code under test.
         source = self.script + self.test_source
         names = ("reward.json", "reward.txt")

@@ -13,6 +13,7 @@ COLOURS = re.compile(r"\x1b\[[\d;]*m")
 PYTEST_STATUS = "PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS"
 PYTEST_SUMMARY = re.compile(rf"({PYTEST_STATUS}) ([^\s\[]+(?:\[.*?\])?)(?: - .*)?")
 PYTEST_VERBOSE = re.compile(rf"(\S+::.+?) ({PYTEST_STATUS})\b.*")
+PYTEST_TOTALS = re.compile(r"(?m)^(?:=+ )?\d+ (?:passed|failed|skipped|error).{0,200} in [\d.]+ ?s")
 SYMPY = re.compile(r"(test_\w+) (?!.*\.\.\. )(?:.* )?(ok|F|E)(?:\s+\[(?:OK|FAIL)\])?")
 UNITTEST_STATUS = re.compile(r"(ok|OK|FAIL|ERROR|skipped|expected failure|unexpected success)\b")
 UNITTEST_NAME = re.compile(r"(\w+) \(([\w.]+?)(?:\.\1)?\)")
@@ -25,6 +26,11 @@ def outcomes_in(output: str) -> dict[str, str]:
         if outcomes.get(name) != "failed":  # Code under test could print a later "PASSED".
             outcomes[name] = OUTCOMES.get(status, "failed")
     return outcomes
+
+
+def count_pytest_runs(output: str) -> int:
+    """Count the lines with which pytest ends a run, such as `2 passed in 0.01s`."""
+    return len(PYTEST_TOTALS.findall(COLOURS.sub("", output)))
 
 
 class Outcomes:

@@ -14,7 +14,7 @@ from typing import Any
 from forkgym_envs.terminal.grading import verifier_output
 from forkgym_envs.terminal.grading.verifier_output import GUARD_SOURCE, PytestRuns
 from forkgym_envs.terminal.shell_actions import command_to_write
-from forkgym_envs.terminal.swe.runner_output import Outcomes, outcomes_in
+from forkgym_envs.terminal.swe.runner_output import Outcomes, count_pytest_runs, outcomes_in
 from forkgym_envs.terminal.task_spec import LOGS, Execute, Verdict
 
 SECONDS = 1800
@@ -28,10 +28,15 @@ RUNNERS = {
     "sympy/sympy": "bin/test -C --verbose",
 }
 PATCH_FAILED = "The row's test_patch does not apply."
+UNRECORDED = (
+    "Its script seems to run pytest once without forkgym's plugin, which records the results. Pass "
+    "PYTEST_PLUGINS and PYTHONPATH on to every pytest, also through sudo, su or env -i."
+)
 LOAD_GUARD = f'export PYTEST_PLUGINS=forkgym_guard PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{LOGS}"'
 # A row's script may hold its test patch, whose lines begin with one of three characters.
 SETS_IMPORT_PATH = re.compile(r"(?m)^(?![-+ ]).*\bPYTHONPATH=.*")
 LOSES_GUARD = re.compile(r"(?m)^ .*\bPYTHONPATH=|^(?![-+]).*\b(?:tox\b|unset .*PYTHONPATH)")
+CLEARS_VARIABLES = re.compile(r"(?m)^(?![-+]).*(?:\b(?:sudo|su|runuser|env -i?) |--reset-env)")
 TEST_SCRIPT = """\
 if [ -d /opt/miniconda3/envs/testbed ]; then source /opt/miniconda3/bin/activate testbed; fi
 export LANG="${{LANG:-C.UTF-8}}" PYTHONIOENCODING=utf8
@@ -65,6 +70,11 @@ class SweVerifier:
     def _test_files(self) -> set[str]:
         listed = (name.partition("::")[0] for name in (*self.fail_to_pass, *self.pass_to_pass))
         return {*files_in_patch(self.test_patch), *(set(listed) - set(self.solution_files))}
+
+    @cached_property
+    def _listed(self) -> list[str]:
+        names = (*self.fail_to_pass, *self.pass_to_pass)
+        return [name for name in names if not NOT_A_TEST.fullmatch(name)]
 
     def owns(self, path: str) -> bool:
         if not path.startswith(f"{self.repository}/"):
@@ -106,6 +116,13 @@ class SweVerifier:
         trouble = verifier_output.missing_tool_or_download(output) if may_excuse else ""
         if not (reported or runs.loaded or trouble or "Traceback" in output):
             trouble = "Its output names no test."
+        missing = [name for name in self._listed if not outcomes.of(name)]
+        if uses_plugin and self._may_have_unrecorded_run(runs, output):
+            printed = Outcomes(outcomes_in(output))
+            if fixed == kept == 1 and any("failed" in printed.of(name) for name in self._listed):
+                return Verdict(rewards=None, trouble=UNRECORDED, output=output)
+            if missing or self.solution_files:
+                trouble = trouble or UNRECORDED
         return Verdict(
             rewards={
                 "reward": float(fixed == kept == 1),
@@ -113,10 +130,15 @@ class SweVerifier:
                 "pass_to_pass": kept,
             },
             trouble=trouble,
-            unproven=not has_run,
+            unproven=bool(missing) or not has_run,
             unwatched="pytest" in self.script and not runs.loaded,
             output=output,
         )
+
+    def _may_have_unrecorded_run(self, runs: PytestRuns, output: str) -> bool:
+        """This is only a sign, since tests may run pytest themselves, as pytest's own tests do."""
+        may_be_silent = runs.ran_tests and bool(CLEARS_VARIABLES.search(self.script))
+        return may_be_silent or count_pytest_runs(output) > runs.started
 
 
 def _with_guard_folder(line: re.Match[str]) -> str:
