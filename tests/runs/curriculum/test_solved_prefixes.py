@@ -45,6 +45,17 @@ async def test_both_keeps_the_runs_own_success_in_place_of_such_a_solution(scrip
     assert given(groups) == [0, 0, 1]
 
 
+async def test_a_success_that_its_first_turn_solves_gives_way_to_a_longer_one(scripted):
+    played = ["all bye", "bye", "bye", "bye", "one one one bye"]
+    replies = iter(" ".join(played).split())
+    async with scripted(lambda *_: next(replies, "bye"), **chores()) as client:
+        asked = {"start_from": "successes", "group_size": 1, "epochs": 7}
+        groups = await one_by_one(client, "chores", **asked)
+    assert given(groups) == [0, 0, 0, 0, 0, 0, 1]
+    tried = [number for number, group in enumerate(groups) if group["rollouts"][0]["incidents"]]
+    assert tried == [2]
+
+
 @pytest.mark.parametrize(
     ("scored", "solution", "turns"),
     [("counted", "one-one-one-bye", 2), ("counted", "one-one-one", 2), ("unless_lost", "a-b-c", 2)],

@@ -129,7 +129,7 @@ class AdaptivePlan:
     ) -> bool:
         """Update a task's success and start point. Return whether it will start elsewhere."""
         env, key, success = assignment.env.name, key_of(assignment), outcome.success
-        if trajectory and outcome.prefix and outcome.prefix.diverged:
+        if trajectory and outcome.prefix and outcome.prefix.would_fail_again:
             self._successes.forget(key, trajectory)
             trajectory = None
         if success and (

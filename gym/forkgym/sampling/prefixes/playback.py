@@ -24,13 +24,10 @@ from forkgym.records import Rollout, Tree, is_solved
 from forkgym.runtimes.forking.replay import Diverged
 from forkgym.runtimes.recovery import LOSSES
 from forkgym.sampling.prefixes.solving_turn import turns_before_solved
-from forkgym.sampling.prefixes.trajectory import GivenPrefix, Prefix, Trajectory
+from forkgym.sampling.prefixes.trajectory import SOLVED_AT_ONCE, GivenPrefix, Prefix, Trajectory
 from forkgym.sampling.sampler_settings import SamplerSettings
 
 REPLY_FIELDS = ("role", "content", "reasoning_content", "tool_calls")
-SOLVED_AT_ONCE = (
-    "The first turn of its trajectory already solves it, so a prefix would leave nothing to learn."
-)
 
 
 @dataclass(frozen=True)

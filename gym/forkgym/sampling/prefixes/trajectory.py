@@ -11,6 +11,10 @@ from forkgym.environment import Action, Message
 from forkgym.episode import message_from
 from forkgym.records import MAIN_AGENT, count_replies, is_solved, players_of
 
+SOLVED_AT_ONCE = (
+    "The first turn of its trajectory already solves it, so a prefix would leave nothing to learn."
+)
+
 
 class Trajectory(NamedTuple):
     """Holds a way to solve a task, which is its reference solution or a rollout that solved it."""
@@ -64,6 +68,11 @@ class GivenPrefix(NamedTuple):
     """This is true if the problem is that the environment no longer behaves as recorded."""
     solved_at_once: bool = False
     """The first turn of the trajectory solves the task. Any `turns` are those of the fallback."""
+
+    @property
+    def would_fail_again(self) -> bool:
+        """Return whether the trajectory that was played last can never give a prefix."""
+        return self.diverged or self.problem == SOLVED_AT_ONCE
 
 
 def shortest_success(group: Mapping[str, Any], min_reward: float | None) -> Trajectory | None:
