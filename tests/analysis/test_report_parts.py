@@ -68,6 +68,7 @@ def test_groups_from_the_middle_reach_no_score_and_no_comparison(gym):
     assert (report["comparisons"][0]["change"], report["comparisons"][0]["tasks"]) == (0, 2)
     assert "2 groups began in the middle" in report["notes"][0]
     assert gym.summary(only := save(middle, "middle"))["reward"] is None
+    assert "every group began in the middle" in gym.report(only)["notes"][0]
     assert "pass@1" not in gym("report", only).stdout
     assert "in the middle" in gym.refusal("report", only, "--baseline", "plain")
 

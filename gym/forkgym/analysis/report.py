@@ -144,11 +144,7 @@ class Report:
                     + ONE_VERSION
                 )
             if middle := self._from_middle.get(key):
-                notes.append(
-                    f"In {name}, {middle.groups} groups began in the middle of an episode, and are "
-                    "left out of the scores and of any comparison. The others are no fair sample, "
-                    "because a task moves to its true start only as it gets solved."
-                )
+                notes.append(_from_middle_note(name, middle.groups, tally.groups))
         parts = {" ".join(key): tally.versions.seen for key, tally in self._tallies.items()}
         unmixed = {name: min(seen) for name, seen in parts.items() if len(seen) == 1}
         if len(versions := set(unmixed.values())) > 1:
@@ -315,3 +311,16 @@ def _environment_metrics(env: str, split: str, tally: _Tally) -> dict[str, Any]:
                 return dict(summarize(split, rewards, labels=tally.labels))
             return dict(summarize(split, rewards))
     return {}
+
+
+def _from_middle_note(name: str, groups: int, others: int) -> str:
+    if not others:
+        return (
+            f"In {name}, every group began in the middle of an episode, so these scores do not say "
+            "how well the model does on whole tasks. To measure that, sample without start_from."
+        )
+    return (
+        f"In {name}, {groups} group{'s' * (groups != 1)} began in the middle of an episode. Such "
+        "groups are summarized apart, and left out of any comparison. The others are no fair "
+        "sample, because a task moves to its true start only as it gets solved."
+    )
