@@ -31,6 +31,8 @@ class CopyingRuntime(Runtime):
             "async methods": any(map(inspect.iscoroutinefunction, methods)),
             "grade()": type(sample).grade is not Environment.grade,
             "requirements": sample.requirements,
+            "python_executable": sample.python_executable,
+            "second_models": sample.second_models or sample.grader_models,
         }
         for feature, is_used in unsupported.items():
             if is_used:

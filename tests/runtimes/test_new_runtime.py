@@ -92,7 +92,12 @@ async def test_an_error_that_a_runtime_lets_through_fails_the_episode(episode, m
 
 @pytest.mark.parametrize(
     ("line", "feature"),
-    [('branching = "replay"', "branching"), ("async def close(self): pass", "async methods")],
+    [
+        ('branching = "replay"', "branching"),
+        ("async def close(self): pass", "async methods"),
+        ('python_executable = "python3"', "python_executable"),
+        ('second_models = ["judge"]', "second_models"),
+    ],
 )
 def test_the_example_refuses_what_it_cannot_honor(tmp_path, monkeypatch, line, feature):
     monkeypatch.setitem(RUNTIMES, "copying", CopyingRuntime)
