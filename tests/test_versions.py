@@ -27,6 +27,7 @@ CORE_TESTS = (
     "tests/client/test_client.py",
     "tests/servers/compat/test_openenv_wire.py",
     "tests/tokens/test_bpe_cache.py",
+    "tests/engines/test_vllm_reply_parsing.py",
     "tests/runtimes/test_confinement.py",
 )
 

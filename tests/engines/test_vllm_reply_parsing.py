@@ -9,7 +9,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from forkgym.engines.protocol import EngineError, Sampling
+from forkgym.engines.http_connection import TransientError
+from forkgym.engines.protocol import ContextOverflow, EngineError, Sampling
 from forkgym.engines.scripted import byte_tokenizer
 from forkgym.engines.vllm import VllmEngine
 
@@ -28,9 +29,12 @@ async def generate(echo, logprobs=(-1, -2, -3), dumps=orjson.dumps):
         },
         "finish_reason": "stop",
     }
+    return await generate_from(dumps({"choices": [choice]}))
 
+
+async def generate_from(body, status=200):
     async def reply(_):
-        return web.Response(body=dumps({"choices": [choice]}))
+        return web.Response(body=body, status=status)
 
     app = web.Application()
     app.router.add_post("/v1/completions", reply)
@@ -67,3 +71,16 @@ async def test_each_logprob_arrives_with_every_bit(dumps):
 async def test_a_broken_logprob_is_named(broken):
     with pytest.raises(EngineError, match=f"gave {broken} as the logprob"):
         await generate(PROMPT, [-1.0, broken], json.dumps)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "error"),
+    [
+        (400, b'{"error": {"message": "The maximum context length is 2 tokens"}}', ContextOverflow),
+        (502, b"<html>Bad Gateway \xff</html>", TransientError),
+        (503, b"", TransientError),
+    ],
+)
+async def test_a_refusal_keeps_its_meaning(status, body, error):
+    with pytest.raises(error):
+        await generate_from(body, status)

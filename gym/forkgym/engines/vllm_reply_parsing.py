@@ -38,10 +38,11 @@ _DECODER = msgspec.json.Decoder(_Completion)
 
 
 def parse(prompt: bytes, needs_top_logprobs: bool, content: bytes) -> Any:
-    """Parse the reply to `prompt`, a JSON array. All but a usual completion is parsed whole."""
+    """Parse the reply to `prompt`, a JSON array. An error or an unusual reply is parsed whole."""
     content = _without_echo(content, prompt)
     if not needs_top_logprobs:
-        with contextlib.suppress(ValueError, RecursionError):
+        # In msgspec 0.20, a DecodeError is not a ValueError.
+        with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
             return _DECODER.decode(content)
     return parse_body(content)
 
