@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import gzip
 import re
+from types import SimpleNamespace
 
 import pytest
 from tests.support import until
 
 from forkgym.engines.http_connection import Connection, TransientError
+from forkgym.engines.replica import Replica
 
 OK = b"HTTP/1.1 200 OK\r\n"
 BODY = b'{"n": 1}'
@@ -113,6 +115,35 @@ async def test_any_other_cut_of_a_used_connection_is_an_error(script, keepalive)
         with pytest.raises(TransientError, match="was cut"):
             await post(connection)
         assert len(server.requests) == 2
+
+
+async def test_a_request_that_the_server_has_worked_on_is_not_sent_again(monkeypatch):
+    monkeypatch.setattr("forkgym.engines.direct_posts.LONGEST_RACE", 0)
+    async with connected([WHOLE], [CLOSE], [WHOLE], keepalive=0) as (connection, server):
+        await post(connection)
+        with pytest.raises(TransientError, match="was cut"):
+            await post(connection)
+        assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("event", ["pause", "restart"])
+@pytest.mark.parametrize("is_busy", [False, True])
+async def test_no_connection_outlasts_a_change_of_weights(event, is_busy):
+    """An old connection can lead to a process that the server's address no longer leads to."""
+    async with connected(*[[WHOLE]] * 4) as (connection, _):
+        replica = Replica(lambda: None)
+        replica.mark_up(SimpleNamespace(server=connection))
+        await post(connection)
+        call = asyncio.create_task(post(connection))
+        await (asyncio.sleep(0) if is_busy else call)
+        if event == "pause":
+            await replica.drain()
+        else:
+            replica.mark_down("It has restarted.")
+        assert (await call).body == {"n": 1} and connection.opened == 1
+        for _ in range(2):
+            await post(connection)
+        assert connection.opened == 2
 
 
 async def test_closing_the_client_does_not_send_a_request_again():

@@ -19,8 +19,11 @@ import yarl
 
 from forkgym.tcp_options import fail_when_silent
 
-# Connections outlast a trainer's step. Opening one costs a third as much CPU as a short rollout.
+# Opening a connection costs a third as much CPU as a short rollout, so one may idle for this many
+# seconds. The server may close it sooner, as vLLM by default does after 5 s.
 LONGEST_IDLE = 60.0
+# A connection that is cut within this many seconds of a request may have been closed for idling.
+LONGEST_RACE = 5.0
 
 
 class ConnectionCut(ConnectionError):
@@ -73,25 +76,37 @@ class DirectPosts:
         self._headers = "".join(f"{k}: {v}\r\n" for k, v in {**headers, **target.headers}.items())
         self._idle: list[tuple[float, _Exchange]] = []
         self._busy: set[_Exchange] = set()
+        self._retired: set[_Exchange] = set()  # These are busy, and will not be used again.
 
     async def post(self, path: str, body: bytes) -> RawReply:
-        """Raise `OSError` if no whole reply comes. Cancelling this closes the connection."""
+        """Raise `OSError` if no whole reply comes. Cancelling this closes the connection.
+
+        The server may close an idle connection just as a request is sent on it. The request is then
+        sent once more, on a new connection.
+        """
         head = f"POST {self._root}{path} HTTP/1.1\r\n{self._headers}Content-Length: {len(body)}"
         request = b"\r\n\r\n".join((head.encode(), body))
         if idle := self._take_idle():
-            seconds, exchange = idle
+            (since, exchange), sent = idle, time.monotonic()
             try:
                 return await self._send(exchange, request)
             except ConnectionCut:
-                # The server may have closed an old connection just as the request was sent.
-                if seconds < self._target.keepalive or not exchange.was_dropped:
+                was_old = sent - since >= self._target.keepalive
+                was_prompt = time.monotonic() - sent < LONGEST_RACE
+                if not (exchange.was_dropped and was_old and was_prompt):
                     raise
         return await self._send(await self._connect(), request)
 
+    def retire(self) -> None:
+        """Use none of the present connections again. Requests that are under way go on."""
+        self._retired |= self._busy
+        while self._idle:
+            self._idle.pop()[1].close()
+
     def close(self) -> None:
-        for exchange in [*self._busy, *(exchange for _, exchange in self._idle)]:
+        self.retire()
+        for exchange in list(self._busy):
             exchange.close()
-        self._idle.clear()
 
     async def _connect(self) -> _Exchange:
         loop, url = asyncio.get_running_loop(), self._url
@@ -111,21 +126,24 @@ class DirectPosts:
         self._busy.add(exchange)
         try:
             reply = await exchange.send(request)
+            if exchange in self._retired:
+                exchange.close()
         except BaseException:
             exchange.close()
             raise
         finally:
             self._busy.remove(exchange)
+            self._retired.discard(exchange)
         if exchange.is_open:
             self._idle.append((time.monotonic(), exchange))
         return reply
 
     def _take_idle(self) -> tuple[float, _Exchange] | None:
-        """Return the connection that was used last, after the seconds for which it has idled."""
+        """Return the most recently used open connection, with the time of its last reply."""
         while self._idle:
             since, exchange = self._idle.pop()
-            if exchange.is_open and (seconds := time.monotonic() - since) < LONGEST_IDLE:
-                return seconds, exchange
+            if exchange.is_open and time.monotonic() - since < LONGEST_IDLE:
+                return since, exchange
             exchange.close()
         return None
 

@@ -207,6 +207,11 @@ class Connection:
             )
         return EngineError(description)
 
+    def retire_connections(self) -> None:
+        """Make later turns connect anew, in case the address now leads to another process."""
+        if self._direct:
+            self._direct.retire()
+
     async def close(self) -> None:
         if self._direct:
             self._direct.close()

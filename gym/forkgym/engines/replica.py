@@ -190,6 +190,10 @@ class Replica:
     def _hang_up(self) -> None:
         self._hang_ups += 1
         _expire(self._call_timeouts)
+        # The address may have moved to a new process, which alone gets the next weights. A kept
+        # connection would go on sampling from the old process, and its tokens would pass for new.
+        if self.start_count:
+            self.backend.server.retire_connections()
 
 
 def _expire(timeouts: set[asyncio.Timeout]) -> None:
