@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import decimal
 import threading
+import time
 
 import pytest
 
@@ -105,3 +106,18 @@ async def test_a_call_whose_caller_left_before_it_began_ends_before_the_next(exe
     await asyncio.wait([first])
     await executor.call(order.append, 2)
     assert first.cancelled() and order == [1, 2]
+
+
+async def test_the_loop_stops_waiting_for_calls_that_sleep(executors, monkeypatch):
+    """The first call ends well within the wait. The second ends only if the loop does not wait."""
+    patient = {"QUICK_SECONDS": 20, "SERIAL_SECONDS": 20, "_local": threading.local()}
+    for name, value in patient.items():
+        monkeypatch.setattr(f"forkgym.runtimes.inprocess.thread_dispatch.{name}", value)
+    loop, loop_has_run = asyncio.get_running_loop(), threading.Event()
+
+    def wait_for_loop():
+        loop.call_soon_threadsafe(loop_has_run.set)
+        return loop_has_run.wait(10)
+
+    await executors[0].call(time.sleep, 0.001)
+    assert await executors[0].call(wait_for_loop)

@@ -5,8 +5,8 @@ starve the event loop. So a thread that has finished wakes the next, and the las
 After `SERIAL_SECONDS`, each wakes the next before it begins, so that slow work overlaps without
 limit.
 
-While quick calls run, the loop waits for them, since it would only take the GIL from them by turns.
-If they prove slow, it goes on, and for a while it waits for none.
+The loop blocks while quick calls run, because passing the GIL back and forth costs more than they
+do. If they prove slow, or sleep while the loop could work, it stops waiting for calls for a while.
 
 With plain threads that each wake the loop, a blocking step over HTTP costs the service 13% to 18%
 more CPU (the `steps` part of `benchmarks.rollouts`, with 64 episodes on 2 busy cores).
@@ -29,7 +29,8 @@ from typing import Any, NamedTuple
 
 SERIAL_SECONDS = 0.005  # A thread that computes keeps the GIL this long anyway.
 QUICK_SECONDS = 0.00015  # The loop waits this long for each call, and as long again to wake one.
-LOST_SHARE = 0.02  # Waits that time out take at most this share of the loop's time.
+SLEEP_SECONDS = 0.00003  # A call that is off the CPU for longer than this is not worth a wait.
+LOST_SHARE = 0.02  # Waits for slow or sleeping calls take about this share of the loop's time.
 MAX_IDLE = 128
 
 Outcome = tuple[Any, BaseException | None]
@@ -122,6 +123,7 @@ class ThreadDispatcher:
         self._watchdog: asyncio.TimerHandle | None = None
         self._overlapping = False
         self._wakeups: queue.SimpleQueue[None] | None = None  # The waiting loop reads this.
+        self._slept = 0.0
 
     def start(self) -> None:
         self.started = True
@@ -145,16 +147,30 @@ class ThreadDispatcher:
     def _wake_and_wait(self) -> None:
         """Block the loop until the jobs have ended, or have taken longer than quick ones do."""
         seconds = min((len(self.waiting) + 1) * QUICK_SECONDS, SERIAL_SECONDS)
+        thread, job = self.waiting[0]
+        if job:  # The first job stands for all, since reading the CPU's clock is a system call.
+            timed = functools.partial(self._note_sleep, job.work)
+            self.waiting[0] = thread, Job(timed, job.awaited, job.ended)
         self._wakeups = queue.SimpleQueue()
         self._wake_next()
         try:
             self._wakeups.get(timeout=seconds)
+            was_in_vain = self._slept > SLEEP_SECONDS
         except queue.Empty:
+            was_in_vain = True
+        if was_in_vain:
             _local.no_waits_until = time.monotonic() + seconds / LOST_SHARE
         self._wakeups = None
         if self.waiting:
             self._watchdog = self.loop.call_later(SERIAL_SECONDS - seconds, self._start_overlapping)
         self._deliver_results()
+
+    def _note_sleep(self, work: Callable[[], Any]) -> Any:
+        before = time.monotonic() - time.thread_time()
+        try:
+            return work()
+        finally:
+            self._slept = time.monotonic() - time.thread_time() - before
 
     def _wake_and_watch(self) -> None:
         # The length is read first, since the woken threads may empty the queue at once.
