@@ -21,7 +21,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-MAX_CHARACTERS = 300_000  # Each table remembers this much text.
+MAX_CHARACTERS = 300_000  # Each of the three tables remembers this much text.
 MAX_PIECE_LENGTH = 512
 
 CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
@@ -97,9 +97,9 @@ class BpeCache:
         self._word = re.compile(pattern, re.ASCII)
         self._alias, self._added = _any_of(aliases), _any_of(added)
         self._words = _TokenTable(encode)
-        self._before_break = _TokenTable(self._encode_piece)
+        self._first_pieces = _TokenTable(self._encode_piece)
         # Splitting at a break drops its space, so these keys lack it.
-        self._after_break = _TokenTable(lambda text: self._encode_piece(" " + text))
+        self._later_pieces = _TokenTable(lambda text: self._encode_piece(" " + text))
 
     def encode(self, text: str) -> list[int]:
         if self._added.search(text):  # An added token may span word boundaries.
@@ -110,8 +110,8 @@ class BpeCache:
                 ids += self._words[part]
             elif part:
                 pieces = iter(SURE_BREAK.split(part))
-                ids += self._before_break[next(pieces)]
-                reduce(iadd, map(self._after_break.__getitem__, pieces), ids)
+                ids += self._first_pieces[next(pieces)]
+                reduce(iadd, map(self._later_pieces.__getitem__, pieces), ids)
         return ids
 
     def _encode_piece(self, piece: str) -> list[int]:
