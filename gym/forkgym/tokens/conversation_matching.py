@@ -54,13 +54,13 @@ class Exchanges:
         latest.
         """
         best, best_rank = None, (0, 0, 0)
-        pending = [(root, 0, 0) for root in self._children.get(None, ())]
+        # An exchange has the prompter of its parent, so only the roots' need comparing.
+        roots = self._children.get(None, ())
+        pending = [(root, 0, 0) for root in roots if root.prompter == prompter]
         while pending:
             exchange, start, known_ids = pending.pop()
             end = start + len(exchange.messages)
-            if end > len(messages) or exchange.prompter != prompter:
-                continue
-            if all(map(_is_echo, messages[start:end], exchange.messages)):
+            if end <= len(messages) and all(map(_is_echo, messages[start:end], exchange.messages)):
                 known_ids += _call_ids(messages[end - 1]) == _call_ids(exchange.messages[-1])
                 if (rank := (end, known_ids, exchange.call.number)) > best_rank:
                     best, best_rank = exchange, rank
@@ -74,6 +74,8 @@ def _for_rollout(message: Mapping[str, Any]) -> dict[str, Any]:
     UTF-8 cannot hold a lone surrogate, so the rollout could not be stored with one.
     """
     content = message["content"] if image_urls(message) else text_of(message)
+    if isinstance(content, str) and message.keys() == {"role", "content"}:
+        return {**message, "content": content.encode(errors="replace").decode()}
     text = json.dumps({**message, "content": content}, ensure_ascii=False)
     plain: dict[str, Any] = json.loads(text.encode(errors="replace"))
     for function in (call["function"] for call in plain.get("tool_calls", ())):

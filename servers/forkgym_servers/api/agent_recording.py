@@ -190,7 +190,7 @@ def identify(request: Request, fields: Mapping[str, Any]) -> AgentRequest:
     headers = dict(request.scope["headers"])
     agent, parent, role = (headers.get(name, b"").decode("latin-1") for name in CALLER_HEADERS)
     caller = Caller(agent, parent, role, str(fields.get("model")))
-    messages = encoded(fields.get("messages", fields.get("input")))
+    messages = encoded(fields.get("messages", fields.get("input")), sort_keys=True)
     return AgentRequest(hash(request.scope[BODY]), hash(messages), caller)
 
 

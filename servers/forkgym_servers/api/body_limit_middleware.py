@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forkgym.errors import BadRequest, GymError
+from forkgym_servers.api.authentication import AGENTS
 from forkgym_servers.api.errors import error_reply
 from forkgym_servers.api.request_limits import MAX_MESSAGE_BYTES, TOO_DEEP, too_deep
 from forkgym_servers.compat import mcp
@@ -16,6 +18,14 @@ from forkgym_servers.compat.nemo.tool_server import in_session
 
 BODY = "forkgym.body"
 LINGER_SECONDS = 5.0
+RECORDED_CHAT = re.compile(AGENTS + r"(\w+)/v1/chat/completions")
+"""`FastPath` checks the depth of these requests, because it knows which messages are new."""
+
+
+def check_depth(scope: Scope) -> None:
+    # In a NeMo Gym session the body is the model's action, which the environment judges.
+    if too_deep(scope[BODY]) and not in_session(scope):
+        raise BadRequest(f"The body {TOO_DEEP}. Flatten it.")
 
 
 class BodyReader:
@@ -32,15 +42,14 @@ class BodyReader:
         try:
             if (body := await self._read(scope, receive, max_bytes)) is None:
                 return None
-            # In a NeMo Gym session the body is the model's action, which the environment judges.
-            if too_deep(body) and not in_session(scope):
-                raise BadRequest(f"The body {TOO_DEEP}. Flatten it.")
+            scope[BODY] = body
+            if not RECORDED_CHAT.fullmatch(scope["path"]):
+                check_depth(scope)
         except GymError as error:
             reply = mcp.error_response(error) if is_mcp else error_reply(error, scope["path"])
             if error.status == 413:
                 return await _reply_and_drain(reply, receive, send)
             return await reply(scope, receive, send)
-        scope[BODY] = body
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive_again() -> Message:

@@ -20,7 +20,7 @@ from forkgym_servers.api import (
     request_schemas,
     runs,
 )
-from forkgym_servers.api.body_limit_middleware import BODY
+from forkgym_servers.api.body_limit_middleware import BODY, RECORDED_CHAT, check_depth
 from forkgym_servers.api.errors import error_reply
 from forkgym_servers.api.idempotency import key_of
 from forkgym_servers.compat.nemo.tool_server import in_session
@@ -48,11 +48,20 @@ class FastPath:
             with contextlib.suppress(ValueError, RecursionError):
                 work = self._work_for(scope, receive)
         if work is None:
-            return await self.app(scope, receive, send)
+            return await self._app_for(scope)(scope, receive, send)
         try:
             return await (await work)(scope, receive, send)
         except GymError as error:  # A stream raises only before its first event.
             return await error_reply(error)(scope, receive, send)
+
+    def _app_for(self, scope: Scope) -> ASGIApp:
+        """Return the routes, or the refusal of a recorded chat that nests too deep."""
+        if scope["type"] == "http" and RECORDED_CHAT.fullmatch(scope["path"]):
+            try:
+                check_depth(scope)
+            except GymError as error:
+                return error_reply(error, scope["path"])
+        return self.app
 
     def _work_for(self, scope: Scope, receive: Receive) -> Awaitable[Response] | None:
         # FastAPI parses with `json` too. orjson would round a tool call's long integer.
@@ -64,7 +73,7 @@ class FastPath:
         if in_session(scope):
             return None
         request = Request(scope, receive)
-        if method == "POST" and (found := recorded_chat_fast_path.CHAT.fullmatch(path)):
+        if method == "POST" and (found := RECORDED_CHAT.fullmatch(path)):
             return recorded_chat_fast_path.work_for(request, found[1])
         if service and method == "POST" and (found := RESET.fullmatch(path)):
             body = request_schemas.Reset.model_validate(json.loads(scope[BODY]))

@@ -6,7 +6,6 @@ cost the square of its length.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Awaitable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,13 +17,11 @@ from starlette.responses import Response
 from forkgym.agents.outside_agent_recording import Recording
 from forkgym.errors import GymError
 from forkgym_servers.api import agent_recording
-from forkgym_servers.api.authentication import AGENTS
 from forkgym_servers.api.body_limit_middleware import BODY
 from forkgym_servers.api.openai.chat import complete_chat
 from forkgym_servers.api.openai.chat_request import ChatRequest
-from forkgym_servers.api.request_limits import MAX_ITEMS
-
-CHAT = re.compile(AGENTS + r"(\w+)/v1/chat/completions")
+from forkgym_servers.api.request_limits import MAX_ITEMS, too_deep
+from forkgym_servers.api.route_helpers import encoded
 
 
 class _History(NamedTuple):
@@ -56,13 +53,17 @@ def work_for(request: Request, episode_id: str) -> Awaitable[Response] | None:
         earlier = _latest.get(recording, _History([], []))
         if len(sent) <= (known := len(earlier.sent)) or sent[:known] != earlier.sent:
             known = 0
-        body = _CheckedChat.model_validate(fields | {"messages": sent[known:]})
+        if too_deep(encoded(new := fields | {"messages": sent[known:]})):
+            return None
+        body = _CheckedChat.model_validate(new)
     except (ValueError, GymError):
         return None
     if len(sent) > MAX_ITEMS:
         return None
     checked = [*earlier.checked[:known], *(message.for_template() for message in body.messages)]
-    _latest[recording] = _History([*earlier.sent[:known], *sent[known:]], checked)
+    # The earlier strings take the place of their copies, and are already encoded as UTF-8.
+    fields["messages"] = [*earlier.sent[:known], *sent[known:]]
+    _latest[recording] = _History(fields["messages"], checked)
     vars(body)["checked"] = checked
     asked = agent_recording.identify(request, fields)
     return agent_recording.answer(

@@ -15,16 +15,16 @@ from forkgym.storage.slow_reader_spool import MEMORY_BYTES, Spool
 from forkgym_servers.service import Service
 
 
-def encoded(content: Any) -> bytes:
+def encoded(content: Any, *, sort_keys: bool = False) -> bytes:
     """Encode JSON, including a client's long integer or lone surrogate, which orjson refuses.
 
     >>> encoded([2**64])
     b'[18446744073709551616]'
     """
     try:
-        return orjson.dumps(content)
+        return orjson.dumps(content, option=orjson.OPT_SORT_KEYS if sort_keys else None)
     except orjson.JSONEncodeError:
-        return json.dumps(content, default=dataclasses.asdict).encode()
+        return json.dumps(content, default=dataclasses.asdict, sort_keys=sort_keys).encode()
 
 
 class JsonReply(Response):

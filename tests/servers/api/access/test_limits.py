@@ -66,6 +66,26 @@ async def test_a_step_may_be_as_large_and_deep_as_the_limits_and_no_more(http):
 
 
 @shared
+@pytest.mark.parametrize("place", ["messages", "metadata"])
+async def test_a_recorded_chat_may_be_as_deep_as_the_limit_in_any_turn(http, place):
+    async def send(depth):
+        # An agent's own notes on a message are not shown to the model.
+        extra = {"messages": [*messages, USER | {"annotations": nested(depth - 3)}]}
+        if place == "metadata":
+            extra = {"messages": [*messages, USER], "metadata": nested(depth - 1)}
+        return await http.post(f"/agents/{episode}/v1/chat/completions", json=extra), extra
+
+    episode, messages = await new_episode(http), []
+    (await http.post(f"/v1/episodes/{episode}/record", json={})).raise_for_status()
+    for _ in range(2):
+        for depth in (129, 220):
+            refused, _ = await send(depth)
+            assert refused.status_code == 400 and "128 levels" in refused.text
+        reply, sent = await send(128)
+        messages = [*sent["messages"], reply.raise_for_status().json()["choices"][0]["message"]]
+
+
+@shared
 async def test_every_route_and_the_socket_refuse_deep_nesting(http):
     for method, path in every_route(http):
         if method == "POST":
