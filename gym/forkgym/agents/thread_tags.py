@@ -7,7 +7,7 @@ from typing import Annotated, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-Name = Annotated[str, Field(pattern=r"^[^<>/\s]{1,64}$")]
+Name = Annotated[str, Field(pattern=r"^[^<>/\s]+$", max_length=64)]
 NUMBER = re.compile(r"(\d{1,6}(?:\.\d{1,6})*)[.:)](?!\d)")
 
 

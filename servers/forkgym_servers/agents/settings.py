@@ -15,7 +15,8 @@ from forkgym.errors import BadRequest, suggest
 BUILT_IN = "builtin"
 ONLY_FOR_COMMANDS = ("files", "stdin", "answer", "exit_codes")
 
-Name = Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
+# With the length in the pattern, its compiled form would take 10 MB.
+Name = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=100)]
 Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 VariableName = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
 
