@@ -4,7 +4,10 @@ import contextlib
 import hashlib
 import sqlite3
 
-PAGE = 4096
+
+def page_size(file):
+    with file.open("rb") as opened:
+        return int.from_bytes(opened.read(18)[16:])
 
 
 def sql(file, statement, *values):
@@ -23,13 +26,14 @@ def flip_bit(file, at, bit=0):
 
 
 def zero_page(file, at):
-    overwrite(file, at - at % PAGE, bytes(PAGE))
+    size = page_size(file)
+    overwrite(file, at - at % size, bytes(size))
 
 
 def root_of(file, table):
     """The offset of the first page of a table or an index."""
     ((page,),) = sql(file, "SELECT rootpage FROM sqlite_master WHERE name = ?", table)
-    return (page - 1) * PAGE
+    return (page - 1) * page_size(file)
 
 
 def change_group(file, run_id, seq):
@@ -47,12 +51,13 @@ def zero_page_of_group(file, seq):
     """Zero a page that holds only this group. Another group may have a page with the same bytes."""
     query = "SELECT packed FROM groups JOIN stream USING (run, number) WHERE seq = ?"
     ((packed,),), whole = sql(file, query, seq), file.read_bytes()
-    for at in range(0, len(whole), PAGE):
-        if whole[at + 4 : at + PAGE // 2] in packed:  # An overflow page starts with a link.
+    size = page_size(file)
+    for at in range(0, len(whole), size):
+        if whole[at + 4 : at + size // 2] in packed:  # An overflow page starts with a link.
             zero_page(file, at)
             if sql(file, query, seq) != [(packed,)]:
                 return
-            overwrite(file, at, whole[at : at + PAGE])
+            overwrite(file, at, whole[at : at + size])
     raise AssertionError("The group has no page of its own.")
 
 

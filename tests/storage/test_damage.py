@@ -14,7 +14,6 @@ import httpx
 import pytest
 from tests.runs.tagging_engine import oldest, version_folder
 from tests.storage.damaging import (
-    PAGE,
     change_group,
     digests,
     flip_bit,
@@ -29,6 +28,7 @@ from tests.support import TALLY, listed, paused, read_groups, run_gym, status_wh
 from forkgym import GymError
 from forkgym.analysis.saved_groups import SavedGroups
 from forkgym.storage.group_reader import GroupReader
+from forkgym.storage.schema import PAGE_SIZE
 
 pytestmark = pytest.mark.timeout(180)
 
@@ -36,7 +36,7 @@ ROUNDS = int(os.environ.get("DAMAGE_ROUNDS", 1))  # Raise it for a longer search
 
 
 def long_reply(prompt, sampling):
-    return f"{sampling.seed % 10}{sampling.seed:x>450}"  # A group then takes several pages.
+    return f"{sampling.seed % 10}{sampling.seed:x>1800}"  # A group then takes several pages.
 
 
 @pytest.fixture
@@ -46,14 +46,16 @@ def file(tmp_path):
 
 @pytest.fixture
 def service(scripted):
-    return lambda: scripted(long_reply, env=TALLY)
+    return lambda: scripted(long_reply, env=TALLY, max_model_len=99999)
 
 
 @pytest.fixture
 async def originals(service):
     """The groups of two stored runs, by run id."""
     async with service() as client:
-        runs = [await client.start_run("tally", epochs=epochs) for epochs in (2, 1)]
+        runs = [
+            await client.start_run("tally", epochs=epochs, max_tokens=2048) for epochs in (2, 1)
+        ]
         return {run.id: await listed(run) for run in runs}
 
 
@@ -293,7 +295,7 @@ FILE_FAULTS = {
     "format 3": (lambda file: flip_bit(file, 63, 0), "Upgrade forkgym.*its header is damaged"),
     "column": (lambda file: flip_bit(file, file.read_bytes().index(b"oldest")), "is damaged"),
     "50 bytes": (lambda file: os.truncate(file, 50), "is truncated"),
-    "one page": (lambda file: os.truncate(file, PAGE), "is truncated"),
+    "one page": (lambda file: os.truncate(file, PAGE_SIZE), "is truncated"),
 }
 
 
@@ -330,16 +332,17 @@ def damage_at_random(file, pristine, seed):
         left.unlink()
     file.write_bytes(pristine)
     for _ in range(chance.choice([1, 1, 2, 5])):
-        page = chance.randrange(chance.choice([22, len(pristine) // PAGE]))  # Roots come first.
+        pages = chance.choice([22, len(pristine) // PAGE_SIZE])  # Roots come first.
+        page = chance.randrange(pages)
         has_hit_header |= page == 0
         # A page's structure is at its start, and the rows of a sparse page are at its end.
         at = chance.choice(
-            [chance.randrange(PAGE), chance.randrange(32), -chance.randrange(1, 300)]
+            [chance.randrange(PAGE_SIZE), chance.randrange(32), -chance.randrange(1, 300)]
         )
         if chance.random() < 0.3:
-            zero_page(file, page * PAGE)
+            zero_page(file, page * PAGE_SIZE)
         else:
-            flip_bit(file, page * PAGE + at % PAGE, chance.randrange(8))
+            flip_bit(file, page * PAGE_SIZE + at % PAGE_SIZE, chance.randrange(8))
     return has_hit_header
 
 

@@ -207,7 +207,7 @@ async def test_a_cancelled_run_records_what_it_cut_short_and_can_go_on(scripted)
 async def test_a_nearly_full_disk_pauses_a_run_and_pruning_frees_it(scripted, monkeypatch):
     def disk_usage(folder):
         used = sum(file.stat().st_size for file in folder.glob("runs.*"))
-        return SimpleNamespace(total=1_000_000, free=1_000_000 - used)
+        return SimpleNamespace(total=4_000_000, free=4_000_000 - used)
 
     monkeypatch.setattr(shutil, "disk_usage", disk_usage)
     async with scripted(["1" * 9000], env=TALLY, max_model_len=99999) as client:

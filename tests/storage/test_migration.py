@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from tests.release.harness import unpack
-from tests.storage.damaging import PAGE, change_group, digests, flip_bit, root_of, sql, zero_page
+from tests.storage.damaging import change_group, digests, flip_bit, root_of, sql, zero_page
 from tests.storage.format_1 import made_up_group, write_store
 from tests.support import TALLY, listed
 
@@ -18,6 +18,7 @@ from forkgym.analysis.saved_groups import SavedGroups
 from forkgym.storage.offline_reading import stored_runs
 from forkgym.storage.sqlite_store import Store
 
+PAGE = 4096  # Format 1 was written with SQLite's default.
 pytestmark = pytest.mark.timeout(180)
 
 ROUNDS = int(os.environ.get("DAMAGE_ROUNDS", 1))

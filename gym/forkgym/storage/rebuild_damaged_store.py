@@ -41,7 +41,7 @@ def rebuild(source: StoreReader) -> None:
     draft.unlink(missing_ok=True)
     try:
         with contextlib.closing(schema.connect(draft)) as db:
-            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            schema.prepare_new_file(db)
             db.execute("PRAGMA journal_mode = OFF")
             with db:
                 schema.begin_format(db, 0)

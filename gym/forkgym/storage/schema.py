@@ -13,6 +13,8 @@ from forkgym.storage.errors import StoreDamaged, StoreError, error_code, is_dama
 
 FILE = "runs.sqlite"
 FORMAT_VERSION = 2
+# A long group takes half the CPU to store that it takes with SQLite's 4 KB. Any size can be read.
+PAGE_SIZE = 16384
 NO_GROUP = -1  # In the stream, this stands for a group that is being sampled again.
 
 FORMAT_1 = """
@@ -88,6 +90,12 @@ def connect(target: Path | str) -> sqlite3.Connection:
     db.execute("PRAGMA cell_size_check = ON")
     db.execute("PRAGMA temp_store = MEMORY")
     return db
+
+
+def prepare_new_file(db: sqlite3.Connection) -> None:
+    """Set what SQLite fixes when it writes a file's first page."""
+    db.execute(f"PRAGMA page_size = {PAGE_SIZE}")
+    db.execute("PRAGMA auto_vacuum = INCREMENTAL")
 
 
 def begin_format(db: sqlite3.Connection, version: int) -> None:

@@ -219,7 +219,7 @@ class Store:
         """Bring the open file from `version` to the current format."""
         db = self._db
         if not version:
-            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            schema.prepare_new_file(db)
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")  # A power cut must not take back a delivered seq.
         if not version:
