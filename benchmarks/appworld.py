@@ -8,8 +8,8 @@ step.
 
 The episode makes 40 API calls, and both sides must give the same observations and a score of 1. CPU
 covers the server and all its descendants. Stock AppWorld is asked only for `initialize`, `execute`
-and `evaluate`. Memory totals are proportional set sizes, which count a shared page once. The
-figures for episodes in a row come from a separate run with `--rounds 0 --live 0`.
+and `evaluate`. Memory totals are proportional set sizes, which count a shared page once. To
+look only for leaks, over episodes in a row, give `--rounds 0 --large 0 --live 0`.
 
 Most of stock AppWorld's reset is spent copying databases, which a fork shares. In an API call,
 forkgym's patches remove threads and httpx, and bypass the ORM for reads.
