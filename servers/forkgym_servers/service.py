@@ -24,7 +24,7 @@ from forkgym.runs.evaluation_requests import EvaluationRequests
 from forkgym.runs.manager import RunManager
 from forkgym.runs.model_protocol import HostedPolicy
 from forkgym.runs.sampler_factory import SamplerFactory
-from forkgym.runs.weight_holds import WeightHolds
+from forkgym.runs.weight_update_holds import WeightHolds
 from forkgym.sampling.sampler import OutsideAgent
 from forkgym.storage.sqlite_store import Store
 from forkgym_servers import setup_from_settings

@@ -9,8 +9,8 @@ from tests.constrained.stand_in_model import SCHEMAS, TOOLS, TRIP, Willful
 from tests.formats.models import MARKER, load
 from tests.support import shared
 
+from forkgym.constrained.free_then_constrained_sampling import StagedEngine
 from forkgym.constrained.reply_plan import Demands, plan_reply
-from forkgym.constrained.staged_engine import StagedEngine
 from forkgym.engines.protocol import Sampling
 from forkgym.engines.scripted import CHATML
 from forkgym.formats.protocol import ReplyOptions

@@ -11,8 +11,8 @@ from tests.constrained.stand_in_model import FORCED, TOOLS, Willful
 from forkgym.analysis.export.parquet import write_parquet
 from forkgym.client import mask_logprob_errors
 from forkgym.client.padded_batches import NumpyDecoder, padded_batch
+from forkgym.constrained.free_then_constrained_sampling import StagedEngine
 from forkgym.constrained.reply_plan import Demands, plan_reply
-from forkgym.constrained.staged_engine import StagedEngine
 from forkgym.engines.protocol import Generation, Sampling
 from forkgym.errors import BadRequest
 from forkgym.group_packing import pack, unpack

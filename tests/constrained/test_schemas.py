@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 from tests.constrained.stand_in_model import TRIP, Willful
 
+from forkgym.constrained.free_then_constrained_sampling import StagedEngine
 from forkgym.constrained.reply_plan import Demands, plan_reply
-from forkgym.constrained.staged_engine import StagedEngine
 from forkgym.engines.protocol import Sampling
 from forkgym.engines.scripted import byte_tokenizer
 from forkgym.errors import BadRequest

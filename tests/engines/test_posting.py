@@ -118,7 +118,7 @@ async def test_any_other_cut_of_a_used_connection_is_an_error(script, keepalive)
 
 
 async def test_a_request_that_the_server_has_worked_on_is_not_sent_again(monkeypatch):
-    monkeypatch.setattr("forkgym.engines.direct_posts.LONGEST_RACE", 0)
+    monkeypatch.setattr("forkgym.engines.lightweight_http_client.LONGEST_RACE", 0)
     async with connected([WHOLE], [CLOSE], [WHOLE], keepalive=0) as (connection, server):
         await post(connection)
         with pytest.raises(TransientError, match="was cut"):
@@ -157,7 +157,7 @@ async def test_closing_the_client_does_not_send_a_request_again():
 
 
 async def test_a_connection_that_has_idled_too_long_is_not_used_again(monkeypatch):
-    monkeypatch.setattr("forkgym.engines.direct_posts.LONGEST_IDLE", 0)
+    monkeypatch.setattr("forkgym.engines.lightweight_http_client.LONGEST_IDLE", 0)
     async with connected([WHOLE], [WHOLE]) as (connection, server):
         for _ in range(2):
             await post(connection)

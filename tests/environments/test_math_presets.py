@@ -10,7 +10,7 @@ import pytest
 from tests.support import read_groups, run_gym, shared
 
 from forkgym import GymError
-from forkgym_envs.math import presets
+from forkgym_envs.math import dataset_downloads
 
 FILES = {
     "gsm8k": "gsm8k/test.jsonl",
@@ -47,11 +47,14 @@ def test_a_prepared_file_becomes_a_split_and_takes_another_answer_format(tmp_pat
 
 
 def test_presets_are_downloaded_by_name_or_all_at_once(mirror, tmp_path, monkeypatch):
-    local = {name: replace(presets.PRESETS[name], url=f"{mirror}/{f}") for name, f in FILES.items()}
-    monkeypatch.setattr(presets, "PRESETS", local)
-    presets.prepare("aime25", tmp_path)
+    local = {
+        name: replace(dataset_downloads.PRESETS[name], url=f"{mirror}/{f}")
+        for name, f in FILES.items()
+    }
+    monkeypatch.setattr(dataset_downloads, "PRESETS", local)
+    dataset_downloads.prepare("aime25", tmp_path)
     assert sizes(tmp_path) == {"aime25.jsonl": 30}
-    presets.prepare(None, tmp_path)
+    dataset_downloads.prepare(None, tmp_path)
     assert sizes(tmp_path) == {f"{name}.jsonl": preset.size for name, preset in local.items()}
 
 
@@ -59,13 +62,13 @@ def test_another_copy_is_recognised_by_its_answers(tmp_path):
     rows = map(json.loads, shared("data", FILES["aime24"]).read_bytes().splitlines())
     table = [{"Problem": row["problem"], "Answer": int(row["answer"])} for row in rows]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table[::-1]), tmp_path / "copy")
-    presets.prepare(str(tmp_path / "copy"), tmp_path / "cache")
+    dataset_downloads.prepare(str(tmp_path / "copy"), tmp_path / "cache")
     assert sizes(tmp_path / "cache") == {"aime24.jsonl": 30}
 
 
 def test_a_wrong_or_incomplete_source_changes_nothing(mirror, tmp_path):
     cache, whole = tmp_path / "cache", shared("data", FILES["aime25"]).read_bytes()
-    presets.prepare(f"aime25={mirror}/{FILES['aime25']}", cache)
+    dataset_downloads.prepare(f"aime25={mirror}/{FILES['aime25']}", cache)
     before = (cache / "aime25.jsonl").read_bytes()
     (tmp_path / "cut").write_bytes(whole[:-40])
     (tmp_path / "short").write_bytes(b"\n".join(whole.splitlines()[:29]))
@@ -78,5 +81,5 @@ def test_a_wrong_or_incomplete_source_changes_nothing(mirror, tmp_path):
         "aime26": "one of gsm8k",
     }.items():
         with pytest.raises(GymError, match=words):
-            presets.prepare(source, cache)
+            dataset_downloads.prepare(source, cache)
     assert [file.read_bytes() for file in cache.iterdir()] == [before]

@@ -21,7 +21,7 @@ from forkgym import Tokenizer
 from forkgym.tokens.tokenizer import format_of, require_readable
 from forkgym.tokens.transcript import Transcript
 from forkgym_servers.api.openai.chat_request import TranslatedChat
-from forkgym_servers.api.openai.template_fitting import Hints
+from forkgym_servers.api.openai.fit_messages_to_template import Hints
 
 PUBLISHED = {
     "qwen3_coder": "qwen_xml",

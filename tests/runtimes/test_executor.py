@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from forkgym.runtimes.inprocess.executor import EpisodeExecutor
+from forkgym.runtimes.inprocess.environment_method_executor import EpisodeExecutor
 from forkgym.runtimes.protocol import EnvironmentFailure
 
 
@@ -66,7 +66,7 @@ async def test_a_system_that_has_no_more_threads_fails_only_the_new_threads(exec
         raise RuntimeError("can't start new thread")
 
     await executors[1].call(int)
-    monkeypatch.setattr("forkgym.runtimes.inprocess.thread_dispatch._idle", [])
+    monkeypatch.setattr("forkgym.runtimes.inprocess.episode_threads._idle", [])
     monkeypatch.setattr("_thread.start_new_thread", refuse)
     calls = [executor.call(int, "7") for executor in executors[:3]]
     first, old, last = await asyncio.gather(*calls, return_exceptions=True)
@@ -112,7 +112,7 @@ async def test_the_loop_stops_waiting_for_calls_that_sleep(executors, monkeypatc
     """The first call ends well within the wait. The second ends only if the loop does not wait."""
     patient = {"QUICK_SECONDS": 20, "SERIAL_SECONDS": 20, "_local": threading.local()}
     for name, value in patient.items():
-        monkeypatch.setattr(f"forkgym.runtimes.inprocess.thread_dispatch.{name}", value)
+        monkeypatch.setattr(f"forkgym.runtimes.inprocess.episode_threads.{name}", value)
     loop, loop_has_run = asyncio.get_running_loop(), threading.Event()
 
     def wait_for_loop():

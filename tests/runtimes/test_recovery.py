@@ -83,7 +83,7 @@ def test_breaking_the_means_of_forking_undoes_the_step(client):
     episode = client.reset("graded", "a")
     state = episode.step(
         "import sys; "
-        "sys.modules['forkgym.runtimes.forkserver.worker.standard_fork_handlers'].fork = os.getpid"
+        "sys.modules['forkgym.runtimes.forkserver.worker.skip_idle_fork_handlers'].fork = os.getpid"
     )
     assert "lost" in state.info
     assert episode.fork()[0].step("1 + 1").text == "2"

@@ -27,7 +27,7 @@ class Crowded(Environment):
                 raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
             return os.fork()
 
-        sys.modules["forkgym.runtimes.forkserver.worker.standard_fork_handlers"].fork = fork
+        sys.modules["forkgym.runtimes.forkserver.worker.skip_idle_fork_handlers"].fork = fork
 
     def reset(self, task, seed):
         self.steps = 0

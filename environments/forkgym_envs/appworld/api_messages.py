@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from forkgym_envs.appworld import random_stream
+from forkgym_envs.appworld import random_module_state
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
@@ -41,13 +41,13 @@ def pack_call(request: Request, random_state: bytes) -> bytes:
 
 def unpack_call(data: bytes) -> tuple[Request, bytes]:
     """Read what the sandbox sent. Raise ValueError for whatever `pack_call` cannot have made."""
-    random_state = data[: random_stream.STATE.size]
+    random_state = data[: random_module_state.STATE.size]
     try:
         request = Request(*json.loads(data[len(random_state) :].decode()))
         "".join(request).encode()
     except (TypeError, RecursionError) as error:
         raise ValueError(error) from None
-    if request.method not in METHODS or not random_stream.is_valid(random_state):
+    if request.method not in METHODS or not random_module_state.is_valid(random_state):
         raise ValueError("The method or the random state is not valid.")
     return request, random_state
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from forkgym import GymError, run_apart, start_apart
 from forkgym_envs.code import (
+    apps_list_wrapped_results,
+    needs_exact_output,
     program_runner,
     program_server,
-    strict_match_detection,
-    wrapped_results,
 )
 from forkgym_envs.code.program_client import NoResult, ProgramClient
 from forkgym_envs.code.result_comparison import same_layout, same_output, same_value
@@ -47,8 +47,8 @@ class Grader:
         if reference:
             settings = (self._prompt, self._hidden, self._seconds, self._tolerance)
             probe = Grader(reference, *settings)._returns_expected_value
-        tests = wrapped_results.as_meant(self._hidden["tests"], self._prompt, probe)
-        self._is_relative = strict_match_detection.are_all_tiny(tests, self._tolerance)
+        tests = apps_list_wrapped_results.as_meant(self._hidden["tests"], self._prompt, probe)
+        self._is_relative = needs_exact_output.are_all_tiny(tests, self._tolerance)
         passed = 0
         for test in tests:
             if self._timed_out:
@@ -72,9 +72,9 @@ class Grader:
         expected, given = test["stdout"], output.decode(errors="replace")
         if expected == given:
             return True
-        if strict_match_detection.spacing_matters(self._prompt, expected):
+        if needs_exact_output.spacing_matters(self._prompt, expected):
             return same_layout(expected, given)
-        tolerance = 0 if strict_match_detection.digits_matter(self._prompt) else self._tolerance
+        tolerance = 0 if needs_exact_output.digits_matter(self._prompt) else self._tolerance
         return same_output(expected, given, tolerance)
 
     def _returns_expected_value(self, test: Mapping[str, Any]) -> bool:

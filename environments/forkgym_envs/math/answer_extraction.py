@@ -10,8 +10,8 @@ from fractions import Fraction
 from functools import partial
 
 from forkgym_envs.final_answer_options import AnswerForm
-from forkgym_envs.math import box_labels, multi_variable_answers
-from forkgym_envs.math.multi_variable_answers import Box
+from forkgym_envs.math import box_labels, join_boxed_answers
+from forkgym_envs.math.join_boxed_answers import Box
 from forkgym_envs.math.question_cues import Question
 
 MAX_LENGTH = 2000
@@ -55,10 +55,10 @@ def final_boxes(reply: str, question: Question = NO_QUESTION) -> str | None:
         return None
     last = [
         each._replace(content=box_labels.with_equals_signs(each.content, question))
-        for each in boxes[-multi_variable_answers.MAX_VARIABLES :]
+        for each in boxes[-join_boxed_answers.MAX_VARIABLES :]
     ]
     parts = [each._replace(content=each.content.strip().removesuffix(".")) for each in last]
-    joined = multi_variable_answers.joined(reply, parts, question)
+    joined = join_boxed_answers.joined(reply, parts, question)
     return joined if joined and len(joined) <= MAX_LENGTH else last[-1].content
 
 

@@ -15,11 +15,11 @@ from forkgym_envs.math import (
     answer_extraction,
     answer_format_detection,
     choices,
-    doubtful_rows,
+    dataset_downloads,
     gold_answers,
     grading,
-    presets,
     solution_cross_check,
+    suspicious_row_warnings,
     wrong_answer_generator,
 )
 from forkgym_envs.math.python_tool import Shell
@@ -52,11 +52,11 @@ class Math(Environment):
 
     @property
     def splits(self) -> Sequence[str]:  # type: ignore[override]
-        return [STARTER, *(name for name in presets.PRESETS if self._file(name).exists())]
+        return [STARTER, *(name for name in dataset_downloads.PRESETS if self._file(name).exists())]
 
     @property
     def notice(self) -> str:  # type: ignore[override]
-        missing = ", ".join(name for name in presets.PRESETS if name not in self.splits)
+        missing = ", ".join(name for name in dataset_downloads.PRESETS if name not in self.splits)
         return missing and f"`gym prepare math` adds the splits {missing}."
 
     def tasks(self, split: str) -> list[Task]:
@@ -87,7 +87,7 @@ class Math(Environment):
             )
         options = task.data.get("choices") or choices.listed_options(question.text)
         right = choices.gold_options(gold, options)
-        if doubt := doubtful_rows.reason_to_doubt(task, question, is_choice=bool(right)):
+        if doubt := suspicious_row_warnings.reason_to_doubt(task, question, is_choice=bool(right)):
             raise Ungradable(doubt)
         wrong = (
             wrong_answer_generator.wrong_options(right, options)
@@ -102,7 +102,7 @@ class Math(Environment):
         return [[form.written(answer)] for answer in wrong]
 
     def prepare(self, source: str | None) -> None:
-        presets.prepare(source, self.cache_dir)
+        dataset_downloads.prepare(source, self.cache_dir)
 
     def warm(self, zygote: str) -> None:
         grading.warm()

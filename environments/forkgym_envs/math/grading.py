@@ -10,8 +10,8 @@ from forkgym import Ungradable
 from forkgym_envs.math import (
     arithmetic_lookalikes,
     choices,
-    explained_verdicts,
-    multi_variable_answers,
+    join_boxed_answers,
+    yes_no_with_reason,
 )
 from forkgym_envs.math.answer_extraction import GROUPED, integer, tidied
 from forkgym_envs.math.notation.answer_splitting import Part, read
@@ -50,10 +50,10 @@ def grade(
         is_right(golds[0], f"{{{golds[0]}}}", question, options)
         return False
     answers = [answer]
-    if multi_variable_answers.BETWEEN_VARIABLES in answer:
+    if join_boxed_answers.BETWEEN_VARIABLES in answer:
         # Together the boxes can only match a gold with more values than one box, so this is no
         # second guess.
-        answers.append(multi_variable_answers.final_value(answer, question.asked_variable))
+        answers.append(join_boxed_answers.final_value(answer, question.asked_variable))
     try:
         return any(is_right(gold, each, question, options) for gold in golds for each in answers)
     except Exception as error:
@@ -126,9 +126,9 @@ def _same(gold: str, answer: str, question: Question) -> bool:
     except Unreadable:  # The gold is in \text{} or is an option, so it is matched word for word.
         return choices.are_alike(gold.lower(), answer.lower())
     phrase = expected[0].tree.text if len(expected) == 1 else ""
-    if phrase in ("yes", "no") and (explained := explained_verdicts.split(answer)):
+    if phrase in ("yes", "no") and (explained := yes_no_with_reason.split(answer)):
         verdict, text = explained
-        return verdict == phrase and explained_verdicts.is_a_reason(text, verdict, question)
+        return verdict == phrase and yes_no_with_reason.is_a_reason(text, verdict, question)
     is_arithmetic = expected[0].tree.kind in ("product", "sum", "quotient")
     if is_arithmetic and not arithmetic_lookalikes.keeps_spelling(gold, answer, question):
         return False

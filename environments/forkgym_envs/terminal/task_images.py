@@ -11,7 +11,7 @@ from typing import Any
 
 from forkgym import Container, ContainerImage, ContainerLimits, GymError
 from forkgym.container_images import ImageStore, OfflinePackages
-from forkgym_envs.terminal.grading.image_files import ImageFiles
+from forkgym_envs.terminal.grading.original_image_files import ImageFiles
 from forkgym_envs.terminal.task_spec import ContainerSpec, HealthCheck, TaskSpec
 
 log = logging.getLogger("forkgym")

@@ -17,7 +17,7 @@ from forkgym.agents.protocol import AgentSetup, GivenTurn, LimitReached
 from forkgym.agents.subagent_records import NO_SUBAGENTS
 from forkgym.agents.traces import AgentTrace
 from forkgym.endings import FailureKind, StopReason
-from forkgym.engines.image_support import images_for
+from forkgym.engines.image_capability_check import images_for
 from forkgym.engines.pausable_deadline import RolloutDeadline, off_the_clock
 from forkgym.engines.protocol import ContextOverflow, Engine, EngineError, Generation, Sampling
 from forkgym.environment import Action, Message

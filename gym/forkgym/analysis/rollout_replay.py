@@ -12,7 +12,7 @@ from forkgym.environment import Action, Message
 from forkgym.episode import State, action_from
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.observation_comparison import check_same
-from forkgym.episodes.subagent_world import from_saved, replay_turn
+from forkgym.episodes.subagent_episode_access import from_saved, replay_turn
 from forkgym.errors import BadRequest
 from forkgym.records import players_of
 from forkgym.runtimes.forking.replay import Diverged, RecordedTurn, replay_turns

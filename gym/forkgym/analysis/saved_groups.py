@@ -29,7 +29,7 @@ from forkgym.storage.offline_reading import (
     stored_token_bytes,
 )
 from forkgym.storage.schema import FILE
-from forkgym.tokens import token_bytes
+from forkgym.tokens import stored_vocabulary
 from forkgym.user_input_validation import describe
 
 Saved = dict[str, Any]
@@ -114,9 +114,11 @@ class SavedGroups:
             return ""
         if run_id not in self._spellings:
             dumped = stored_token_bytes(self._state_dir, run_id)
-            self._spellings[run_id] = token_bytes.load(dumped) if dumped else []
+            self._spellings[run_id] = stored_vocabulary.load(dumped) if dumped else []
         ids = (s["token_ids"] for rollout in group["rollouts"] for s in rollout["sequences"])
-        return "".join("".join(token_bytes.texts(each, self._spellings[run_id])) for each in ids)
+        return "".join(
+            "".join(stored_vocabulary.texts(each, self._spellings[run_id])) for each in ids
+        )
 
     def _read_source(self, source: str) -> Iterator[tuple[str, Any]]:
         """Yield each unvalidated group of a source, after its location for error messages."""

@@ -17,7 +17,7 @@ from forkgym.runtimes.forking.file_change_detection import Snapshot
 from forkgym.runtimes.forking.replay import ADVICE, Diverged
 from forkgym.runtimes.forking.shared_file_guard import OWN_PATH, list_some
 from forkgym.runtimes.protocol import EnvironmentFailure, ForkDiagnostics
-from forkgym.runtimes.service_calls.instance import unwrapped
+from forkgym.runtimes.service_calls.instance_wrapper import unwrapped
 
 COPIED_IN_SERVICE = (
     "A copy shares files, sockets, programs, globals and closures with its parent. Keep the state "

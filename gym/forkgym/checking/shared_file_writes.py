@@ -8,7 +8,7 @@ import os
 from forkgym.runtimes.env_adapter.unforkable_resources import SQLITE_INDEX, SQLITE_LOG
 from forkgym.runtimes.forking.file_change_detection import Snapshot
 from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure, ForkDiagnostics
-from forkgym.runtimes.service_calls.instance import unwrapped
+from forkgym.runtimes.service_calls.instance_wrapper import unwrapped
 
 OPEN_IN_RESET = (
     "Open an episode's own state in reset(), at a path of its own. If the file is a cache that "

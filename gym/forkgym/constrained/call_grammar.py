@@ -21,7 +21,7 @@ from forkgym.constrained.enforceable_schema import (
     alternatives,
 )
 from forkgym.constrained.llguidance_matcher import escape
-from forkgym.constrained.template_habits import habits_of
+from forkgym.constrained.template_variant_detection import habits_of
 from forkgym.errors import BadRequest
 from forkgym.formats.call_layout import CallLayout
 from forkgym.tokens.tokenizer import Tokenizer, control_ids_of, format_of

@@ -14,7 +14,7 @@ from forkgym.constrained import grammar as g
 from forkgym.constrained.call_grammar import ANY_OBJECT, CallGrammar, markup
 from forkgym.constrained.enforceable_schema import Schema, enforceable
 from forkgym.constrained.llguidance_matcher import compile_error
-from forkgym.constrained.template_habits import habits_of
+from forkgym.constrained.template_variant_detection import habits_of
 from forkgym.engines.protocol import EngineError
 from forkgym.errors import BadRequest
 from forkgym.formats.protocol import ReplyOptions, Tools

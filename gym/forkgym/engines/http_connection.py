@@ -21,7 +21,7 @@ from forkgym.tcp_options import DISCARD_ON_CLOSE, fail_when_silent, socket_for
 if TYPE_CHECKING:
     import aiohttp
 
-    from forkgym.engines.direct_posts import DirectPosts
+    from forkgym.engines.lightweight_http_client import DirectPosts
 
 CONNECT_TIMEOUT = 10.0
 LISTING_TIMEOUT = 30.0
@@ -224,7 +224,7 @@ class Connection:
     ) -> list[HttpReply] | None:
         """Return what `events` yields, or None if the server needs aiohttp's features."""
         if not self._direct:
-            from forkgym.engines.direct_posts import DirectPosts, Target
+            from forkgym.engines.lightweight_http_client import DirectPosts, Target
 
             timeouts = CONNECT_TIMEOUT, SILENCE_TIMEOUT, self._keepalive
             target = Target(self._base, self._socket, self._headers, *timeouts)

@@ -29,7 +29,7 @@ from forkgym.runtimes.protocol import (
     Scores,
 )
 from forkgym.runtimes.recovery import LOSSES
-from forkgym.runtimes.service_calls.instance import last_calls, unwrapped
+from forkgym.runtimes.service_calls.instance_wrapper import last_calls, unwrapped
 from forkgym.runtimes.service_calls.recording import RecordedCalls
 from forkgym.runtimes.time_limits.fair_timeout import Starved, StepBudget, StepTimedOut, step_budget
 

@@ -15,7 +15,7 @@ from forkgym.environment import Task
 from forkgym.episode import State
 from forkgym.episodes.free_memory import free_megabytes
 from forkgym.episodes.live_episode import LiveEpisode
-from forkgym.episodes.search_reservation import Reservation
+from forkgym.episodes.search_capacity_reservation import Reservation
 from forkgym.episodes.served_environment import ServedEnvironment
 from forkgym.errors import BadRequest, Full, NotFound, Unavailable
 from forkgym.runtimes.close_episode_once import wait_for_cleanup

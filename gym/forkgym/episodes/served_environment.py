@@ -34,13 +34,13 @@ from forkgym.runtimes.env_adapter.plain_results import (
 )
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.forkserver.pickled_tasks import is_sealed, unsealed
-from forkgym.runtimes.inprocess.executor import EpisodeExecutor
+from forkgym.runtimes.inprocess.environment_method_executor import EpisodeExecutor
 from forkgym.runtimes.option_flag_parsing import options_for
 from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure
 from forkgym.runtimes.registry import runtime_for
-from forkgym.runtimes.service_calls.instance import InstanceWithCalls
+from forkgym.runtimes.service_calls.call_scope_and_replay import CallScope, EpisodeCalls
+from forkgym.runtimes.service_calls.instance_wrapper import InstanceWithCalls
 from forkgym.runtimes.service_calls.recording import RecordedCalls
-from forkgym.runtimes.service_calls.scope import CallScope, EpisodeCalls
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.second_models.environment_models import EnvironmentModels
 from forkgym.second_models.settings import SecondModelSettings

@@ -9,8 +9,8 @@ from forkgym.errors import BadRequest, Conflict
 from forkgym.run_data.evaluations import Evaluation
 from forkgym.runs.manager import RunManager
 from forkgym.runs.model_protocol import Policy
+from forkgym.runs.pending_weight_changes import POLL_SECONDS
 from forkgym.runs.run_state import RunState
-from forkgym.runs.weight_changes import POLL_SECONDS
 
 
 class EvaluationRequests:

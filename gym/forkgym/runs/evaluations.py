@@ -23,9 +23,9 @@ from forkgym.run_data.metadata import RunMetadata
 from forkgym.run_data.resumable_progress import Progress
 from forkgym.runs.evaluation_schedule import is_due
 from forkgym.runs.model_protocol import Policy
-from forkgym.runs.one_version_checks import has_all_groups
+from forkgym.runs.pending_weight_changes import WeightChanges
 from forkgym.runs.run_state import RunState
-from forkgym.runs.weight_changes import WeightChanges
+from forkgym.runs.single_weight_version_checks import has_all_groups
 
 log = logging.getLogger("forkgym")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from forkgym import group_packing
 from forkgym.episode import Failure
 from forkgym.run_data.settings import RunRequest
-from forkgym.runs.group_outcome import GroupOutcome, outcome_of
+from forkgym.runs.curriculum_group_outcome import GroupOutcome, outcome_of
 from forkgym.sampling.advantages.agents_and_turns import can_teach, has_turn_rewards
 from forkgym.sampling.group_assembly import assemble_group
 from forkgym.sampling.retries import TOO_LONG

@@ -20,15 +20,15 @@ from forkgym.run_data.settings import RunRequest
 from forkgym.runs.distillation import check_teacher
 from forkgym.runs.evaluations import Evaluations, Summarize, new_evaluation
 from forkgym.runs.model_protocol import Policy
-from forkgym.runs.one_version_checks import needs_its_version
+from forkgym.runs.pending_weight_changes import WeightChanges, waiting_message
 from forkgym.runs.resume_checks import rebuild_plan
 from forkgym.runs.resume_errors import NotServed
 from forkgym.runs.run_executor import RunExecutor
 from forkgym.runs.run_state import RunState
 from forkgym.runs.run_status import status_of
 from forkgym.runs.sampler_factory import SamplerFactory
+from forkgym.runs.single_weight_version_checks import needs_its_version
 from forkgym.runs.task_plan import TaskPlan
-from forkgym.runs.weight_changes import WeightChanges, waiting_message
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
 from forkgym.storage.errors import StoreError
 from forkgym.storage.sqlite_store import Store

@@ -9,9 +9,9 @@ from forkgym.engines.protocol import Engine
 from forkgym.episodes.served_environment_by_name import Environments
 from forkgym.errors import NotFound
 from forkgym.runs.model_protocol import Policy
-from forkgym.runs.one_version_checks import check_version
 from forkgym.runs.resume_errors import NotServed, run_changed
 from forkgym.runs.run_state import RunState
+from forkgym.runs.single_weight_version_checks import check_version
 from forkgym.runs.task_plan import TaskPlan
 from forkgym.tokens.model_files import without_cache
 

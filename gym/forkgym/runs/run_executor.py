@@ -17,6 +17,7 @@ from forkgym.errors import GymError, Unavailable
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.evaluations import Evaluations
 from forkgym.runs.model_protocol import Policy
+from forkgym.runs.pending_weight_changes import WeightChanges
 from forkgym.runs.resume_checks import check_and_bind_model, check_model, rebuild_plan
 from forkgym.runs.resume_errors import NotServed
 from forkgym.runs.run_clock import RunClock
@@ -24,10 +25,9 @@ from forkgym.runs.run_state import RunState
 from forkgym.runs.sampler_factory import SamplerFactory
 from forkgym.runs.scheduler import Scheduler
 from forkgym.runs.task_plan import TaskPlan
-from forkgym.runs.weight_changes import WeightChanges
 from forkgym.storage.errors import StoreError
 from forkgym.storage.sqlite_store import Store
-from forkgym.tokens import token_bytes
+from forkgym.tokens import stored_vocabulary
 from forkgym.tokens.tokenizer import require_readable
 
 log = logging.getLogger("forkgym")
@@ -117,7 +117,7 @@ class RunExecutor:
         check_and_bind_model(run_state, policy, engine)
         if not isinstance(engine, HostedModel):
             with contextlib.suppress(StoreError):  # The writer reports a full disk itself.
-                dump = functools.partial(token_bytes.dump, engine.tokenizer)
+                dump = functools.partial(stored_vocabulary.dump, engine.tokenizer)
                 await self._store.save_token_bytes(str(run_state.progress.tokenizer), dump)
         return engine
 

@@ -17,14 +17,14 @@ from forkgym.run_data.seq_ranges import SeqRanges, has_seq, with_seq
 from forkgym.run_data.tracker_tally import Tally
 from forkgym.runs import staleness
 from forkgym.runs.finished_group import Drop, FinishedGroup
-from forkgym.runs.notes import RunNotes
+from forkgym.runs.live_run_notes import RunNotes
 from forkgym.runs.withheld_groups import WithheldGroups
 from forkgym.storage.background_writer import BackgroundWriter
 from forkgym.storage.damage_tolerant_reader import StoredRun, StoreReader
 from forkgym.storage.errors import StoreDamaged
 from forkgym.storage.schema import NO_GROUP
 from forkgym.storage.sqlite_store import Store
-from forkgym.tracking.tally import with_complete_windows_closed, with_group
+from forkgym.tracking.point_schedule import with_complete_windows_closed, with_group
 
 log = logging.getLogger("forkgym")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from forkgym import log_context, metrics
 from forkgym.records import Attempt
-from forkgym.runs import one_version_checks, staleness
+from forkgym.runs import single_weight_version_checks, staleness
 from forkgym.runs.curriculum.adaptive_plan import AdaptivePlan
 from forkgym.runs.distillation import Distillation
 from forkgym.runs.failure_limits import FailureLimits
@@ -24,8 +24,8 @@ from forkgym.sampling.sampler_settings import USE_TURN_REWARDS
 from forkgym.seeds import derive_seed
 from forkgym.storage import dropped_groups
 from forkgym.storage.background_writer import RETRY_SECONDS
+from forkgym.tracking.point_schedule import detail_for
 from forkgym.tracking.prometheus_rewards import REWARD_SUMS
-from forkgym.tracking.tally import detail_for
 
 log = logging.getLogger("forkgym")
 
@@ -194,7 +194,7 @@ class Scheduler:
             group = await self._source.finish(heading, assignment, contents)
         if self._distillation:
             group = await self._distillation.add_logprobs(group)
-        one_version_checks.check_group(self._run_state, group)
+        single_weight_version_checks.check_group(self._run_state, group)
         for row in group.summaries:
             metrics.ROLLOUTS.labels(assignment.env.name, row.stop_reason).inc()
         if self._request.plan.policy == "model":

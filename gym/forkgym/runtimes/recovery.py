@@ -17,7 +17,7 @@ from forkgym.environment import Action, Step
 from forkgym.runtimes.forking.replay import Diverged, RecordedTurn, replay_turns, same_outcome
 from forkgym.runtimes.protocol import BackendFailure, EnvironmentFailure
 from forkgym.runtimes.return_value_checks import answer
-from forkgym.runtimes.service_calls.scope import calls_of_last_step
+from forkgym.runtimes.service_calls.call_scope_and_replay import calls_of_last_step
 
 MAX_REPLAY_SECONDS = 2.0  # A standby is due once the steps since the last one took this long.
 LOSSES = ("timeout", "crash", "memory", "error", "unrestorable")  # The values of info["lost"].

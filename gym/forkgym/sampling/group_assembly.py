@@ -15,7 +15,7 @@ from forkgym.sampling.advantages.agents_and_turns import (
     rewards_of,
     set_advantages,
 )
-from forkgym.sampling.advantages.token_values import TokenParts
+from forkgym.sampling.advantages.spread_values_over_tokens import TokenParts
 from forkgym.sampling.sampler import Sample
 from forkgym.sampling.sampler_settings import GroupSettings, SamplerSettings
 from forkgym.sampling.search.delivered_tree import average_leaves, leaf_paths, merge_trees, new_tree

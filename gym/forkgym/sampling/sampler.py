@@ -25,9 +25,9 @@ from forkgym.environment import Action, Task
 from forkgym.episode import Episode, Failure, State, TimeLimits
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.registry import EpisodeRegistry
-from forkgym.episodes.search_reservation import Reservation
+from forkgym.episodes.search_capacity_reservation import Reservation
 from forkgym.episodes.served_environment import ServedEnvironment
-from forkgym.episodes.subagent_world import LiveWorld
+from forkgym.episodes.subagent_episode_access import LiveWorld
 from forkgym.errors import BadRequest, GymError
 from forkgym.records import Rollout, Shaping, Tree
 from forkgym.runtimes.forking.volatile_text import VolatileText

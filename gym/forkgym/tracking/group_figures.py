@@ -13,7 +13,7 @@ from forkgym.endings import StopReason
 from forkgym.sampling.search.delivered_tree import is_search
 from forkgym.storage.group_totals import RewardSums
 from forkgym.storage.rollout_summaries import Summary
-from forkgym.tracking.transcript import transcript_of
+from forkgym.tracking.sample_transcript_text import transcript_of
 
 # These are the levels of detail. A run without a tracker pays only for the first.
 REWARDS, ALL_FIGURES, WITH_TRANSCRIPT = range(3)

@@ -26,7 +26,7 @@ from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.errors import GymError, NotFound
 from forkgym.runtimes.close_episode_once import wait_for_cleanup
 from forkgym_servers.agents.episode_routes import NOTED, SEAT, EpisodeRoutes, Seat
-from forkgym_servers.agents.kinds import Access
+from forkgym_servers.agents.function_and_command_agents import Access
 from forkgym_servers.api import agent_recording, errors
 from forkgym_servers.api.authentication import AGENTS
 from forkgym_servers.api.body_limit_middleware import BodyReader

@@ -16,8 +16,8 @@ from forkgym.agents.protocol import AgentSetup
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.registry import EpisodeRegistry
 from forkgym.records import Rollout
+from forkgym_servers.agents.function_and_command_agents import Command, Function, Kind
 from forkgym_servers.agents.gateway import Gateway
-from forkgym_servers.agents.kinds import Command, Function, Kind
 from forkgym_servers.agents.launcher import Launcher
 from forkgym_servers.http_server import listen, serving_app
 from forkgym_servers.settings import HttpSettings, Settings

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from forkgym.errors import BadRequest
-from forkgym.runs.weight_changes import Change
+from forkgym.runs.pending_weight_changes import Change
 from forkgym_servers.api.client_disconnect import while_connected
 from forkgym_servers.api.request_schemas import Body, Text
 from forkgym_servers.api.route_helpers import JsonReply, service_of

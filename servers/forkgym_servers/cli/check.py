@@ -12,7 +12,7 @@ import typer
 from forkgym.data.settings import DataSettings
 from forkgym.errors import BadRequest, suggest
 from forkgym.runtimes.settings import RuntimeSettings
-from forkgym_servers.cli.leftovers import cleaning_up_leaks, stdout_to_stderr
+from forkgym_servers.cli.check_output_and_process_cleanup import cleaning_up_leaks, stdout_to_stderr
 from forkgym_servers.cli.output_and_signals import run_to_end
 from forkgym_servers.cli.progress_bar import ProgressBar
 from forkgym_servers.cli.settings_flags import Env, with_settings

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from forkgym_servers.cli.leftovers import cleaning_up_leaks, stdout_to_stderr
+from forkgym_servers.cli.check_output_and_process_cleanup import cleaning_up_leaks, stdout_to_stderr
 from forkgym_servers.cli.output_and_signals import results, run_to_end
 from forkgym_servers.cli.serve import FIRST_FLAGS, SETTINGS
 from forkgym_servers.cli.settings_flags import Envs, with_settings

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from forkgym.analysis.export.atomic_files import new_folder
-from forkgym.analysis.export.single_attempts import SingleAttempts
+from forkgym.analysis.export.one_attempt_per_task import SingleAttempts
 from forkgym.analysis.export.submission import Submission
 from forkgym.analysis.export.submission_format import SubmissionFormat
 from forkgym.analysis.saved_groups import SavedGroups

@@ -10,7 +10,7 @@ import typer
 
 from forkgym.analysis.compare_runs import compare, comparison_warnings
 from forkgym.analysis.diagnosis.run_time import run_time
-from forkgym.analysis.diagnosis_only import diagnose
+from forkgym.analysis.diagnosis_without_scores import diagnose
 from forkgym.analysis.report import Report
 from forkgym.analysis.saved_groups import DROPPED, SavedGroups
 from forkgym.errors import BadRequest

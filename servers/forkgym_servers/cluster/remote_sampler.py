@@ -22,9 +22,9 @@ from forkgym.runtimes.forkserver.pickled_tasks import portable
 from forkgym.sampling.retries import TOO_LONG
 from forkgym.sampling.sampler import Assignment, Sample, lost_sample
 from forkgym_servers.cluster.actor_calls import NodeLost
-from forkgym_servers.cluster.recent_samples import PickledSample
 from forkgym_servers.cluster.worker import Content, Job
 from forkgym_servers.cluster.worker_pool import WorkerPool
+from forkgym_servers.cluster.worker_sample_cache import PickledSample
 
 WORKER_WAIT_SECONDS = 3600.0
 

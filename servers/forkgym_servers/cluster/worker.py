@@ -23,7 +23,7 @@ from forkgym.run_data.settings import RunRequest
 from forkgym.runs.finished_group import FinishedGroup, GroupHeading, finish_group
 from forkgym.runs.group_source import Member, member_of
 from forkgym.runtimes.protocol import EnvInstance
-from forkgym.runtimes.service_calls.instance import last_calls
+from forkgym.runtimes.service_calls.instance_wrapper import last_calls
 from forkgym.runtimes.service_calls.recording import RecordedCalls, replayed_calls
 from forkgym.runtimes.time_limits.fair_timeout import StepBudget, step_budget
 from forkgym.sampling.prefixes.trajectory import Prefix
@@ -31,11 +31,11 @@ from forkgym.sampling.sampler import Assignment, Sampler
 from forkgym.second_models.settings import SecondModelSettings
 from forkgym_servers.cluster import routed_experts_store
 from forkgym_servers.cluster.batched_calls import BatchCallee
-from forkgym_servers.cluster.recent_samples import PickledSample, RecentSamples
 from forkgym_servers.cluster.replica_pool_mirror import ReplicaPoolMirror, Snapshot, VerifyRequest
 from forkgym_servers.cluster.second_model_actor import RemoteModelPool
 from forkgym_servers.cluster.tokenizer_files import TokenizerFiles
 from forkgym_servers.cluster.worker_config import WorkerConfig, signatures
+from forkgym_servers.cluster.worker_sample_cache import PickledSample, RecentSamples
 from forkgym_servers.setup_from_settings import (
     allow_open_files,
     hosted_model,

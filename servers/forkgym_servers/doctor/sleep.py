@@ -13,9 +13,9 @@ from forkgym.episodes.free_memory import free_megabytes
 from forkgym.errors import GymError
 from forkgym_servers.doctor.altered_checkpoint import weight_bytes
 from forkgym_servers.doctor.engines import READ_THE_LOG
-from forkgym_servers.doctor.greedy_replies import GreedyReplies, replicas_named
 from forkgym_servers.doctor.protocol import Check
 from forkgym_servers.doctor.setup_under_test import SetupUnderTest
+from forkgym_servers.doctor.weights_check_by_greedy_reply import GreedyReplies, replicas_named
 from forkgym_servers.model.parallelism import gpus_used
 from forkgym_servers.model.served_model import Model
 

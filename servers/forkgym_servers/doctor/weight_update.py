@@ -13,10 +13,10 @@ from forkgym.checking.environment_under_test import Broken, NotApplicable
 from forkgym.errors import GymError
 from forkgym_servers.doctor.altered_checkpoint import write_altered
 from forkgym_servers.doctor.engines import READ_THE_LOG
-from forkgym_servers.doctor.greedy_replies import GreedyReplies, replicas_named
 from forkgym_servers.doctor.prefix_cache import PrefixCaches
 from forkgym_servers.doctor.protocol import Check
 from forkgym_servers.doctor.setup_under_test import SetupUnderTest
+from forkgym_servers.doctor.weights_check_by_greedy_reply import GreedyReplies, replicas_named
 from forkgym_servers.model.weights import updates
 from forkgym_servers.model.weights.current_weights import WeightsState
 

@@ -13,9 +13,9 @@ from forkgym.run_data.evaluations import Evaluation
 from forkgym.run_data.tracker_tally import Point
 from forkgym.runs.manager import RunManager
 from forkgym.runs.run_state import RunState
-from forkgym.tracking import tally
-from forkgym.tracking.window import safe_name
-from forkgym_servers.trackers.journal import Journal
+from forkgym.tracking import point_schedule
+from forkgym.tracking.point_sums import safe_name
+from forkgym_servers.trackers.chart_point_journal import Journal
 from forkgym_servers.trackers.protocol import TrackedRun
 from forkgym_servers.trackers.registry import installed_destinations
 from forkgym_servers.trackers.sender import Sender
@@ -87,7 +87,7 @@ class RunTracking:
     def _follow(self, state: RunState) -> None:
         if state.progress.tally is None and self._senders and not state.metadata.evaluation_of:
             intervals = self._settings.tracker_interval, self._settings.transcript_interval
-            state.set_tally(tally.new_tally(state.progress, *intervals))
+            state.set_tally(point_schedule.new_tally(state.progress, *intervals))
         old = state.progress.tally
         is_turned_off = not (self._settings.transcript_interval or state.closed)
         if is_turned_off and old and old["transcript_interval"]:
@@ -106,7 +106,7 @@ class RunTracking:
 
     def _count_evaluations(self, state: RunState) -> None:
         if (old := state.progress.tally) and not state.closed:
-            new = tally.with_evaluations(old, self._runs.evaluations.of(state.id))
+            new = point_schedule.with_evaluations(old, self._runs.evaluations.of(state.id))
             if new is not old:
                 state.set_tally(new)
 
@@ -159,7 +159,9 @@ class RunTracking:
                 await asyncio.to_thread(journal.append, points)
                 followed.has_failed = False
                 if state.progress.tally and not state.closed:
-                    state.set_tally(tally.without_saved(state.progress.tally, points[-1]["number"]))
+                    state.set_tally(
+                        point_schedule.without_saved(state.progress.tally, points[-1]["number"])
+                    )
         if self._followed.get(state.id) is not followed:  # The run was deleted meanwhile.
             self._forget(state)
             return

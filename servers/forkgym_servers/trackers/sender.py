@@ -17,7 +17,7 @@ from typing import Any
 import orjson
 
 from forkgym_servers.trackers import tracker_process
-from forkgym_servers.trackers.journal import Journal
+from forkgym_servers.trackers.chart_point_journal import Journal
 from forkgym_servers.trackers.protocol import TrackedRun
 from forkgym_servers.trackers.registry import TRACKERS, Destination
 

@@ -18,7 +18,7 @@ from typing import Any
 import orjson
 import psutil
 
-from forkgym_servers.trackers import journal
+from forkgym_servers.trackers import chart_point_journal
 from forkgym_servers.trackers.protocol import TrackedRun, Tracker
 from forkgym_servers.trackers.registry import TRACKERS
 
@@ -43,10 +43,10 @@ class OpenRun:
                 f"the first {self._tracker.held} points of {self._path}, because it has that many "
                 "from a later state of the run. The state folder may have been restored."
             )
-        unread = journal.complete_lines(self._path, self._offset)
+        unread = chart_point_journal.complete_lines(self._path, self._offset)
         for line in itertools.islice(unread, max(lines - self._lines, 0)):
             self._lines, self._offset = self._lines + 1, self._offset + len(line)
-            if not (point := journal.point_in(line)):
+            if not (point := chart_point_journal.point_in(line)):
                 dropped.append(f"the point in line {self._lines} of {self._path}, which is damaged")
                 continue
             if "texts" in point and not self._sends_transcripts:

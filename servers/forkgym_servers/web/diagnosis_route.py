@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 
 from forkgym import group_packing
 from forkgym.analysis.diagnosis.run_time import run_time
-from forkgym.analysis.diagnosis_only import diagnose
+from forkgym.analysis.diagnosis_without_scores import diagnose
 from forkgym.storage import dropped_groups
 from forkgym.storage.damage_tolerant_reader import StoreReader
 from forkgym.storage.slow_reader_spool import unpack_spooled

@@ -18,7 +18,7 @@ from forkgym.storage.damage_tolerant_reader import StoreReader
 from forkgym.storage.errors import StoreDamaged
 from forkgym.storage.read_only_store import ReadOnlyStore
 from forkgym.storage.slow_reader_spool import unpack_spooled
-from forkgym.tokens import token_bytes
+from forkgym.tokens import stored_vocabulary
 from forkgym_servers.api.route_helpers import JsonReply, spooled_reply
 from forkgym_servers.web import damaged_summary_filter, reward_totals, summary_queries
 from forkgym_servers.web.run_catalog import CatalogRun
@@ -30,7 +30,7 @@ Wanted = Annotated[summary_queries.Filter, Query()]
 
 # With one thread, only one group at a time has its messages in memory.
 _group_opener = ThreadPoolExecutor(1, "page")
-_load_token_bytes = functools.lru_cache(1)(token_bytes.load)
+_load_token_bytes = functools.lru_cache(1)(stored_vocabulary.load)
 
 
 async def _list_runs(request: Request, name: str | None = None) -> list[CatalogRun]:
@@ -105,7 +105,7 @@ async def tokens(request: Request, run: Run, number: Number, member: Number) -> 
         elif not known:
             known = request.app.state.spellings
         return [
-            s | extra | {"texts": known and token_bytes.texts(s["token_ids"], known)}
+            s | extra | {"texts": known and stored_vocabulary.texts(s["token_ids"], known)}
             for s in members[member]["sequences"]
         ]
 

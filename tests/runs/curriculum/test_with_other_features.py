@@ -10,7 +10,7 @@ from tests.agents.test_hosted_model import KEY, provider, says  # noqa: F401
 from tests.runs.curriculum.cracking import SAFE, coin, first_group, given, one_by_one, options
 from tests.support import ENVS, listed, read_groups, refusal, run_gym
 
-from forkgym.analysis.export.single_attempts import SingleAttempts
+from forkgym.analysis.export.one_attempt_per_task import SingleAttempts
 from forkgym.analysis.saved_groups import SavedGroups
 from forkgym.client import AsyncClient
 from forkgym.engines.scripted import byte_tokenizer

@@ -15,12 +15,12 @@ from forkgym.errors import BadRequest, GymError, Unavailable
 from forkgym.run_data.settings import RunRequest
 from forkgym.runs.finished_group import GroupHeading
 from forkgym.sampling.sampler import Assignment, Sample
-from forkgym_servers.cluster import batched_calls, recent_samples
+from forkgym_servers.cluster import batched_calls, worker_sample_cache
 from forkgym_servers.cluster.actor_calls import Actor, NodeLost
 from forkgym_servers.cluster.batched_calls import BatchCallee, BatchCaller
-from forkgym_servers.cluster.recent_samples import PickledSample
 from forkgym_servers.cluster.remote_sampler import ClusterSampler
 from forkgym_servers.cluster.worker import Worker
+from forkgym_servers.cluster.worker_sample_cache import PickledSample
 
 
 class Echo(BatchCallee):
@@ -144,7 +144,7 @@ async def test_a_group_is_the_same_whoever_finishes_it(monkeypatch):
             callee.recent_samples.add(content)
         group = await finished()
         assert worker.ray_calls == ["exchange"]
-        monkeypatch.setattr(recent_samples, "MAX_BYTES", 2.5 * len(contents[0].pickled))
+        monkeypatch.setattr(worker_sample_cache, "MAX_BYTES", 2.5 * len(contents[0].pickled))
         for content in contents:  # The worker forgets the first, and is sent them all.
             callee.recent_samples.add(content)
         assert await finished() == group

@@ -11,7 +11,7 @@ from typing import Any
 
 from forkgym import Refused
 from forkgym_envs.appworld.api_messages import Reply, Request, pack_call, unpack_reply
-from forkgym_envs.appworld.random_stream import fastest_stream
+from forkgym_envs.appworld.random_module_state import fastest_stream
 
 FORBIDDEN = 403
 

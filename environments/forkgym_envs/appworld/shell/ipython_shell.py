@@ -17,8 +17,8 @@ from traitlets.config.loader import Config
 
 from forkgym_envs.appworld.clock import Clock
 from forkgym_envs.appworld.shell.captured_output import CapturedOutput
+from forkgym_envs.appworld.shell.fast_safety_guard_switch import RecordedGuard
 from forkgym_envs.appworld.shell.ipython_fast_path import CellRunner
-from forkgym_envs.appworld.shell.recorded_guard import RecordedGuard
 from forkgym_envs.appworld.shell.replay_safety_hints import Code
 
 CUT = "\n[The output was cut after {} characters.]"

@@ -43,10 +43,10 @@ def build_shell(link: BackendLink, max_output_chars: int, *, subclassed: bool) -
     client = ApiClient(lambda _: WARM_UP_REPLY)
     _import_ipython()
     appworld_without_apps.install(client, link.report_attempt)
-    from forkgym_envs.appworld.shell import step_shortcuts
+    from forkgym_envs.appworld.shell import skip_repeated_step_work
     from forkgym_envs.appworld.shell.ipython_shell import Shell
 
-    step_shortcuts.apply()
+    skip_repeated_step_work.apply()
     shell = Shell(max_output_chars)
     for source in WARM_UP_CELLS * WARM_UP_RUNS:
         action_execution.perform(Action(text=fenced(source)), shell.run)

@@ -13,7 +13,7 @@ from starlette.routing import Mount
 
 from forkgym_envs.appworld import endpoint_errors
 from forkgym_envs.appworld.api_messages import Reply, Request
-from forkgym_envs.appworld.simulator import bodiless_routes
+from forkgym_envs.appworld.simulator import fast_routes_without_body
 
 MAX_REMEMBERED_PATH = 200
 NO_QUERY = QueryParams()
@@ -127,8 +127,8 @@ async def _call_route(target: Target, request: Request) -> Reply:
 @functools.cache
 def _handler(build: Any) -> Callable[[IncomingRequest], Awaitable[Reply]]:
     """Return what serves a route, given its `get_route_handler`. A route itself has no hash."""
-    if bodiless_routes.fits(route := build.__self__):
-        return bodiless_routes.BodilessRoute(route).answer
+    if fast_routes_without_body.fits(route := build.__self__):
+        return fast_routes_without_body.BodilessRoute(route).answer
     general = build()
 
     async def answer(incoming: IncomingRequest) -> Reply:

@@ -17,8 +17,8 @@ from forkgym import Refused, Task, Ungradable
 from forkgym_envs.appworld.api_messages import pack_reply, unpack_call
 from forkgym_envs.appworld.clock import Clock
 from forkgym_envs.appworld.dataset_reader import APPS
-from forkgym_envs.appworld.random_stream import fastest_stream
-from forkgym_envs.appworld.simulator import evaluation, guarded_apis, patches
+from forkgym_envs.appworld.random_module_state import fastest_stream
+from forkgym_envs.appworld.simulator import evaluation, patches, stock_guard_api_failure
 from forkgym_envs.appworld.simulator.credentials import Credentials
 from forkgym_envs.appworld.simulator.databases import Databases, Uncharged
 from forkgym_envs.appworld.simulator.documented_apis import (
@@ -38,7 +38,7 @@ class Simulation:
     def __init__(self, root: Path, uncharged: Uncharged) -> None:
         warnings.filterwarnings("ignore", module="jwt")  # It finds the apps' signing key too short.
         patches.apply()
-        guarded_apis.fail_as_under_the_guard()
+        stock_guard_api_failure.fail_as_under_the_guard()
         set_local_show_api_response_schemas(True)
         self._apis, self._credentials = DocumentedApis(), Credentials()
         self._start = Databases("start", root / "data", uncharged)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 
-from forkgym_envs.math.comparing import restated_question, sorted_chains
+from forkgym_envs.math.comparing import inequality_chain_to_list, restated_question
 from forkgym_envs.math.comparing.dispatch_by_type import Comparison, in_any_order, in_order
 from forkgym_envs.math.comparing.labels_and_values import Statement, statements_of
 from forkgym_envs.math.comparing.numbers import digits_of
@@ -55,12 +55,14 @@ def same_answer(gold: Sequence[Part], given: Sequence[Part], question: Question)
 
 
 def _same_list(gold: Sequence[Part], given: Sequence[Part], question: Question) -> bool:
-    if gold[0].tree.kind != "relation" and (items := sorted_chains.as_list(given, question)):
+    if gold[0].tree.kind != "relation" and (
+        items := inequality_chain_to_list.as_list(given, question)
+    ):
         if len(gold) == 1 and gold[0].tree.kind == "brackets" and len(gold[0].tree.args) > 2:
             gold = [replace(gold[0], tree=each) for each in gold[0].tree.args]
         if len(gold) > 1:
             return in_order(gold, items, lambda one, other: _same_list([one], [other], question))
-    if len(given) > 1 and (items := sorted_chains.as_list(gold, question)):
+    if len(given) > 1 and (items := inequality_chain_to_list.as_list(gold, question)):
         return in_order(items, given, lambda one, other: _same_list([one], [other], question))
     if (verdict := _same_real_set(gold, given, question)) is not None:
         return verdict

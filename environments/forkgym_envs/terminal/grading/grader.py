@@ -14,8 +14,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from forkgym import Container, GymError, Ungradable
 from forkgym_envs.terminal.grading.artifacts import carry_artifacts
-from forkgym_envs.terminal.grading.image_files import ImageFiles
-from forkgym_envs.terminal.grading.live_services import shared_folders
+from forkgym_envs.terminal.grading.background_service_folders import shared_folders
+from forkgym_envs.terminal.grading.original_image_files import ImageFiles
 from forkgym_envs.terminal.grading.protected_files import ProtectedFiles, Protection
 from forkgym_envs.terminal.grading.script_analysis import needs_of
 from forkgym_envs.terminal.grading.tampering import Allowance, find_tampering, paths_to_restore

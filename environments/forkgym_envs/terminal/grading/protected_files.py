@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 
-from forkgym_envs.terminal.grading.image_files import ImageFiles
+from forkgym_envs.terminal.grading.original_image_files import ImageFiles
 from forkgym_envs.terminal.grading.script_analysis import ScriptNeeds, package_name
 from forkgym_envs.terminal.task_spec import LOGS, Verifier
 

@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from forkgym import Container
-from forkgym_envs.terminal.grading import hiding_modules
+from forkgym_envs.terminal.grading import module_shadowing
 from forkgym_envs.terminal.grading.protected_files import (
     PACKAGE_FOLDER,
     SHELL_START_UP,
@@ -255,16 +255,16 @@ async def _protect_from_hiding(
     for module, paths in modules.items():
         if not await _is_importable(container, found, module):
             continue
-        source = hiding_modules.source_of(module)
+        source = module_shadowing.source_of(module)
         may_stay = source in paths and source not in found.protected
         is_run = rules.is_run_by_name(posixpath.basename(module).removesuffix(".py"))
         if may_stay and not is_run and (content := await _content(container, source)) is not None:
-            sources[source], paths = content, hiding_modules.rivals_of(source, found.changes)
+            sources[source], paths = content, module_shadowing.rivals_of(source, found.changes)
             found.helpers.update(paths)
         hiding += paths
     found.protected = dict.fromkeys(hiding, Protection.IF_NEEDED) | found.protected
     kept = found.changes.keys() - found.folders - found.protected.keys()
-    found.rewritten |= hiding_modules.stand_ins(sources, kept)
+    found.rewritten |= module_shadowing.stand_ins(sources, kept)
 
 
 async def _is_importable(container: Container, found: Tampering, module: str) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from forkgym.analysis.export.single_attempts import Attempt, SingleAttempts, counted, some
+from forkgym.analysis.export.one_attempt_per_task import Attempt, SingleAttempts, counted, some
 from forkgym.analysis.export.submission_format import SubmissionFormat
 from forkgym.analysis.report import Report
 from forkgym.analysis.rollout_replay import replay, split_into_turns

@@ -24,7 +24,7 @@ from forkgym.runs.curriculum.stored_successes import (
     successes_of_run,
 )
 from forkgym.runs.curriculum.task_choice import CURSOR, RESULTS, Result, TaskChooser, key_of
-from forkgym.runs.group_outcome import GroupOutcome
+from forkgym.runs.curriculum_group_outcome import GroupOutcome
 from forkgym.runs.run_state import RunState
 from forkgym.runs.task_plan import TaskPlan
 from forkgym.sampling.prefixes.trajectory import Prefix, Trajectory

@@ -6,7 +6,7 @@ rest is, and so it carries over to a task whose trajectory is longer or shorter.
 
 from __future__ import annotations
 
-from forkgym.runs.notes import RunNotes
+from forkgym.runs.live_run_notes import RunNotes
 
 OF_TASKS, OF_ENVIRONMENTS = "turns_left", "new_tasks_turns_left"
 NEW_TASK_WEIGHT = 0.25

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forkgym.errors import BadRequest
-from forkgym.runs.notes import RunNotes, task_key
+from forkgym.runs.live_run_notes import RunNotes, task_key
 from forkgym.sampling.prefixes.trajectory import Trajectory, shortest_success
 from forkgym.storage import run_notes
 from forkgym.storage.damage_tolerant_reader import StoreReader

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import Any
 
-from forkgym.runs.notes import RunNotes, task_key
+from forkgym.runs.live_run_notes import RunNotes, task_key
 from forkgym.sampling.sampler import Assignment
 
 CURSOR, RESULTS = "cursor", "results"

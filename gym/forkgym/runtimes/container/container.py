@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Self
 
 from forkgym.endings import FailureKind
 from forkgym.errors import BadRequest, GymError
-from forkgym.runtimes.container import two_containers
+from forkgym.runtimes.container import copy_and_compare_files
 from forkgym.runtimes.container.background_activity import BackgroundWatch
 from forkgym.runtimes.container.channel import Channel, ContainerFailure, check
 from forkgym.runtimes.container.commands import CommandResult, ContainerLimits, check_positive
@@ -185,13 +185,13 @@ class Container:
 
     async def _background_mismatches(
         self, other: Container, volatile_patterns: Sequence[str | re.Pattern[str]]
-    ) -> two_containers.Mismatches:
+    ) -> copy_and_compare_files.Mismatches:
         volatile = VolatileText(volatile_patterns)
         paths: set[str] = set()
         for each in (self, _another(self, other)):
             await each._background.settled()
             paths.update((await each._request({"do": "background_writes"}))["paths"])
-        return await two_containers.compare(
+        return await copy_and_compare_files.compare(
             self._file_request, other._file_request, paths, volatile
         )
 
@@ -203,7 +203,7 @@ class Container:
         Raise `OSError` if `path` cannot be copied. What cannot be copied below it is left out.
         """
         target = _another(self, other)._file_request
-        await two_containers.copy(self._file_request, target, self._path(path), skip)
+        await copy_and_compare_files.copy(self._file_request, target, self._path(path), skip)
 
     async def fork(self) -> Container:
         """Return a container with the same files and shell state, but no background process."""

@@ -23,7 +23,7 @@ from forkgym.runtimes.container.container import Container
 from forkgym.runtimes.container.episode_scope import EpisodeScope, current_scope
 from forkgym.runtimes.container.image import ContainerImage
 from forkgym.runtimes.container.launcher_process import keep_containers_in
-from forkgym.runtimes.container.replay_pacing import Pacing
+from forkgym.runtimes.container.replay_background_pacing import Pacing
 from forkgym.runtimes.env_adapter.env_spec import EnvSpec
 from forkgym.runtimes.env_adapter.plain_results import plain_step
 from forkgym.runtimes.forking.copy_or_replay import rewards_as_text

@@ -15,8 +15,8 @@ from forkgym.environment import Action, Message, Step
 from forkgym.errors import Conflict
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.protocol import BackendFailure, EnvironmentFailure, InstanceLost
+from forkgym.runtimes.service_calls.call_scope_and_replay import calls_of_last_step
 from forkgym.runtimes.service_calls.recording import RecordedCalls, replayed_calls
-from forkgym.runtimes.service_calls.scope import calls_of_last_step
 
 ADVICE = (
     "Make the environment depend only on its task, seed and actions, and list text that may "

@@ -13,7 +13,7 @@ from forkgym.runtimes.forkserver.warm_processes import WarmProcess
 from forkgym.runtimes.forkserver.worker_process import FORK_TIMEOUT, TimedOut, WorkerProcess
 from forkgym.runtimes.forkserver.worker_socket import WorkerLost
 from forkgym.runtimes.protocol import EnvironmentFailure, Scores
-from forkgym.runtimes.service_calls.scope import call_scope
+from forkgym.runtimes.service_calls.call_scope_and_replay import call_scope
 
 
 async def grade(

@@ -16,8 +16,8 @@ from forkgym.runtimes.forkserver.worker.service_client import (
     MAX_REQUEST,
 )
 from forkgym.runtimes.forkserver.worker_socket import is_ready
+from forkgym.runtimes.service_calls.call_scope_and_replay import CallScope, CommandCalls
 from forkgym.runtimes.service_calls.handler import Command
-from forkgym.runtimes.service_calls.scope import CallScope, CommandCalls
 from forkgym.service_calls import encode_error
 from forkgym.tools.json_schema import ToolError
 

@@ -17,9 +17,9 @@ from forkgym.runtimes.forkserver.sandbox_fork_permissions import SandboxGroup
 from forkgym.runtimes.forkserver.service_call_sockets import serving_calls
 from forkgym.runtimes.forkserver.worker_socket import WorkerLost, WorkerSocket
 from forkgym.runtimes.protocol import BackendFailure, EnvironmentFailure
+from forkgym.runtimes.service_calls.call_scope_and_replay import call_scope
 from forkgym.runtimes.service_calls.deadline import timeout_apart_from_calls
 from forkgym.runtimes.service_calls.handler import Command
-from forkgym.runtimes.service_calls.scope import call_scope
 from forkgym.runtimes.supervision.supervised_process import SupervisedProcess
 from forkgym.runtimes.time_limits import wait_reasons
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, StepBudget, Usage

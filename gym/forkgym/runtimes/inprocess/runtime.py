@@ -22,12 +22,12 @@ from forkgym.runtimes.env_adapter.referenced_paths import Holdings, holdings_of
 from forkgym.runtimes.forking.copy_or_replay import CopyOrReplayInstance, ForkRules, Uncopyable
 from forkgym.runtimes.forking.shared_file_guard import SharingHistory
 from forkgym.runtimes.forking.volatile_text import VolatileText
-from forkgym.runtimes.inprocess.executor import EpisodeExecutor
+from forkgym.runtimes.inprocess.environment_method_executor import EpisodeExecutor
 from forkgym.runtimes.inprocess.service_connection import serving_calls
 from forkgym.runtimes.inprocess.task_source import InProcessTaskSource
 from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure, Runtime
+from forkgym.runtimes.service_calls.call_scope_and_replay import call_scope
 from forkgym.runtimes.service_calls.handler import Command
-from forkgym.runtimes.service_calls.scope import call_scope
 from forkgym.runtimes.settings import RuntimeSettings
 from forkgym.runtimes.time_limits.fair_timeout import FairTimeout, step_budget
 from forkgym.runtimes.time_limits.thread_usage import InProcessUsage

@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator
 from forkgym.environment import Environment
 from forkgym.errors import GymError
 from forkgym.runtimes.protocol import EnvironmentFailure
+from forkgym.runtimes.service_calls.call_scope_and_replay import CallScope, CommandCalls
 from forkgym.runtimes.service_calls.handler import Command
-from forkgym.runtimes.service_calls.scope import CallScope, CommandCalls
 from forkgym.service_calls import ENDED, connected
 
 WOULD_BLOCK = (

@@ -16,10 +16,10 @@ from forkgym.runtimes.env_adapter.plain_results import (
     checked_tasks,
     plain_group_rewards,
 )
-from forkgym.runtimes.inprocess.executor import EpisodeExecutor
+from forkgym.runtimes.inprocess.environment_method_executor import EpisodeExecutor
 from forkgym.runtimes.inprocess.service_connection import serving_calls
 from forkgym.runtimes.protocol import EnvironmentFailure, References
-from forkgym.runtimes.service_calls.scope import call_scope
+from forkgym.runtimes.service_calls.call_scope_and_replay import call_scope
 from forkgym.runtimes.settings import RuntimeSettings
 
 REFERENCE_METHODS = {"solution": checked_actions, "wrong_solutions": checked_attempts}

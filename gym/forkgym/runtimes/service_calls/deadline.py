@@ -6,7 +6,7 @@ import asyncio
 import time
 from typing import Any
 
-from forkgym.runtimes.service_calls.scope import CallScope, call_scope
+from forkgym.runtimes.service_calls.call_scope_and_replay import CallScope, call_scope
 
 MIN_CHECK_SECONDS = 0.01
 

@@ -23,7 +23,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from forkgym.endings import FailureKind
 from forkgym.errors import GymError
-from forkgym.runtimes.service_calls.scope import call_scope
+from forkgym.runtimes.service_calls.call_scope_and_replay import call_scope
 
 # The seconds between samples are a small share of the limit, within these bounds.
 SHORTEST_INTERVAL, LONGEST_INTERVAL, SAMPLES_PER_LIMIT = 0.005, 1.0, 50

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from forkgym.environment import Action
-from forkgym.runtimes.inprocess.executor import CALLS, EpisodeExecutor
+from forkgym.runtimes.inprocess.environment_method_executor import CALLS, EpisodeExecutor
 from forkgym.runtimes.supervision.supervised_process import SUBREAPER
 from forkgym.runtimes.time_limits import procfs
 from forkgym.runtimes.time_limits.fair_timeout import Sample

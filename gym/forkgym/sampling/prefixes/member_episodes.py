@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from forkgym.environment import Task
 from forkgym.episodes.live_episode import LiveEpisode
-from forkgym.episodes.search_reservation import Reservation
+from forkgym.episodes.search_capacity_reservation import Reservation
 from forkgym.sampling.prefixes.playback import Start
 
 

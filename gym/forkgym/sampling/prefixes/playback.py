@@ -18,7 +18,7 @@ from forkgym.environment import Message, Task
 from forkgym.episode import State, TimeLimits, action_from
 from forkgym.episodes.live_episode import LiveEpisode
 from forkgym.episodes.observation_comparison import check_same
-from forkgym.episodes.search_reservation import Reservation
+from forkgym.episodes.search_capacity_reservation import Reservation
 from forkgym.errors import GymError
 from forkgym.records import Rollout, Tree, is_solved
 from forkgym.runtimes.forking.replay import Diverged

@@ -16,7 +16,7 @@ from forkgym.agents.protocol import ForkableAgent
 from forkgym.agents.rollout import LimitedEpisode, failure_from, finish_rollout
 from forkgym.episode import Failure
 from forkgym.episodes.live_episode import LiveEpisode
-from forkgym.episodes.search_reservation import Reservation
+from forkgym.episodes.search_capacity_reservation import Reservation
 from forkgym.records import Rollout, TreeNode
 from forkgym.runtimes.forking.replay import Diverged
 from forkgym.sampling.retries import with_retries

@@ -10,8 +10,8 @@ from forkgym.endings import StopReason
 from forkgym.environment import Action
 from forkgym.episode import State, TimeLimits
 from forkgym.episodes.live_episode import LiveEpisode
-from forkgym.episodes.search_reservation import Reservation
-from forkgym.episodes.subagent_world import replay_turn
+from forkgym.episodes.search_capacity_reservation import Reservation
+from forkgym.episodes.subagent_episode_access import replay_turn
 from forkgym.errors import GymError
 from forkgym.runtimes.forking.replay import (
     ADVICE,

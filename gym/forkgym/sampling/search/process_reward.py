@@ -15,7 +15,7 @@ from forkgym.engines.http_connection import Connection, without_password
 from forkgym.environment import Message, Task
 from forkgym.errors import BadRequest, GymError
 from forkgym.runtimes.env_adapter.env_spec import import_file
-from forkgym.runtimes.inprocess.executor import EpisodeExecutor
+from forkgym.runtimes.inprocess.environment_method_executor import EpisodeExecutor
 from forkgym.runtimes.protocol import EnvironmentFailure
 from forkgym.sampling.retries import with_retries
 

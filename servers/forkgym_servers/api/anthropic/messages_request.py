@@ -18,9 +18,9 @@ from forkgym_servers.api.anthropic.content_blocks import (
     Tool,
 )
 from forkgym_servers.api.openai.chat_request import TranslatedChat
-from forkgym_servers.api.openai.output_demands import JsonSchema, ResponseFormat
+from forkgym_servers.api.openai.fit_messages_to_template import Hints
 from forkgym_servers.api.openai.shared_request_fields import Options, StopString
-from forkgym_servers.api.openai.template_fitting import Hints
+from forkgym_servers.api.openai.tool_choice_and_response_format import JsonSchema, ResponseFormat
 from forkgym_servers.api.request_limits import Items
 
 # These say where, how fast and on whose bill a request is served, and cannot change the reply.

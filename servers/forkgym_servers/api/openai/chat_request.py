@@ -11,10 +11,14 @@ from forkgym.constrained.reply_plan import Demands
 from forkgym.engines.protocol import Sampling
 from forkgym.images.parts import url_part
 from forkgym.tokens.tokenizer import Tokenizer, traits_of
+from forkgym_servers.api.openai.fit_messages_to_template import (
+    Hints,
+    template_variables,
+    with_shown_roles,
+)
 from forkgym_servers.api.openai.message_fields import with_known_fields
-from forkgym_servers.api.openai.output_demands import ResponseFormat, read_demands
 from forkgym_servers.api.openai.shared_request_fields import MAX_TOP_LOGPROBS, ChoiceOptions
-from forkgym_servers.api.openai.template_fitting import Hints, template_variables, with_shown_roles
+from forkgym_servers.api.openai.tool_choice_and_response_format import ResponseFormat, read_demands
 from forkgym_servers.api.request_limits import Items
 
 

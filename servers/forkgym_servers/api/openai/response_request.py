@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, field_val
 
 from forkgym.errors import BadRequest
 from forkgym_servers.api.openai.chat_request import Part, TranslatedChat
-from forkgym_servers.api.openai.output_demands import JsonSchema, ResponseFormat
+from forkgym_servers.api.openai.fit_messages_to_template import Hints
 from forkgym_servers.api.openai.response_tools import ResponseTools, flat_name
 from forkgym_servers.api.openai.shared_request_fields import Options
-from forkgym_servers.api.openai.template_fitting import Hints
+from forkgym_servers.api.openai.tool_choice_and_response_format import JsonSchema, ResponseFormat
 from forkgym_servers.api.request_limits import Items
 
 TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")

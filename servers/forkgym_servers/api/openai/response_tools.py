@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from forkgym.errors import BadRequest
-from forkgym_servers.api.openai.template_fitting import warn_once
+from forkgym_servers.api.openai.fit_messages_to_template import warn_once
 
 Json = dict[str, Any]
 

@@ -14,8 +14,8 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from forkgym.agents.outside_agent_recording import Allowance, unlimited
+from forkgym.constrained.free_then_constrained_sampling import StagedEngine
 from forkgym.constrained.reply_plan import ReplyPlan
-from forkgym.constrained.staged_engine import StagedEngine
 from forkgym.engines.protocol import (
     EngineError,
     Generation,

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from forkgym.agents.outside_agent_recording import Allowance, unlimited
 from forkgym.constrained.reply_plan import Demands, plan_reply
-from forkgym.engines.image_support import images_for
+from forkgym.engines.image_capability_check import images_for
 from forkgym.engines.join_partial_generations import join_pieces
 from forkgym.engines.protocol import Generation, Sampling, StreamingEngine
 from forkgym.errors import BadRequest
@@ -19,8 +19,8 @@ from forkgym.formats.protocol import ReplyOptions
 from forkgym.tokens.prompt import Prompt, images_of
 from forkgym.tokens.tokenizer import Tokenizer, format_of, require_readable
 from forkgym_servers.api.openai.chat_request import ChatRequest
+from forkgym_servers.api.openai.fit_messages_to_template import warn_once
 from forkgym_servers.api.openai.sample_choices import Job, Json, fit_job
-from forkgym_servers.api.openai.template_fitting import warn_once
 
 
 class Conversation(Protocol):

@@ -18,7 +18,7 @@ from forkgym_servers.model.weights.push_state import PushState
 from forkgym_servers.model.weights.replica_version_checks import Evidence, RemoteEvidence
 from forkgym_servers.model.weights.sampling_pause_reasons import IdleReason
 from forkgym_servers.model.weights.state_file import Current, Entry, WeightsStateFile
-from forkgym_servers.model.weights.transfer_group import TransferGroup
+from forkgym_servers.model.weights.weight_transfer_ranks import TransferGroup
 
 logger = logging.getLogger("forkgym")
 

@@ -11,7 +11,7 @@ from forkgym.engines.base_server_client import ServerClient
 from forkgym.engines.http_connection import TransientError
 from forkgym.engines.replica import Replica
 from forkgym.errors import BadRequest, GymError
-from forkgym_servers.model.weights import sleep
+from forkgym_servers.model.weights import sleep_status
 from forkgym_servers.model.weights.current_weights import WeightsState
 from forkgym_servers.model.weights.loading import NO_FOLDER, on_replicas
 from forkgym_servers.model.weights.replica_version_checks import RemoteEvidence, is_among, probe
@@ -114,8 +114,8 @@ async def _admit_remote(weights: WeightsState, evidence: RemoteEvidence, replica
     continuity = await evidence.continuity(replica)
     if continuity in (Continuity.BROKEN, Continuity.UNKNOWABLE):
         weights.push.on_transfer_lost(replica)
-    if await sleep.is_asleep(replica):
-        loader.asleep[replica] = loader.asleep.get(replica) or {*sleep.MEMORY}
+    if await sleep_status.is_asleep(replica):
+        loader.asleep[replica] = loader.asleep.get(replica) or {*sleep_status.MEMORY}
         replica.set_trouble(IdleReason.ASLEEP)
         return
     loader.asleep.pop(replica, None)

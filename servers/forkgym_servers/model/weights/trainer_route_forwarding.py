@@ -8,13 +8,13 @@ from forkgym.engines.base_server_client import CONTROL_TIMEOUT
 from forkgym.engines.http_connection import HttpReply, TransientError
 from forkgym.engines.replica import Replica
 from forkgym.errors import BadRequest
-from forkgym_servers.model.weights import replica_admission, sleep
+from forkgym_servers.model.weights import replica_admission, sleep_status
 from forkgym_servers.model.weights.current_weights import WeightsState
 from forkgym_servers.model.weights.loading import engine_gone, fatal_error, on_replicas
 from forkgym_servers.model.weights.restart_detection import Continuity
 from forkgym_servers.model.weights.sampling_pause_reasons import IdleReason
-from forkgym_servers.model.weights.sleep import Query
-from forkgym_servers.model.weights.transfer_group import INIT, SHUTDOWN
+from forkgym_servers.model.weights.sleep_status import Query
+from forkgym_servers.model.weights.weight_transfer_ranks import INIT, SHUTDOWN
 
 TRANSFER = ("start_weight_update", "update_weights", "finish_weight_update")
 # An engine that was still loading would be left out of the NCCL group, or would keep its memory.
@@ -45,8 +45,8 @@ class TrainerRoutes:
             raise BadRequest(f"/{route} is for all replicas at once. Leave out `replica`.")
         if route == "resume":
             return await self._resume()
-        steps = sleep.wake_steps(query) if route == "wake_up" else [query]
-        level = sleep.level_in(query) if route == "sleep" else None
+        steps = sleep_status.wake_steps(query) if route == "wake_up" else [query]
+        level = sleep_status.level_in(query) if route == "sleep" else None
         async with weights.replicas(every=only is None and route in NEED_EVERY_REPLICA) as up:
             replicas = up if only is None else [r for r in up if r is replica_pool.replicas[only]]
             if not replicas:
@@ -211,13 +211,20 @@ class TrainerRoutes:
         if route == "finish_weight_update":
             weights.push.on_transfer_finished(replica)
         elif route == "sleep":
-            parts = sleep.MEMORY if (level := sleep.level_in(query)) else [sleep.SCHEDULING]
+            parts = (
+                sleep_status.MEMORY
+                if (level := sleep_status.level_in(query))
+                else [sleep_status.SCHEDULING]
+            )
             asleep.setdefault(replica, set()).update(parts)
             if level == 2:
                 weights.push.on_transfer_lost(replica)
                 replica.set_trouble(IdleReason.DISCARDED)
         elif route == "wake_up":
-            asleep[replica] = asleep.get(replica, set()) - {dict(query)["tags"], sleep.SCHEDULING}
+            asleep[replica] = asleep.get(replica, set()) - {
+                dict(query)["tags"],
+                sleep_status.SCHEDULING,
+            }
 
 
 def _is_bad_news(reply: HttpReply) -> bool:

@@ -13,7 +13,7 @@ from tests.servers.api.openai.routes import CALL, HELLO, MARKS, TOOLS
 
 from forkgym.engines.protocol import EngineError
 from forkgym.engines.scripted import CHATML, ScriptedEngine
-from forkgym_servers.api.openai.template_fitting import warn_once
+from forkgym_servers.api.openai.fit_messages_to_template import warn_once
 
 pytestmark = MARKS
 

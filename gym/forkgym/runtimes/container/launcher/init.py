@@ -13,13 +13,13 @@ import signal
 import time
 from collections.abc import Callable
 
-from . import container_files, entries, file_trees, linux, messages, mounts, processes, seccomp
+from . import container_files, file_entries, file_trees, linux, messages, mounts, processes, seccomp
 from .background_writes import BackgroundWrites
-from .frozen_renames import FrozenRenames
+from .frozen_folder_renames import FrozenRenames
 from .linux import FOLDER, closing
 from .messages import Message
 from .output import Output
-from .private_mounts import PrivateMounts
+from .per_command_mounts import PrivateMounts
 from .resource_watch import ResourceWatch, host_memory_kills
 from .shell import Shell, memory_file
 from .spawning import DEFAULT_PATH, NOT_FOUND, Program, Spawner, SpawnFailure, UserNamespace
@@ -226,11 +226,11 @@ class Init:
         return self._write(container_files.write_file, path, data, mode, self._user)
 
     def _do_read_entry(self, request: Message) -> Message:
-        return entries.read(self._root, request["path"], request["limit"], request["follow"])
+        return file_entries.read(self._root, request["path"], request["limit"], request["follow"])
 
     def _do_write_entry(self, request: Message) -> Message:
         path, entry, follow = request["path"], request["entry"], request["follow"]
-        return self._write(entries.write, path, entry, self._user, follow)
+        return self._write(file_entries.write, path, entry, self._user, follow)
 
     def _write(self, write: Callable[..., None], *arguments: object) -> Message:
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from forkgym.environment import Action, Message, Step
 from forkgym.runtimes.forkserver.backends.episode_state_snapshot import World
 from forkgym.runtimes.forkserver.backends.relay import BackendRelay
-from forkgym.runtimes.forkserver.backends.standby_leaks import may_hold_leaks
+from forkgym.runtimes.forkserver.backends.undone_step_leak_check import may_hold_leaks
 from forkgym.runtimes.forkserver.backends.worker_pool import BackendUsage
 from forkgym.runtimes.forkserver.process_instance import EpisodeOrigin
 from forkgym.runtimes.forkserver.sandboxed_instance import SandboxedInstance

@@ -9,7 +9,7 @@ from typing import Any
 from forkgym.runtimes.forkserver.backends.episode_state_snapshot import World, versions
 from forkgym.runtimes.forkserver.warm_processes import WarmProcess
 from forkgym.runtimes.forkserver.worker.backend_call_cpu_clock import CallCpuClock
-from forkgym.runtimes.forkserver.worker.world_entries import Commit
+from forkgym.runtimes.forkserver.worker.backend_state_mapping import Commit
 from forkgym.runtimes.forkserver.worker_process import FORK_TIMEOUT, WorkerProcess
 from forkgym.runtimes.protocol import BackendFailure, EnvironmentFailure
 from forkgym.runtimes.settings import RuntimeSettings

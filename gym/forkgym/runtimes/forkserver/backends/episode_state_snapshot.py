@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
-from forkgym.runtimes.forkserver.worker.world_entries import Changes, Commit, apply, size_of
+from forkgym.runtimes.forkserver.worker.backend_state_mapping import Changes, Commit, apply, size_of
 
 MIN_UNMERGED_BYTES = 16 << 10
 

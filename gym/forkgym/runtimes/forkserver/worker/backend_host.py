@@ -15,12 +15,17 @@ from typing import Any, NamedTuple
 from forkgym.backend import Refused, backend_of
 from forkgym.environment import Environment, overrides
 from forkgym.runtimes.env_adapter.plain_results import plain_rewards
-from forkgym.runtimes.forkserver.worker import backend_messages, world_entries
+from forkgym.runtimes.forkserver.worker import backend_messages, backend_state_mapping
 from forkgym.runtimes.forkserver.worker.backend_call_cpu_clock import CallCpuClock
 from forkgym.runtimes.forkserver.worker.backend_functions import BackendFunctions
 from forkgym.runtimes.forkserver.worker.backend_messages import MAX_REPLY, MAX_WORLD
+from forkgym.runtimes.forkserver.worker.backend_state_mapping import (
+    Changes,
+    Commit,
+    WorldView,
+    size_of,
+)
 from forkgym.runtimes.forkserver.worker.run_sync import run_sync
-from forkgym.runtimes.forkserver.worker.world_entries import Changes, Commit, WorldView, size_of
 from forkgym.tools.json_schema import ToolError
 
 MAX_KEPT_BYTES = 64 << 20
@@ -150,13 +155,13 @@ class BackendHost:
 
 
 def _weight(copy: _Copy) -> int:
-    return copy.size + len(copy.pickled_task) + 4 * world_entries.ENTRY_OVERHEAD
+    return copy.size + len(copy.pickled_task) + 4 * backend_state_mapping.ENTRY_OVERHEAD
 
 
 def _commit(changes: Changes, copy: _Copy) -> Commit:
     commit = Commit.of(changes, copy.entries, copy.size)
     if commit.size > MAX_WORLD:
         raise Refused(f"The episode's world would be larger than {MAX_WORLD >> 20} MB.")
-    world_entries.apply(changes, copy.entries)
+    backend_state_mapping.apply(changes, copy.entries)
     copy.size = commit.size
     return commit

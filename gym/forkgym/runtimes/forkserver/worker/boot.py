@@ -25,8 +25,8 @@ class PackageFinder:
 
 def _make_fork_handlers_skippable() -> None:
     """Run that module ahead of its package, whose imports would register the handlers."""
-    name = "forkgym.runtimes.forkserver.worker.standard_fork_handlers"
-    file = os.path.join(os.path.dirname(__file__), "standard_fork_handlers.py")
+    name = "forkgym.runtimes.forkserver.worker.skip_idle_fork_handlers"
+    file = os.path.join(os.path.dirname(__file__), "skip_idle_fork_handlers.py")
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -53,7 +53,7 @@ from forkgym.runtimes.forkserver.worker.backend_messages import BINARY
 from forkgym.runtimes.forkserver.worker.connection_log import LOG_VARIABLE, log_connections
 from forkgym.runtimes.forkserver.worker.freeze_heap import contiguous_heap, prepare_for_forking
 from forkgym.runtimes.forkserver.worker.inherited_resources import InheritedResources
-from forkgym.runtimes.forkserver.worker.library_mappings import merge_library_mappings
+from forkgym.runtimes.forkserver.worker.merge_library_mappings import merge_library_mappings
 from forkgym.runtimes.forkserver.worker.run_sync import run_sync
 from forkgym.runtimes.forkserver.worker.sandbox import (
     Sandbox,
@@ -62,7 +62,7 @@ from forkgym.runtimes.forkserver.worker.sandbox import (
     package_paths,
 )
 from forkgym.runtimes.forkserver.worker.service_client import ServiceClient
-from forkgym.runtimes.forkserver.worker.standard_fork_handlers import fork_without_them
+from forkgym.runtimes.forkserver.worker.skip_idle_fork_handlers import fork_without_them
 from forkgym.service_calls import connected
 
 EPISODE_COMMANDS = ("reset", "step", "reward", "grade")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from forkgym.runtimes.forkserver.backends.standby_leaks import may_hold_leaks
+from forkgym.runtimes.forkserver.backends.undone_step_leak_check import may_hold_leaks
 
 # A task process has more sockets while it forks, and whenever the service logs to a socket.
 MANY_SOCKETS = "held = [socketpair() for _ in range(3)]"

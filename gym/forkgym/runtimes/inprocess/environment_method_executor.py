@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any
 
 from forkgym.runtimes.env_adapter.plain_results import plain_error
-from forkgym.runtimes.inprocess.background_threads import record_executor_jobs
-from forkgym.runtimes.inprocess.thread_dispatch import EpisodeThread, Outcome
+from forkgym.runtimes.inprocess.episode_threads import EpisodeThread, Outcome
+from forkgym.runtimes.inprocess.to_thread_job_tracking import record_executor_jobs
 from forkgym.runtimes.protocol import EnvironmentFailure
 from forkgym.runtimes.service_calls.deadline import timeout_apart_from_calls
 from forkgym.runtimes.time_limits import wait_reasons

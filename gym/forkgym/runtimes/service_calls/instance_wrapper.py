@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from forkgym.environment import Action, Message, Step
 from forkgym.errors import GymError
 from forkgym.runtimes.protocol import EnvInstance
+from forkgym.runtimes.service_calls.call_scope_and_replay import CallScope, EpisodeCalls
 from forkgym.runtimes.service_calls.handler import Handler
 from forkgym.runtimes.service_calls.recording import RecordedCalls
-from forkgym.runtimes.service_calls.scope import CallScope, EpisodeCalls
 
 
 class InstanceWithCalls:

@@ -2,7 +2,12 @@ import random
 
 import pytest
 
-from forkgym_envs.appworld.random_stream import STATE, RandomStream, RandomStreamInMemory, is_valid
+from forkgym_envs.appworld.random_module_state import (
+    STATE,
+    RandomStream,
+    RandomStreamInMemory,
+    is_valid,
+)
 
 
 @pytest.fixture(autouse=True)

@@ -17,9 +17,9 @@ from typing import TypeVar
 from forkgym.errors import Full, Unavailable
 from forkgym.runs.manager import RunManager
 from forkgym.runs.model_protocol import Policy
-from forkgym.runs.one_version_checks import needs_its_version, weights_changed
+from forkgym.runs.pending_weight_changes import POLL_SECONDS, Change, waiting_message
 from forkgym.runs.run_state import RunState
-from forkgym.runs.weight_changes import POLL_SECONDS, Change, waiting_message
+from forkgym.runs.single_weight_version_checks import needs_its_version, weights_changed
 
 log = logging.getLogger("forkgym")
 

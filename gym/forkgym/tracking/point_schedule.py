@@ -19,7 +19,7 @@ from forkgym.endings import StopReason
 from forkgym.run_data.read_only_progress import ProgressView
 from forkgym.run_data.tracker_tally import SECTIONS, Point, Tally
 from forkgym.seeds import derive_seed
-from forkgym.tracking import window
+from forkgym.tracking import point_sums
 from forkgym.tracking.group_figures import (
     ALL_FIGURES,
     REWARDS,
@@ -27,6 +27,7 @@ from forkgym.tracking.group_figures import (
     GroupFigures,
     reward_name,
 )
+from forkgym.tracking.point_sums import safe_path, series_of
 
 log = logging.getLogger("forkgym")
 
@@ -71,14 +72,14 @@ def with_group(tally: Tally, figures: GroupFigures, index: int, progress: Progre
     """
     tally = tally.copy()
     tally["groups"] += 1
-    tally["recent"] = window.with_group(tally["recent"], figures)
+    tally["recent"] = point_sums.with_group(tally["recent"], figures)
     for part in figures.by_version or [figures]:
         version = progress.running[index] if part.version is None else part.version
         if version >= tally["first_open_version"]:
-            added = window.with_group(tally["versions"].get(str(version), {}), part)
+            added = point_sums.with_group(tally["versions"].get(str(version), {}), part)
             tally["versions"] = {**tally["versions"], str(version): added}
     if figures.transcript:
-        name = f"{window.series_of(figures.env, figures.split, figures.kind)}/transcript"
+        name = f"{series_of(figures.env, figures.split, figures.kind)}/transcript"
         tally = _with_point(tally, "groups", tally["groups"], {}, {name: figures.transcript})
     return tally if tally["groups"] % tally["interval"] else _close_recent(tally, progress)
 
@@ -107,7 +108,7 @@ def with_evaluations(tally: Tally, evaluations: Iterable[Mapping[str, Any]]) -> 
     for evaluation in evaluations:
         if evaluation["status"] == "done" and evaluation["version"] > tally["last_evaluated"]:
             values = {
-                f"{window.series_of(each['env'], each['split'])}/{window.safe_path(name)}": value
+                f"{series_of(each['env'], each['split'])}/{safe_path(name)}": value
                 for each in evaluation["summaries"]
                 for name, value in _evaluation_values(each).items()
                 if value is not None
@@ -146,14 +147,14 @@ def _with_version_point(tally: Tally, version: int) -> Tally:
     if last and (last["version"], last["groups"]) == (version, groups):
         return tally
     revision = last["revision"] + 1 if last and last["version"] == version else 0
-    values = window.values_of(sums, tally["recent"])
+    values = point_sums.values_of(sums, tally["recent"])
     tally = _with_point(tally, "version", version, values, revision=revision)
     tally["last_version_point"] = {"version": version, "groups": groups, "revision": revision}
     return tally
 
 
 def _close_recent(tally: Tally, progress: ProgressView) -> Tally:
-    if not (values := window.values_of(tally["recent"], {})):
+    if not (values := point_sums.values_of(tally["recent"], {})):
         return tally
     values |= {"weight_version": progress.version, "retries": progress.retries}
     values["stale_groups"] = progress.dropped.get("stale", 0)
@@ -161,7 +162,7 @@ def _close_recent(tally: Tally, progress: ProgressView) -> Tally:
         if isinstance(seconds, float):
             values[f"run_seconds/{name}"] = seconds
     tally = _with_point(tally, "groups", tally["groups"], values)
-    tally["recent"] = window.emptied(tally["recent"])
+    tally["recent"] = point_sums.emptied(tally["recent"])
     return tally
 
 

@@ -7,10 +7,10 @@ from statistics import fmean
 import pytest
 
 from forkgym.run_data.resumable_progress import Progress
-from forkgym.tracking import prometheus_rewards, tally
+from forkgym.tracking import point_schedule, prometheus_rewards
 from forkgym.tracking.group_figures import GroupFigures
-from forkgym.tracking.transcript import transcript_of
-from forkgym_servers.trackers.journal import Journal, complete_lines, point_in
+from forkgym.tracking.sample_transcript_text import transcript_of
+from forkgym_servers.trackers.chart_point_journal import Journal, complete_lines, point_in
 
 
 def figures(means, version=0):
@@ -19,7 +19,7 @@ def figures(means, version=0):
 
 def tracked(interval):
     progress = Progress()
-    progress.tally = tally.new_tally(progress, interval, 0)
+    progress.tally = point_schedule.new_tally(progress, interval, 0)
     return progress
 
 
@@ -35,7 +35,7 @@ def test_each_version_has_one_point_of_exactly_its_stored_groups(seed, tmp_path)
             index = rng.choice(list(progress.running))
             version, reward = rng.randint(progress.running[index], progress.version), rng.random()
             group = figures({"mean_reward": reward}, version)
-            progress.tally = tally.with_group(progress.tally, group, index, progress)
+            progress.tally = point_schedule.with_group(progress.tally, group, index, progress)
             counted.append((version, reward))
             del progress.running[index]
         elif event == 2:
@@ -44,7 +44,7 @@ def test_each_version_has_one_point_of_exactly_its_stored_groups(seed, tmp_path)
             stored = progress.dump(), list(counted)
         elif event == 4 and (points := Progress.load(stored[0]).tally["unsaved"]):
             journal.append(points)
-            progress.tally = tally.without_saved(progress.tally, points[-1]["number"])
+            progress.tally = point_schedule.without_saved(progress.tally, points[-1]["number"])
         elif event == 5:  # This is a crash.
             progress, counted = Progress.load(stored[0]), list(stored[1])
             with journal.path.open("ab") as file:
@@ -52,7 +52,7 @@ def test_each_version_has_one_point_of_exactly_its_stored_groups(seed, tmp_path)
             journal = Journal(journal.path)
         elif event == "end":
             progress.status = "done"
-        progress.tally = tally.with_complete_windows_closed(progress.tally, progress)
+        progress.tally = point_schedule.with_complete_windows_closed(progress.tally, progress)
 
     points = [point_in(line) for line in complete_lines(journal.path, 0)]
 
@@ -83,9 +83,9 @@ def test_a_stopped_run_repeats_its_version_only_for_new_groups(tmp_path):
         progress.version, progress.status = version, "running"
         for reward in rewards:
             group = figures({"mean_reward": reward}, version)
-            progress.tally = tally.with_group(progress.tally, group, 0, progress)
+            progress.tally = point_schedule.with_group(progress.tally, group, 0, progress)
         for progress.status in ("running", status):
-            progress.tally = tally.with_complete_windows_closed(progress.tally, progress)
+            progress.tally = point_schedule.with_complete_windows_closed(progress.tally, progress)
         progress = Progress.load(progress.dump())
         Journal(tmp_path / "points").append(progress.tally["unsaved"])
     points = map(point_in, complete_lines(tmp_path / "points", 0))
@@ -98,7 +98,7 @@ def test_odd_names_stay_apart_and_an_overflow_is_no_number():
     progress = tracked(2)
     means = {"reward/../<b>": 1.0, "reward/../{b}": 2.0, "reward/é": 3.0, "reward/big": 1e308}
     for _ in range(2):
-        progress.tally = tally.with_group(progress.tally, figures(means), 0, progress)
+        progress.tally = point_schedule.with_group(progress.tally, figures(means), 0, progress)
         progress = Progress.load(progress.dump())
     (point,) = progress.tally["unsaved"]
     rewards = {name: value for name, value in point["values"].items() if "/reward/" in name}
@@ -107,10 +107,10 @@ def test_odd_names_stay_apart_and_an_overflow_is_no_number():
 
 
 def test_points_that_cannot_be_journaled_are_bounded(caplog, monkeypatch):
-    monkeypatch.setattr(tally, "MAX_UNSAVED_POINTS", 3)
+    monkeypatch.setattr(point_schedule, "MAX_UNSAVED_POINTS", 3)
     progress = tracked(1)
     for _ in range(5):
-        progress.tally = tally.with_group(progress.tally, figures({}), 0, progress)
+        progress.tally = point_schedule.with_group(progress.tally, figures({}), 0, progress)
     assert [point["step"] for point in progress.tally["unsaved"]] == [3, 4, 5]
     assert "Dropped the trackers' point at groups 2" in caplog.text
 

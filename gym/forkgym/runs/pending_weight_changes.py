@@ -1,7 +1,7 @@
 """Counts a trainer's changes to the weights that are waiting or under way.
 
-`weight_holds.py` keeps these counts. Runs and evaluations read them, so that none takes a version
-that is about to be replaced.
+`weight_update_holds.py` keeps these counts. Runs and evaluations read them, so that none takes a
+version that is about to be replaced.
 """
 
 from __future__ import annotations
