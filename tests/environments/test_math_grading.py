@@ -242,6 +242,27 @@ def test_at_most_one_of_several_boxed_variables_counts_alone(math, question, joi
     assert [reward(math, task(question, gold), reply) for gold in ("2", "3")] == paid
 
 
+@pytest.mark.parametrize(
+    ("question", "asks_for_x"),
+    [
+        ("Find x such that x+y=5 and y-x=1.", True),
+        ("x+y=5 and y-x=1. Calculate x.", True),
+        ("Solve for $x$, given that x+y=5 and y-x=1.", True),
+        ("What is the value of x in the system x+y=5, y-x=1?", True),
+        ("x+y=5 and y-x=1. Find x. Put your answer in a box.", True),
+        ("If the value of y in the figure is one more, find x.", True),
+        ("Find x. Then find y.", False),
+        ("First find x. How large is y?", False),
+        ("Compute the largest y for x in the set.", False),
+        ("Find x + 1, where x+y=5 and y-x=1.", False),
+    ],
+)
+def test_the_box_of_the_variable_that_is_asked_for_counts(math, question, asks_for_x):
+    reply = r"$x = \boxed{2}$ and $y = \boxed{3}$"
+    paid = [reward(math, task(question, gold), reply) for gold in ("2", "3")]
+    assert paid == [asks_for_x, not asks_for_x]
+
+
 SIDES, PARTS = "Find the width and height.", "(a) How many are red? (b) How many are blue?"
 
 

@@ -76,9 +76,12 @@ PRECISION = re.compile(
     re.IGNORECASE,
 )
 SOLVED_PARTS = re.compile(r"\bSubproblem \d+:.*(?=\bSubproblem \d+:)", re.DOTALL)
+REQUEST = r"(?i:find|what is|what's|compute|determine|calculate|evaluate|solve)"
+LETTER = r"(?:\$|\\\()? ?([a-zA-Z]) ?(?:\$|\\\))?"
 ASKED_VARIABLE = re.compile(
-    r"\b(?i:find|for|value of|what is|compute|determine) (?:\$|\\\()? ?([a-zA-Z]) ?(?:\$|\\\))?"
-    r"(?:[.?:]| if| when|$)"
+    rf"\b(?:{REQUEST}|(?i:for|value of)) {LETTER}(?:[.?:]| if| when|$)"
+    rf"|\b{REQUEST} (?:for |the value of )?(?!a (?:given|satisfying)\b){LETTER},? "
+    r"(?:if|when|where|given|such that|so that|for which|satisfying|assuming|using|from|in)\b"
 )
 SET_UNIT = re.compile(r"\\(?:text[a-z]*|mathrm|mbox)\s*\{[~ ]*([a-zA-Z]+)|\bin ([a-zA-Z])[.?,)]")
 
@@ -102,8 +105,12 @@ class Question:
         return bool(CUE_PATTERNS[cue].search(self.text))
 
     @cached_property
+    def sentences(self) -> list[str]:
+        return re.split(r"(?<=[.?])\s+(?=[A-Z])", self.text.strip())
+
+    @property
     def last_sentence(self) -> str:
-        return re.split(r"(?<=[.?])\s+(?=[A-Z])", self.text.strip())[-1]
+        return self.sentences[-1]
 
     @cached_property
     def sets_precision(self) -> bool:
@@ -114,7 +121,10 @@ class Question:
     @cached_property
     def asked_variable(self) -> str | None:
         """Return the x of "Find x", if the question asks for one variable."""
-        names = set(ASKED_VARIABLE.findall(self.last_sentence))
+        # Conditions or advice on the answer's form may follow the request.
+        asks = re.compile(rf"\?|\b(?:{REQUEST}|(?i:value of))\b").search
+        request = next(filter(asks, reversed(self.sentences)), self.last_sentence)
+        names = set(map("".join, ASKED_VARIABLE.findall(request)))
         return names.pop() if len(names) == 1 else None
 
     @cached_property
