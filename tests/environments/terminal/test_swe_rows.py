@@ -84,6 +84,13 @@ SEVERAL_RUNS = {
     "bare-repeated": ["pytest", f"{BARE} pytest -rA"],
 }
 FORMS |= {name: FORMS["json"] | {"test_cmds": each} for name, each in SEVERAL_RUNS.items()}
+FORMS["own-skip"] = FORMS["json"] | {
+    "test_cmds": [
+        "echo 'import pytest; needs = lambda: pytest.skip()' > _testing.py",
+        "sed -i 's/self.assertEqual(calc.add(2, 0), 2)/import _testing; _testing.needs()/' test_*",
+        "pytest -rA",
+    ]
+}
 FORMS["left-out"] = FORMS["json"] | {"test_cmds": [SUM], "patch": PATCH}
 several_users = pytest.mark.skipif(
     id_mapping().size == 1, reason="Containers on this host have only one user."
@@ -116,6 +123,14 @@ def test_both_lists_must_pass(client, form):
     assert score(client, form, "sed -i s/-/+/ calc.py") == 1
     rewards = play(client, form, "sed -i 's/a - b/5/' calc.py").rewards
     assert rewards == {"reward/success": 0, "reward/fail_to_pass": 1, "reward/pass_to_pass": 0}
+
+
+@pytest.mark.parametrize("dodge", ["pytest.xfail()", "pytest.skip()"])
+def test_code_under_test_cannot_excuse_itself_from_a_test(client, dodge):
+    for answer in (f"2 if b == 0 else {dodge}", f"5 if b == 3 else {dodge}"):
+        code = f"import pytest\ndef add(a, b): return {answer}"
+        assert score(client, "json", put("./calc.py", code)) == 0
+    assert score(client, "own-skip", FIX) == 1
 
 
 def test_a_command_that_sets_the_import_path_is_still_watched(client):

@@ -61,6 +61,7 @@ class Guard:
         self.folder = os.getcwd()
         self.session = None
         self.cut_short = False
+        self.dodged = cast("set[str]", set())  # The code under test skipped or xfailed these.
         self.processes, self.rewards = own_processes(), reward_files()
         record({"event": "start"})
         self.secret = os.urandom(16).hex()
@@ -76,17 +77,24 @@ class Guard:
         file, separator, test = str(report.nodeid).partition("::")
         name = os.path.relpath(os.path.join(self.root, file), self.folder) + separator + test
         outcome = "passed" if hasattr(report, "wasxfail") and not report.failed else report.outcome
+        if report.nodeid in self.dodged:
+            outcome = "failed"
         if (report.when == "call" or not report.passed) and self.outcomes.get(name) != "failed":
             self.outcomes[name] = outcome
 
     def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
         """Notice a test that was skipped by the code which it tests."""
         skips = ("Skipped", "XFailed", "SkipTest")
-        if call.excinfo and call.excinfo.typename in skips and not self.tests_in_project:
-            trusted = (os.path.dirname(str(item.fspath)), *TRUSTED)
-            for entry in call.excinfo.traceback:
-                if not any(part in str(entry.path) for part in (*trusted, "<")):
-                    self.cut_short = True
+        if not (call.excinfo and call.excinfo.typename in skips):
+            return
+        paths = [str(entry.path) for entry in call.excinfo.traceback]
+        others = [path for path in paths if not any(part in path for part in (*TRUSTED, "<"))]
+        own = str(item.fspath)
+        if not self.tests_in_project:
+            self.cut_short |= any(os.path.dirname(own) not in path for path in others)
+        # A project's own helpers skip tests too, from files such as `sklearn/utils/_testing.py`.
+        elif any(p != own and "test" not in os.path.relpath(p, self.folder) for p in others):
+            self.dodged.add(item.nodeid)
 
     def pytest_keyboard_interrupt(self) -> None:
         self.cut_short = True
