@@ -37,6 +37,8 @@ def episode_rewards(
 ) -> dict[str, float]:
     if len(rewards) > 1:
         _mention_once(frozenset(rewards.keys() - {main, *MAIN_NAMES, *SWE_NAMES, *declared}))
+        if main and main not in rewards:
+            _mention_missing_once(main, frozenset(rewards))
     named = {f"reward/{name}": rewards[name] for name in declared if name in rewards}
     return named | {"reward/success": success_of(rewards, main)}
 
@@ -49,3 +51,12 @@ def _mention_once(undeclared: frozenset[str]) -> None:
             "`rewards`.",
             sorted(undeclared),
         )
+
+
+@functools.lru_cache(maxsize=100)
+def _mention_missing_once(main: str, written: frozenset[str]) -> None:
+    log.warning(
+        "main_reward is %r, but a verifier wrote only %.200r. Check the option's spelling.",
+        main,
+        sorted(written),
+    )

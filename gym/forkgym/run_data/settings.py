@@ -85,8 +85,8 @@ class PlanSettings(SettingsPart):
         default=0.5,
         ge=0,
         le=1,
-        description="Stop the run when more than this share of its rollouts fails. With 1, the "
-        "run never stops for failures.",
+        description="Stop the run when more than this share of its rollouts fails. With 1, a "
+        "run fails only if it has ended and all its rollouts have failed.",
     )
 
     @field_validator("shard")

@@ -134,7 +134,7 @@ def _training_sample(
     sample.status = asked.Status[
         "COMPLETED" if rollout["stop_reason"] == StopReason.DONE else "TRUNCATED"
     ]
-    sample.reward = {"reward": rollout["reward"], **rollout["rewards"]}
+    sample.reward = {**rollout["rewards"], "reward": rollout["reward"]}
     sample.tokens, sample.response_length = part["token_ids"], len(part["token_ids"]) - start
     sample.response = router.tokenizer.decode(part["token_ids"][start:])
     sample.loss_mask, sample.rollout_log_probs = part["loss_mask"][start:], part["logprobs"][start:]

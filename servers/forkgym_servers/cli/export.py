@@ -103,8 +103,8 @@ def export(
             min=0,
             metavar="N",
             callback=check_finite,
-            help="With dpo or swift, write a pair only if the search expects at least this much "
-            "more reward after the better reply. By default, the run's own value_gap applies.",
+            help="With dpo or swift, write a pair only if its gap, the better reply's lead in "
+            "expected reward, is at least this. By default, the run's own value_gap applies.",
         ),
     ] = None,
     *,

@@ -9,7 +9,7 @@ from forkgym import GymError
 from forkgym.data.find_split_files import files_by_split
 from forkgym.data.task_loading import read_tasks
 from forkgym_envs.terminal.environment import Terminal
-from forkgym_envs.terminal.named_rewards import success_of
+from forkgym_envs.terminal.named_rewards import episode_rewards, success_of
 from forkgym_envs.terminal.swe.runner_output import Outcomes, outcomes_in
 
 COMPOSE = "environment/docker-compose.yaml"
@@ -193,3 +193,8 @@ def test_a_lone_number_does_not_stand_in_for_a_missing_main_reward():
     assert success_of({"reward": 0.5}, "accuracy") == success_of({"accuracy": 0.5}, None) == 0.5
     with pytest.raises(GymError, match="main_reward"):
         success_of({"error": 1}, "accuracy")
+
+
+def test_a_mistyped_main_reward_is_named_in_the_log(caplog):
+    assert episode_rewards({"reward": 0.5, "accuracy": 1}, "acuracy", ())["reward/success"] == 0.5
+    assert "main_reward is 'acuracy', but a verifier wrote only" in caplog.text

@@ -153,7 +153,7 @@ class PrefixPlayer:
                 what = f"The observation after turn {state.turn}"
                 check_same(what, saved, state.observation, volatile)
             if state.done:
-                _check_may_end(state, trajectory)
+                _check_may_end(state, trajectory, self._min_reward)
                 break
             played.append(GivenTurn(reply, state.observation))
         given = GivenPrefix(len(played), seed if trajectory.seed is None else trajectory.seed)
@@ -192,11 +192,11 @@ def _check_intact(episode: LiveEpisode) -> None:
         raise _Unusable(f"Turn {state.turn} ran out of time, or lost its sandbox.")
 
 
-def _check_may_end(state: State, trajectory: Trajectory) -> None:
+def _check_may_end(state: State, trajectory: Trajectory, min_reward: float | None) -> None:
     """A reference solution may have spare actions at its end. Any other early end is a fault."""
     if trajectory.is_recorded:
         raise Diverged(f"The episode now ends after turn {state.turn}, and it went on before.")
-    if not is_solved(vars(state)):
+    if not (is_solved(vars(state)) or is_solved(vars(state), min_reward)):
         raise _Unusable(f"The episode ends unsolved after turn {state.turn} of the solution.")
 
 
