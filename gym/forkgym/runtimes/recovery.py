@@ -3,6 +3,9 @@
 A step counts only once its state can be rebuilt: by replaying the step, or from a standby, which
 is an idle fork taken after the step. A step that loses its process is therefore simply undone.
 Any runtime can use this for anything that it can fork.
+
+A standby can cost more than the step itself, because the episode must then copy every memory page
+that it writes. So replay is preferred for the steps that allow it.
 """
 
 from __future__ import annotations
