@@ -44,6 +44,9 @@ CUES = {
     r"|^(?:\\[a-z]+|[^a-z]|[a-z](?![a-z]{2}))*+$",
     "constants": r"antiderivative|integra|\\int|differential|solution"
     r"|\\prime|[a-z]'\W|\\dot|\bd ?[xyt]\b",
+    "general solution": r"general solution|differential equation|antiderivative|indefinite integra"
+    r"|arbitrary constant|recurrence|\\prime|\b[a-z]'+[\s(=+-]|\\d?dot\b|(?:/ ?|\}\{)d ?[xt]\b",
+    "fixed constants": r"\binitial|\bboundary|\(0\) ?=|figure|diagram|\bshown\b",
     "angle unit": r"radian|degree|convert",
     "operation": r"\b(?:root|power|squared?|cubed?|factorial|logarithm|sine|cosine|tangent)\b",
     "several": r"\b(?:all|each|both|two|three|and|or|list|possible|zeros|roots)\b|=|"
@@ -62,6 +65,12 @@ CUE_PATTERNS = {name: re.compile(each, re.IGNORECASE | re.DOTALL) for name, each
 NOT_VARIABLES = re.compile(
     r"\\(?:text[a-z]*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|['\u2019][a-z]\b|"
     r"\b[aAI] (?=[a-z]{2}|\$?\d)|\b[a-zA-Z]\.[a-zA-Z]\.|\b(?:km|m|ft|mi|cm)/[sh]\b"
+)
+# These capitals are prose: a short word that opens a sentence, or the start of a longer word.
+CAPITAL_IN_PROSE = re.compile(
+    r"(?:^|(?<=[.?!] ))(?:A[nst]?|B[ey]|Do) (?!(?:and|or|is|denotes|stands|equals)\b)(?=[a-z]{2})"
+    r"|\b[A-D](?!(?:sin|cos|tan|exp|log|ln)h?[xt]?\b|[txyz]+e?\b)[a-z]{2,}",
+    re.MULTILINE,
 )
 MEASURE = re.compile(r"(?<=\d)\$? ([a-zA-Z])(?=[.,;?]|\s+[a-z]{2}|$)")
 ASKED_UNIT = re.compile(r"\b(?:in|how many) (?:square |cubic )?(?=([a-z]+(?: [a-z]+){0,2}))")
@@ -158,6 +167,12 @@ class Question:
         """Return the letters that the question uses as variables."""
         text = NOT_VARIABLES.sub(" ", MEASURE.sub("", self.text))
         return frozenset(re.findall(r"(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])", text))
+
+    @cached_property
+    def spare_capitals(self) -> list[str]:
+        """Return those of A to D that the prompt gives no meaning, not even in `Ax` or `dA/dt`."""
+        text = CAPITAL_IN_PROSE.sub(" ", self.everything)
+        return [letter for letter in "ABCD" if letter not in text]
 
     @cached_property
     def units(self) -> frozenset[str]:

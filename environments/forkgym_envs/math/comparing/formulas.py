@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from forkgym_envs.math.comparing.numbers import ENOUGH_DIGITS, digits_of
 from forkgym_envs.math.comparing.numeric_evaluation import (
@@ -63,15 +63,26 @@ def arbitrary_constants(tree: Node, question: Question) -> list[str]:
     added = {term.text for term in tree.args} if tree.kind == "sum" else set()
     if names - CONSTANT_LETTERS:
         found |= names & (CONSTANT_LETTERS if question.mentions("constants") else added & {"C"})
+    found |= _lettered_constants(names, question)
     if symbol("pi") in walk(tree) and names <= PERIODIC:  # An example is pi/2 + n pi.
         found |= names & {"k", "n"}
     return sorted(name for name in found if name[0] not in question.letters)
 
 
+def _lettered_constants(names: Set[str], question: Question) -> set[str]:
+    """Return the A and B of a general solution. They start at the first letter that is spare."""
+    if not names & set("ABD") or not names - set("ABCD"):
+        return set()
+    if not question.mentions("general solution") or question.mentions("fixed constants"):
+        return set()
+    return set(itertools.takewhile(names.__contains__, question.spare_capitals))
+
+
 def with_constants_renamed(gold: Node, given: Node, question: Question) -> Iterator[Node]:
     """Yield `given` with its arbitrary constants under the gold's names, in each order."""
     names, own = arbitrary_constants(gold, question), arbitrary_constants(given, question)
-    own += sorted((variables(given) & {"A", "B"}) - variables(gold) - question.letters)
+    if new := (variables(given) & {"A", "B"}) - variables(gold) - set(own):
+        own += sorted(new.intersection(question.spare_capitals))
     if not names or len(names) != len(own):
         return
     for index, name in enumerate(own):
