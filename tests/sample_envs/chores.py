@@ -30,6 +30,7 @@ class Chores(Environment):
 
     async def reward(self):
         scores = {"finished": self.done == 3, "counted": self.done, "unless_lost": 1}
+        scores["share"] = self.done / 3
         return {"reward/chores": float(scores[self.options.scored])}
 
     async def solution(self, task):

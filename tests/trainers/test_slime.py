@@ -159,6 +159,15 @@ async def test_a_reward_key_that_would_bypass_the_shaping_is_refused(args, sglan
         await generate(args, asked("none-fails", 331), PARAMS)
 
 
+async def test_a_score_named_reward_does_not_replace_the_total(args, sglang):
+    with served(sides.HERE / "side/two_scores.py", "--no-model") as service:
+        args.forkgym["url"] = service.url
+        task = sides.task("only", 0, env="two_scores")
+        sample = await generate(args, Sample(0, 0, metadata=task), PARAMS)
+    assert sample.reward == 5
+    assert sample.metadata["rewards"] == {"reward": 2, "reward/success": 5}
+
+
 async def test_a_budget_ends_an_episode_with_its_score(args, sglang):
     sample = await generate(args, asked("none-fails", 304), PARAMS | {"max_new_tokens": 3})
     assert (sample.status.name, sample.response, sample.reward) == ("TRUNCATED", "try", 10)

@@ -57,6 +57,19 @@ async def test_a_success_that_its_first_turn_solves_gives_way_to_a_longer_one(sc
 
 
 @pytest.mark.parametrize(
+    ("passing", "turns", "incidents"), [({"min_reward": 0.5}, 1, {}), ({}, 0, {"bad_prefix": 1})]
+)
+async def test_a_solution_that_passes_only_by_min_reward_may_end_before_its_last_action(
+    scripted, passing, turns, incidents
+):
+    options = chores(ids="one-one-bye-look", scored="share")
+    async with scripted(["bye"], **options) as client:
+        group = await first_group(client, "chores", **passing)
+    assert given([group]) == [turns]
+    assert group["rollouts"][0]["incidents"] == incidents
+
+
+@pytest.mark.parametrize(
     ("scored", "solution", "turns"),
     [("counted", "one-one-one-bye", 2), ("counted", "one-one-one", 2), ("unless_lost", "a-b-c", 2)],
 )
