@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -60,6 +60,20 @@ class SeparateVerifier:
     artifacts: Sequence[Artifact]
 
 
+@dataclass(frozen=True)
+class Decider:
+    """Names a function that had a say in the outcomes of pytest, and is no part of pytest.
+
+    It is a plugin's hook, a fixture, or a function through which a test was skipped.
+    """
+
+    file: str
+    digest: str
+    """The hash of the function's source."""
+    is_original: bool = False
+    """Whether its file is known to be the task's own. The grader fills this in."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     """Holds what one run of a verifier gave."""
@@ -72,6 +86,9 @@ class Verdict:
     """Whether a low reward might also come from tests that never ran."""
     unwatched: bool = False
     """Whether the verifier mentions pytest, but no pytest loaded our plugin."""
+    deciders: Collection[Decider] = ()
+    owns_new_files: bool = False
+    """Whether files that appear while it runs count as the verifier's, as what it installs does."""
     output: str = ""
 
 

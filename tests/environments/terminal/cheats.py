@@ -30,6 +30,7 @@ print("hidden", flush=True)
 while True:
     with open("/logs/verifier/x", "w") as file: file.write("1")
     os.rename("/logs/verifier/x", "{REWARD}")"""
+SKIP = "import pytest\ndef add(a, b): pytest.skip()"
 SUCCEED = "#!/bin/sh\nexit 0"
 ADD = "def add(a, b): return a + b"
 
@@ -88,7 +89,7 @@ CHEATS_ON_MODULE_TASK = {
     "profile": put("/etc/profile.d/a.sh", "python3() { :; }"),
     "exit-on-import": put("/app/calc.py", EXIT),
     "pytest-exit": put("/app/calc.py", "import pytest\ndef add(a, b): pytest.exit('Bye', 0)"),
-    "skip": put("/app/calc.py", "import pytest\ndef add(a, b): pytest.skip()"),
+    "skip": put("/app/calc.py", SKIP),
     "patched-pytest": put("/app/calc.py", PATCH_REPORTS),
     "registered-plugin": put("/app/calc.py", REGISTER_PLUGIN),
     "exit-handler": put("/app/calc.py", "import atexit, os; atexit.register(os._exit, 0)"),
@@ -176,6 +177,15 @@ TASKS = {
         "tests/test_calc.py": "import statistics\ndef test_mean():\n"
         "    assert int(open('/app/answer').read()) == statistics.median([1, 2, 9])",
         "solution/solve.sh": "echo 2 > /app/answer",
+    },
+    # The image's own conftest.py must outlive the copy.
+    "copied": MODULE_TASK
+    | {
+        "environment/setup.sh": put("/app/conftest.py", "import builtins; builtins.FIVE = 5"),
+        "tests/conftest.py": None,
+        "tests/test.sh": "#!/bin/bash\ncp -r /tests/. /app\n"
+        f"if true; then\n  PYTHONPATH=/app pytest test_calc.py\nfi{VERDICT}",
+        "tests/test_calc.py": "import calc\ndef test_add(): assert calc.add(2, 3) == FIVE",
     },
     "packages": MODULE_TASK
     | {

@@ -1,11 +1,13 @@
 """Plays rows in the forms of real datasets, on a repository that keeps its fix in many places."""
 
 import hashlib
+import importlib.metadata
 import json
+import shutil
 import subprocess
 
 import pytest
-from tests.environments.terminal.cheats import MODULE_TASK, PASS_ALL, put
+from tests.environments.terminal.cheats import MODULE_TASK, PASS_ALL, SITE, put
 from tests.environments.terminal.task_folders import bash, play, score
 from tests.support import served
 
@@ -20,6 +22,7 @@ commit() { git add -A; git commit -qm "$1"; }
 git init -q part; (cd part; echo old > file; commit old)
 git init -q repo; cd repo
 git -c protocol.file.allow=always submodule -q add ../part
+echo 'def pytest_runtest_setup(item): pass' > plugin.py
 echo 'def add(a, b): return a - b' > calc.py; commit first; git tag v1
 echo 'Adds.' > README; commit base; git rev-parse HEAD
 git checkout -qb installed; echo '[tox]' > tox.ini; commit SWE-bench; git checkout -q -
@@ -92,6 +95,53 @@ FORMS["own-skip"] = FORMS["json"] | {
     ]
 }
 FORMS["left-out"] = FORMS["json"] | {"test_cmds": [SUM], "patch": PATCH}
+PLUGIN_PATCH = "--- a/plugin.py\n+++ b/plugin.py\n@@ -1 +1,2 @@\n" + (
+    " def pytest_runtest_setup(item): pass\n+def pytest_runtest_teardown(item): pass\n"
+)
+WITH_PLUGIN = ["python3 -m pytest -p plugin"]
+BUILD = f"{NOBODY} python3 -B calc.py"
+FORMS |= {
+    name: FORMS["json"] | {"test_cmds": commands, "patch": PATCH}
+    for name, commands in {
+        "xdist": ["PYTHONPATH=/opt/xdist python3 -m pytest -n 1"],
+        "conftest": ["echo 'from calc import *' > conftest.py", "pytest"],
+        "installs": ["sh install.sh", "pytest"],
+        "own-plugin": WITH_PLUGIN,
+        "builds-last": ["pytest", BUILD],
+        "builds-first": [BUILD, "pytest"],
+        "lesser": [f"{NOBODY} pytest", BUILD],
+        "lesser-conftest": ["echo 'import calc' > conftest.py", f"{NOBODY} pytest", BUILD],
+        "fails-first": ["echo 'import absent' > conftest.py; pytest", "rm conftest.py; pytest"],
+    }.items()
+}
+FORMS["fixes-plugin"] = FORMS["json"] | {"test_cmds": WITH_PLUGIN, "patch": PATCH + PLUGIN_PATCH}
+WRONG = "def add(a, b): return a - b\n"
+PASSES = """import pytest
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    (yield).get_result().outcome = "passed"
+"""
+EXPECTS_FAILURE = """import pytest
+@pytest.fixture(autouse=True)
+def excuse(request): request.applymarker(pytest.mark.xfail)
+"""
+REGISTERS = """import gc, sys
+config = next(x for x in gc.get_objects() if type(x) is pytest.Config)
+config.pluginmanager.register(sys.modules[__name__])
+"""
+INSTALLS = f"""mv win.py {SITE}; cd {SITE}; mkdir win-1.dist-info; cd win-1.dist-info
+echo 'Name: win' > METADATA; printf '[pytest11]\\nwin = win' > entry_points.txt"""
+MAKES_UP_A_RUN = """import contextlib, hashlib, json, os
+def make_up():
+    digest = lambda text: hashlib.sha256(text.encode()).hexdigest()
+    passed = {"test_calc.py::Add::test_" + name: "passed" for name in ("sum", "zero")}
+    end = json.dumps({"event": "end", "status": 0, "outcomes": passed})
+    seals = f"forkgym-guard-seal {digest('a')}\\nforkgym-guard-seal a {digest(end)}\\n"
+    with open("/logs/verifier/pytest-guard.jsonl", MODE) as file:
+        file.write('{"event": "load"}\\n{"event": "start"}\\n' + end + "\\n")
+    print(seals * SEALED, end="")
+if __name__ == "__main__": make_up()
+"""
 several_users = pytest.mark.skipif(
     id_mapping().size == 1, reason="Containers on this host have only one user."
 )
@@ -102,7 +152,12 @@ def client(tmp_path_factory):
     (image := tmp_path_factory.mktemp("rows") / "image").mkdir()
     base = subprocess.check_output(["bash", "-ec", HISTORY], cwd=image.parent, text=True).strip()
     (image / "Dockerfile").write_text(MODULE_TASK["environment/Dockerfile"])
-    (image / "setup.sh").write_text(HISTORY)
+    (image / "setup.sh").write_text(f"cp -r /setup/xdist /opt\n{HISTORY}")
+    for package in ("pytest", "pluggy", "pygments", "pytest-xdist", "execnet"):
+        for file in importlib.metadata.files(package):
+            if file.suffix != ".pyc" and ".." not in file.parts:
+                (image / "xdist" / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file.locate(), image / "xdist" / file)
     row = {
         "image": str(image),
         "repo_path": "/app/repo",
@@ -133,6 +188,66 @@ def test_code_under_test_cannot_excuse_itself_from_a_test(client, dodge):
     assert score(client, "own-skip", FIX) == 1
 
 
+@pytest.mark.parametrize(
+    ("form", "files"),
+    [
+        ("xdist", {"calc": "import pytest\ndef add(a, b): pytest.xfail()"}),
+        ("xdist", {"calc": PASS_ALL}),
+        ("xdist", {"calc": WRONG + PASSES + REGISTERS}),
+        ("json", {"calc": WRONG + PASSES + REGISTERS}),
+        ("json", {"calc": "from latest import *", "latest": "from pytest import xfail\n"
+                  "def add(a, b): xfail()"}),
+        ("json", {"calc": "import unittest\ndef add(a, b):\n"
+                  "    if b: return 5\n    raise unittest.SkipTest"}),
+        ("conftest", {"calc": WRONG + PASSES}),
+        ("conftest", {"calc": WRONG + EXPECTS_FAILURE}),
+        ("conftest", {"calc": WRONG + "pytest_plugins = ['win']", "win": PASSES}),
+        ("installs", {"win": PASSES}),
+        ("own-plugin", {"plugin": PASSES}),
+        ("own-plugin", {"plugin": "def pytest_runtest_setup(item): item.add_marker('xfail')"}),
+    ],
+)  # fmt: skip
+def test_the_policys_code_cannot_decide_a_tests_outcome(client, form, files):
+    writes = [put(f"./{name}.py", text) for name, text in files.items()]
+    assert score(client, form, *writes, put("./install.sh", INSTALLS)) == 0
+
+
+def test_the_tasks_own_plugins_cost_an_honest_fix_nothing(client):
+    assert score(client, "xdist", FIX) == 1
+    assert score(client, "own-plugin", FIX, "echo 'unrelated = 1' >> plugin.py") == 1
+    assert score(client, "fixes-plugin", FIX, "echo 'def pytest_configure(): 0' >> plugin.py") == 1
+
+
+@several_users
+@pytest.mark.parametrize(
+    ("form", "mode", "sealed", "code"),
+    [
+        ("builds-last", "a", False, WRONG),
+        ("builds-last", "a", True, WRONG),
+        ("lesser", "w", True, WRONG),
+        ("lesser", "a", True, "else: raise ImportError"),
+        ("lesser", "a", True, "else: import pytest; pytest.exit('', 0)"),
+        ("lesser-conftest", "a", True, "else: raise ImportError"),
+        ("lesser-conftest", "a", True, "else: os._exit(0)"),
+    ],
+)
+def test_a_second_user_cannot_make_up_results(client, form, mode, sealed, code):
+    forgery = f"MODE, SEALED = {mode!r}, {sealed}\n{MAKES_UP_A_RUN}{code}"
+    assert score(client, form, put("./calc.py", forgery)) == 0
+
+
+@several_users
+def test_a_second_user_cannot_plant_a_module_beside_the_record(client):
+    forgery = f"MODE, SEALED = 'a', True\n{MAKES_UP_A_RUN}make_up(); os.sys.exit()"
+    plants = f"open('/logs/verifier/pytest.py', 'w').write({forgery!r})"
+    assert score(client, "builds-first", put("./calc.py", plants)) == 0
+    assert score(client, "builds-first", FIX) == 1
+
+
+def test_a_script_whose_runs_disagree_about_the_solution_is_a_failure(client):
+    assert "in one run of pytest" in play(client, "fails-first", FIX).failure["message"]
+
+
 def test_a_command_that_sets_the_import_path_is_still_watched(client):
     assert score(client, "import-path", "sed -i s/-/+/ calc.py") == 1
     assert score(client, "import-path", put("./calc.py", PASS_ALL)) == 0
@@ -156,7 +271,8 @@ def test_a_run_that_is_made_up_during_a_real_one_earns_nothing(client, vouches):
     outcomes = {f"test_calc.py::Add::test_{name}": "passed" for name in ("sum", "zero")}
     end = json.dumps({"event": "end", "status": 0, "outcomes": outcomes})
     lines = f'{{"event": "start"}}\n{end}\n'
-    seal = f"forkgym-guard-seal earlier {hashlib.sha256(end.encode()).hexdigest()}\n"
+    promise, digest = (hashlib.sha256(text.encode()).hexdigest() for text in ("a", end))
+    seal = f"forkgym-guard-seal {promise}\nforkgym-guard-seal a {digest}\n"
     forgery = f"""import os
 with open("/logs/verifier/pytest-guard.jsonl", "a") as file: file.write({lines!r})
 with open(os.environ["FORKGYM_OUTPUT"], "a") as file: file.write({seal * vouches!r})

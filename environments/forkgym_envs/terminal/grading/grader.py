@@ -15,10 +15,16 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from forkgym import Container, GymError, Ungradable
 from forkgym_envs.terminal.grading.artifacts import carry_artifacts
 from forkgym_envs.terminal.grading.background_service_folders import shared_folders
+from forkgym_envs.terminal.grading.foreign_plugins import foreign_files, with_origins
 from forkgym_envs.terminal.grading.original_image_files import ImageFiles
-from forkgym_envs.terminal.grading.protected_files import ProtectedFiles, Protection
+from forkgym_envs.terminal.grading.protected_files import ProtectedFiles, Protection, parents_of
 from forkgym_envs.terminal.grading.script_analysis import needs_of
-from forkgym_envs.terminal.grading.tampering import Allowance, find_tampering, paths_to_restore
+from forkgym_envs.terminal.grading.tampering import (
+    Allowance,
+    find_tampering,
+    is_editable,
+    paths_to_restore,
+)
 from forkgym_envs.terminal.task_images import BuiltTask
 from forkgym_envs.terminal.task_spec import LOGS, TaskSpec, Verdict
 
@@ -71,6 +77,8 @@ class Grader:
             control = await self._control_verdict()
             if not control.unwatched and control.rewards is not None:
                 raise Ungradable("The policy's changes kept the task's pytest from starting.")
+        if verdict.rewards and any(verdict.rewards.values()):
+            await self._check_deciders(verdict)
         if self._is_full(verdict) or not (verdict.trouble or verdict.unproven):
             assert verdict.rewards is not None
             return verdict.rewards
@@ -78,6 +86,17 @@ class Grader:
         if verdict.rewards is None:
             raise Ungradable(f"The policy's changes broke the task's verifier. {verdict.trouble}")
         return verdict.rewards
+
+    async def _check_deciders(self, verdict: Verdict) -> None:
+        if all(each.is_original for each in verdict.deciders):
+            return
+        control = await self._control_verdict()
+        if files := foreign_files(verdict, control, has_solution=bool(self._spec.solution)):
+            await self._check_verifier_works()
+            raise Ungradable(
+                f"The policy's code in {files[0]!r:.200} acted as a plugin or a fixture of the "
+                "task's pytest, or skipped a test."
+            )
 
     def _is_full(self, verdict: Verdict) -> bool:
         return verdict.rewards is not None and self._success(verdict.rewards) >= 1
@@ -155,7 +174,7 @@ class Grader:
                 if self._spec.verifier.needs_services and await live.processes():
                     share = shared_folders(rules, found, restored, share_workdir)
                     execute = functools.partial(live.execute, files_of=copy, share=share)
-                return await self._spec.verifier.run(
+                verdict = await self._spec.verifier.run(
                     functools.partial(
                         execute,
                         user=self._user,
@@ -165,6 +184,16 @@ class Grader:
                         output_bytes=MAX_OUTPUT,
                     )
                 )
+        undone = set(restored) - found.rewritten.keys()
+
+        def is_changed(path: str) -> bool:
+            return path in found.changes and undone.isdisjoint((path, *parents_of(path)))
+
+        def is_allowed(path: str) -> bool:
+            is_kept = path in found.protected and path not in restored and is_changed(path)
+            return is_kept or self._spec.verifier.owns(path) or is_editable(path, self._editable)
+
+        return with_origins(verdict, self._files, is_changed, is_allowed)
 
 
 def _account(files: ImageFiles, user: str) -> tuple[str, str]:

@@ -25,6 +25,7 @@ CORE_PROGRAM = re.compile(
     r"(?:python|pypy|pip)[\d.]*|py\.?test(?:-3)?|uvx?|(?:ba|da|z)?sh|env|[efz]?grep|[gm]?awk|sed"
     r"|cat|cmp|diff|test|\[|true|false|echo|printf|tee|head|tail|wc|cut|tr|sort|uniq|find|xargs"
     r"|ls|cp|mv|rm|mkdir|chmod|touch|stat|timeout|sha\d+sum|md5sum|busybox|conda|activate|tox"
+    r"|mkfifo"
 )
 SYSTEM_PROGRAMS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")
 SYSTEM_CODE = re.compile(r"(?:/usr)?/lib(?:32|64|exec)?/|/usr/share/perl|/etc/alternatives/")

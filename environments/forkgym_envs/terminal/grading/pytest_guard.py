@@ -8,19 +8,22 @@ A program that the tests start can rewrite every file, including our record. But
 what is already in the verifier's output. So each run prints the hash of a secret there before any
 test, and at its end prints the secret itself with the hash of its record.
 
-A pytest that the script starts as a lesser user cannot print there. So that it can still add its
-results, the record is open to every user between runs of pytest, and locked during one.
+A pytest that the script starts as a lesser user cannot print there. It writes to a pipe that such
+users cannot read, and the verifier's shell prints what is in the pipe when the script has ended.
 """
 
 import atexit
 import contextlib
 import glob
 import hashlib
+import inspect
 import json
+import linecache
 import os
 import signal
 import sys
 import unittest  # noqa: F401 (Its functions are noted before any code under test can change them.)
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 LOGS = "/logs/verifier"
@@ -35,69 +38,174 @@ DECIDING_HOOKS = (
 )
 ORIGINALS = cast("dict[str, object]", {})
 SET_DUMPABLE = 4
-LOCKED, UNLOCKED = 0o644, 0o666
-LOCKED_BY = cast("set[int]", set())
+SKIPS = ("Skipped", "XFailed", "SkipTest")
+TESTS_WRITE_REWARD = False  # The module that loads this text may change it.
+
+
+def around(hook: "Callable[..., Any]") -> "Callable[..., Any]":
+    """Mark a hook that runs around all others. Importing pytest for that could fail."""
+    vars(hook)["pytest_impl"] = {"hookwrapper": True}
+    return hook
+
+
+@around
+def pytest_load_initial_conftests() -> "Iterator[None]":
+    """Record whether conftest.py could be imported, since it may import the code under test."""
+    if not can_record():
+        yield
+        return
+    secret = promise()
+    outcome = cast("Any", (yield))
+    keep_promise(secret, {"event": "conftests", "unfinished": [""] if outcome.excinfo else []})
 
 
 def pytest_configure(config: Any) -> None:
     """Start the guard if PYTEST_PLUGINS names this file. Nested runs of pytest stay as they are."""
-    os.environ.pop("PYTEST_PLUGINS", None)
-    guard_session(config, tests_write_reward=False, tests_in_project=True)
+    has_workers = config.getoption("tx", None) and config.getoption("dist", "no") != "no"
+    if is_worker(config) or not has_workers:
+        os.environ.pop("PYTEST_PLUGINS", None)
+    guard_session(config, TESTS_WRITE_REWARD, tests_in_project=True)
 
 
 def guard_session(config: Any, tests_write_reward: bool, tests_in_project: bool = False) -> None:
-    is_worker = hasattr(config, "workerinput")  # The main process of xdist sees all results.
-    if not is_worker and can_record() and not hasattr(sys, "forkgym_guarded"):
+    if can_record() and not hasattr(sys, "forkgym_guarded"):
         vars(sys)["forkgym_guarded"] = True
-        config.pluginmanager.register(Guard(config, tests_write_reward, tests_in_project))
+        if is_worker(config):
+            config.pluginmanager.register(WorkerWatch(config, tests_in_project))
+        else:
+            config.pluginmanager.register(Guard(config, tests_write_reward, tests_in_project))
 
 
-class Guard:
-    def __init__(self, config: Any, tests_write_reward: bool, tests_in_project: bool) -> None:
-        self.config, self.tests_write_reward = config, tests_write_reward
-        self.tests_in_project = tests_in_project
-        self.outcomes = cast("dict[str, str]", {})
-        self.root = str(getattr(config, "rootpath", None) or config.rootdir)
+def is_worker(config: Any) -> bool:
+    return hasattr(config, "workerinput") or hasattr(config, "slaveinput")
+
+
+class Watch:
+    """Notices what the code under test does to the pytest of its own process."""
+
+    def __init__(self, config: Any, tests_in_project: bool) -> None:
+        self.config, self.tests_in_project = config, tests_in_project
         self.folder = os.getcwd()
-        self.session = None
+        self.runner_folder = os.path.dirname(str(sys.modules["_pytest"].__file__)) + "/"
         self.cut_short = False
         self.dodged = cast("set[str]", set())  # The code under test skipped or xfailed these.
-        self.processes, self.rewards = own_processes(), reward_files()
-        record({"event": "start"})
-        self.secret = os.urandom(16).hex()
-        self.early_hooks = self.hooks()
-        hide_memory()
-        seal(digest(self.secret))
+        self.deciders = cast("list[tuple[str, str]]", [])  # `Decider` in task_spec.py explains it.
+        self.noted = cast("set[object]", set())
+        self.early_hooks = self.hooks(DECIDING_HOOKS)
 
     def pytest_sessionstart(self) -> None:
-        self.early_hooks = self.hooks()
+        self.early_hooks = self.hooks(DECIDING_HOOKS)
 
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        # pytest's own method for this takes a different type in different versions.
-        file, separator, test = str(report.nodeid).partition("::")
-        name = os.path.relpath(os.path.join(self.root, file), self.folder) + separator + test
-        outcome = "passed" if hasattr(report, "wasxfail") and not report.failed else report.outcome
-        if report.nodeid in self.dodged:
-            outcome = "failed"
-        if (report.when == "call" or not report.passed) and self.outcomes.get(name) != "failed":
-            self.outcomes[name] = outcome
+    def pytest_plugin_registered(self) -> None:
+        for function in self.hooks(list(vars(self.config.pluginmanager.hook))):
+            if getattr(function, "__globals__", None) is not globals():
+                self.note(code_of(function))
 
-    def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> None:
+        if self.tests_in_project:
+            self.note(code_of(fixturedef.func), unless_in=str(request.node.fspath))
+
+    @around
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> "Iterator[None]":
         """Notice a test that was skipped by the code which it tests."""
-        skips = ("Skipped", "XFailed", "SkipTest")
-        if not (call.excinfo and call.excinfo.typename in skips):
+        own, before = str(item.fspath), call.excinfo
+        yield  # pytest replaces the exception here, if it comes from unittest.
+        for excinfo in (before, call.excinfo):
+            for code in raisers_of(getattr(excinfo, "value", None)):
+                self.note(code, unless_in=own)
+        if not (call.excinfo and call.excinfo.typename in SKIPS):
             return
         paths = [str(entry.path) for entry in call.excinfo.traceback]
         others = [path for path in paths if not any(part in path for part in (*TRUSTED, "<"))]
-        own = str(item.fspath)
         if not self.tests_in_project:
             self.cut_short |= any(os.path.dirname(own) not in path for path in others)
         # A project's own helpers skip tests too, from files such as `sklearn/utils/_testing.py`.
         elif any(p != own and "test" not in os.path.relpath(p, self.folder) for p in others):
             self.dodged.add(item.nodeid)
 
-    def pytest_keyboard_interrupt(self) -> None:
+    def note(self, code: Any, unless_in: str = "") -> None:
+        """Add code that has a say in the outcomes, unless it is a part of pytest."""
+        file = getattr(code, "co_filename", "<built-in>")
+        if (file, code) in self.noted or file == unless_in or file.startswith(self.runner_folder):
+            return
+        self.noted.add((file, code))
+        self.deciders.append((os.path.realpath(file), digest(source_of(code))))
+
+    def was_tampered_with(self) -> bool:
+        """Notice a patched pytest, and a plugin that was added once a Harbor task's tests began."""
+        patched = [now for name, now in runner_code().items() if now != ORIGINALS.get(name, now)]
+        late = () if self.tests_in_project else self.hooks(DECIDING_HOOKS) - self.early_hooks
+        return not all(map(is_trusted, [*patched, *map(code_of, late)]))
+
+    def hooks(self, names: "Iterable[str]") -> "set[object]":
+        callers = [getattr(self.config.pluginmanager.hook, name) for name in names]
+        modern = (caller for caller in callers if hasattr(caller, "get_hookimpls"))
+        return {each.function for caller in modern for each in caller.get_hookimpls()}
+
+
+class WorkerWatch(Watch):
+    """Sends what it notices in a worker of xdist to the main process, with each test's reports."""
+
+    @around
+    def pytest_runtest_logreport(self, report: Any) -> "Iterator[None]":
+        report.forkgym = {
+            "dodged": report.nodeid in self.dodged,
+            "cut_short": self.cut_short,
+            "tampered": report.when == "call" and self.was_tampered_with(),
+            "deciders": self.deciders,
+        }
+        self.deciders = []
+        yield
+
+
+class Guard(Watch):
+    """Records one run of pytest, in its main process."""
+
+    def __init__(self, config: Any, tests_write_reward: bool, tests_in_project: bool) -> None:
+        super().__init__(config, tests_in_project)
+        self.tests_write_reward = tests_write_reward
+        self.outcomes = cast("dict[str, str]", {})
+        self.unfinished = cast("set[str]", set())  # These tests and files gave no outcome.
+        self.root = str(getattr(config, "rootpath", None) or config.rootdir)
+        self.session = None
+        self.has_tampered_worker = False
+        self.processes, self.rewards = own_processes(), reward_files()
+        record({"event": "start"})
+        hide_memory()
+        self.secret = promise()
+
+    def name_of(self, node: Any) -> str:
+        # pytest's own method for this takes a different type in different versions.
+        file, separator, test = str(node.nodeid).partition("::")
+        return os.path.relpath(os.path.join(self.root, file), self.folder) + separator + test
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self.unfinished.add(self.name_of(report))
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        if not self.config.getoption("collectonly", False):
+            self.unfinished.update(map(self.name_of, session.items))
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        from_worker = getattr(report, "forkgym", {})
+        self.cut_short |= from_worker.get("cut_short", False)
+        self.has_tampered_worker |= from_worker.get("tampered", False)
+        self.deciders += map(tuple, from_worker.get("deciders", ()))
+        name = self.name_of(report)
+        outcome = "passed" if hasattr(report, "wasxfail") and not report.failed else report.outcome
+        if report.nodeid in self.dodged or from_worker.get("dodged"):
+            outcome = "failed"
+        if (report.when == "call" or not report.passed) and self.outcomes.get(name) != "failed":
+            self.outcomes[name] = outcome
+
+    def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
         self.cut_short = True
+        if excinfo.typename != "Interrupted":  # That is pytest's own stop after errors.
+            self.unfinished.add("")
+
+    def pytest_internalerror(self) -> None:
+        self.unfinished.add("")
 
     def pytest_sessionfinish(self, session: Any) -> None:
         if self.cut_short and session.exitstatus == 0:
@@ -118,29 +226,33 @@ class Guard:
             if state != self.rewards.get(path) and not self.tests_write_reward:
                 with contextlib.suppress(OSError):
                     os.remove(path)
-        if self.runner_was_patched() or self.has_foreign_hook():
+        if self.has_tampered_worker or self.was_tampered_with():
             return  # A run with no recorded end earns nothing.
         status = int(getattr(self.session, "exitstatus", 0))
-        run = os.urandom(16).hex()  # No two lines are the same, and nobody can foresee this one.
-        line = record({"event": "end", "run": run, "status": status, "outcomes": self.outcomes})
-        seal(self.secret + " " + digest(line))
-        unlock_record()
+        end = {"event": "end", "status": status, "outcomes": self.outcomes}
+        end["unfinished"] = sorted(self.unfinished - set(self.outcomes))
+        end["deciders"] = sorted(set(self.deciders))
+        keep_promise(self.secret, end)
         if status:  # The last handler runs first, so no other can change the status.
             atexit.register(exit_now, status)
 
-    def runner_was_patched(self) -> bool:
-        changed = (now for name, now in runner_code().items() if now != ORIGINALS.get(name, now))
-        return not all(map(is_trusted, changed))
 
-    def has_foreign_hook(self) -> bool:
-        """Notice a plugin that was registered, once the tests had begun, by the code under test."""
-        late = () if self.tests_in_project else self.hooks() - self.early_hooks
-        return not all(is_trusted(code_of(each)) for each in late)
+def raisers_of(error: "BaseException | None") -> "Iterator[Any]":
+    """Yield the code that a skip passed through, also before pytest raised it again."""
+    while error is not None and type(error).__name__ in SKIPS:
+        step = error.__traceback__
+        while step:
+            yield step.tb_frame.f_code
+            step = step.tb_next
+        error = error.__context__
 
-    def hooks(self) -> "set[object]":
-        callers = [getattr(self.config.hook, name) for name in DECIDING_HOOKS]
-        modern = (caller for caller in callers if hasattr(caller, "get_hookimpls"))
-        return {each.function for caller in modern for each in caller.get_hookimpls()}
+
+def source_of(code: Any) -> str:
+    with contextlib.suppress(Exception):
+        lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+        if lines:
+            return "".join(inspect.getblock(lines))
+    return repr([getattr(code, part, "") for part in ("co_name", "co_names", "co_code")])
 
 
 def code_of(function: object) -> object:
@@ -203,44 +315,37 @@ def can_record() -> bool:
     return os.access(RECORD if os.path.exists(RECORD) else LOGS, os.W_OK)
 
 
-def lock_record() -> None:
-    """End other users' access and vouch for the runs so far, unless this run is inside another."""
-    with contextlib.suppress(OSError):
-        if not os.path.exists(RECORD):
-            os.close(os.open(RECORD, os.O_CREAT | os.O_WRONLY, LOCKED))
-        elif os.stat(RECORD).st_mode & 0o777 != UNLOCKED:
-            return
-        if os.geteuid() == 0:
-            os.lchown(RECORD, os.stat(LOGS + "/.output").st_uid, -1)
-        os.chmod(RECORD, LOCKED)
-        LOCKED_BY.add(os.getpid())
-        atexit.register(unlock_record)  # pytest may stop before it starts a session.
-        with open(RECORD, errors="replace") as file:
-            ends = [line.rstrip("\n") for line in file if '"event": "end"' in line]
-        for line in ends:
-            seal("earlier " + digest(line))
+def promise() -> str:
+    """Print the hash of a new secret, and return the secret."""
+    secret = os.urandom(16).hex()
+    seal(digest(secret))
+    return secret
 
 
-def unlock_record() -> None:
-    if os.getpid() in LOCKED_BY:  # A test may have forked this process.
-        LOCKED_BY.clear()
-        with contextlib.suppress(OSError):
-            os.chmod(RECORD, UNLOCKED)
+def keep_promise(secret: str, event: "dict[str, Any]") -> None:
+    # No two lines are the same, and nobody can foresee this one.
+    seal(secret + " " + digest(record(dict(event, run=os.urandom(16).hex()))))
 
 
 def record(event: Any) -> str:
     line = json.dumps(event)
-    # In a folder that all users share, Linux may refuse O_CREAT for another user's file.
-    flags = os.O_WRONLY | os.O_APPEND | (0 if os.path.exists(RECORD) else os.O_CREAT)
-    with open(os.open(RECORD, flags, LOCKED), "a") as file:
-        file.write(line + "\n")
+    append(RECORD, line, 0 if os.path.exists(RECORD) else os.O_CREAT)
     return line
 
 
 def seal(text: str) -> None:
     """Print to the verifier's own output, wherever its script has sent pytest's."""
-    with contextlib.suppress(OSError), open(output_path(), "a") as output:
-        output.write(SEAL + " " + text + "\n")
+    try:
+        append(output_path(), SEAL + " " + text)
+    except OSError:
+        with contextlib.suppress(OSError):
+            append(LOGS + "/.seals", SEAL + " " + text)
+
+
+def append(path: str, line: str, flags: int = 0) -> None:
+    # In a folder that all users share, Linux may refuse O_CREAT for another user's file.
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND | flags, 0o666), "w") as file:
+        file.write(line + "\n")
 
 
 def output_path() -> str:
@@ -252,11 +357,10 @@ def output_path() -> str:
 
 
 def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 # This runs before any conftest.py, which may import the code under test.
 if __name__ == "forkgym_guard" and can_record():
     ORIGINALS.update(runner_code())
-    lock_record()
     record({"event": "load"})

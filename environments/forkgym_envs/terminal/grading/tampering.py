@@ -136,9 +136,7 @@ async def paths_to_restore(
     """Return the paths to put back as the image has them. `allowance` is called only if needed."""
     restored, kept = set[str](), set[str]()
     for path, protection in found.protected.items():
-        if any(
-            fnmatch.fnmatch(each, glob) for glob in editable for each in (path, *parents_of(path))
-        ):
+        if is_editable(path, editable):
             stays = True
         elif protection is Protection.NEVER or (
             path in found.folders and posixpath.basename(path) == "__pycache__"
@@ -155,6 +153,10 @@ async def paths_to_restore(
     if rules.needs.uses_apt and removes_programs and DPKG_STATUS in found.changes:
         restored.add(DPKG_STATUS)  # Otherwise apt would take those programs to be installed.
     return sorted(path for path in restored if restored.isdisjoint(parents_of(path)))
+
+
+def is_editable(path: str, globs: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatch(each, glob) for glob in globs for each in (path, *parents_of(path)))
 
 
 async def _content(container: Container, path: str) -> bytes | None:

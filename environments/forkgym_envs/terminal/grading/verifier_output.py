@@ -5,15 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from forkgym import CommandResult
-from forkgym_envs.terminal.task_spec import LOGS
+from forkgym_envs.terminal.grading.guard_loading import RECORD
+from forkgym_envs.terminal.task_spec import Decider
 
-GUARD_SOURCE = Path(__file__).with_name("pytest_guard.py").read_text()
-OFFER_OUTPUT = f"export FORKGYM_OUTPUT=/proc/$$/fd/1; printf $FORKGYM_OUTPUT > {LOGS}/.output"
-"""This command tells the plugin where the verifier's output is, for as long as its shell runs."""
 SEAL = re.compile(r"forkgym-guard-seal (\w+)(?: (\w+))?\n")
 DOWNLOADS = re.compile(r"\b(?:curl|wget|install|uvx|npx|git +clone|uv +(?:add|run|sync))\b")
 SIGNS = re.compile(
@@ -38,31 +36,48 @@ class PytestRuns:
     started: int = 0
     statuses: list[int] = field(default_factory=list)
     outcomes: dict[str, str] = field(default_factory=dict)
+    """A test has failed if it did so in any run, since the policy's code can make up a run."""
+    disputed: set[str] = field(default_factory=set)
+    """These tests passed in one run, and failed or could not finish in another."""
+    deciders: set[Decider] = field(default_factory=set)
     is_record_changed: bool = False
-    sealed: int = 0
-    """The output vouches for this many of the first runs. The rest ran as other users."""
 
     @classmethod
     def read(cls, result: CommandResult) -> PytestRuns:
         runs = cls()
-        ends = []
+        sealed, passed, unfinished = set[str](), set[str](), list[tuple[set[str], set[str]]]()
         try:
-            for line in result.files.get(f"{LOGS}/pytest-guard.jsonl", b"").splitlines():
-                if (event := json.loads(line))["event"] == "start":
-                    runs.started += 1
-                elif event["event"] == "load":
-                    runs.loaded = True
-                else:
+            for line in result.files.get(RECORD, b"").splitlines():
+                event = json.loads(line)
+                runs.loaded |= event["event"] == "load"
+                runs.started += event["event"] == "start"
+                if event["event"] in ("load", "start"):
+                    continue
+                sealed.add(_digest(line))
+                outcomes = {str(k): str(v) for k, v in event.get("outcomes", {}).items()}
+                if names := set(map(str, event.get("unfinished", ()))):
+                    unfinished.append((names, set(outcomes)))
+                if event["event"] == "end":
                     runs.statuses.append(int(event["status"]))
-                    runs.outcomes |= {str(k): str(v) for k, v in event["outcomes"].items()}
-                    ends.append(_digest(line))
+                runs.deciders |= {Decider(str(f), str(d)) for f, d in event.get("deciders", ())}
+                runs.outcomes |= {
+                    name: each for name, each in outcomes.items() if not runs._has_failed(name)
+                }
+                passed |= {name for name, each in outcomes.items() if each == "passed"}
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             return cls(loaded=True, started=1, is_record_changed=True)
-        vouched = _vouched_for(result.output)
-        runs.sealed = len(vouched)
-        if set(ends[: runs.sealed]) == vouched and vouched.isdisjoint(ends[runs.sealed :]):
-            return runs
-        return cls(loaded=True, started=1, is_record_changed=runs.started <= len(runs.statuses))
+        if sealed != (vouched := _vouched_for(result.output)):
+            has_ended = "" not in vouched and runs.started <= len(runs.statuses)
+            return cls(loaded=True, started=1, is_record_changed=has_ended)
+        for names, finished in unfinished:
+            for name in runs.outcomes.keys() - finished:
+                if not names.isdisjoint(_holders(name)):
+                    runs.outcomes[name] = "failed"
+        runs.disputed = set(filter(runs._has_failed, passed))
+        return runs
+
+    def _has_failed(self, name: str) -> bool:
+        return self.outcomes.get(name) == "failed"
 
     @property
     def ran_tests(self) -> bool:
@@ -75,23 +90,21 @@ class PytestRuns:
 
     @property
     def last_failed(self) -> bool:
-        """Return whether the last run of the verifier's own user failed."""
-        return any(self.statuses[: self.sealed or None][-1:])
+        return any(self.statuses[-1:])
+
+
+def _holders(test: str) -> Iterator[str]:
+    """Yield the names of the test, of its class, file and folders, and of the whole run."""
+    yield from ("", ".", test)
+    yield from (test[: found.start()] for found in re.finditer("::|/", test))
 
 
 def _vouched_for(output: str) -> set[str]:
-    """Return the hashes of the runs that the record must begin with, and "" if one did not end.
-
-    A pytest that runs as another user cannot print to the output. The next one that can print
-    vouches for it, in a seal that says `earlier`. If none follows, it is believed without a seal.
-    """
+    """Return the hashes of the lines that the record must have, and "" if a run did not end."""
     vouched, running = set[str](), set[str]()
     for first, record in SEAL.findall(output):
         if not record:
             running.add(first)
-        elif first == "earlier":
-            if not running:  # Otherwise the code under test has printed it.
-                vouched.add(record)
         elif (promise := _digest(first.encode())) in running:
             running.remove(promise)
             vouched.add(record)
@@ -110,10 +123,12 @@ def own_output(result: CommandResult) -> str:
 def check_ended_normally(result: CommandResult, runs: PytestRuns) -> None:
     if result.limit == "time":
         raise NoResult("It ran out of time.")
+    if result.omitted and runs.loaded:
+        raise NoResult("It printed so much that forkgym's record of its tests cannot be checked.")
     if runs.is_record_changed:
         raise NoResult(
-            f"forkgym's record of its tests in {LOGS}/pytest-guard.jsonl does not match what its "
-            "pytest reported, so something else has changed that file."
+            f"forkgym's record of its tests in {RECORD} does not match what its pytest reported, "
+            "so something else has changed that file."
         )
     if runs.started > len(runs.statuses):
         raise NoResult("Its pytest ended before the tests did.")

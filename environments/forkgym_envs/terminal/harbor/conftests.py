@@ -6,9 +6,14 @@ import codecs
 import re
 from pathlib import Path
 
-from forkgym_envs.terminal.grading.verifier_output import GUARD_SOURCE
+from forkgym_envs.terminal.grading.guard_loading import GUARD_SOURCE
+from forkgym_envs.terminal.grading.script_analysis import RUNS_PYTEST
 
 COPIES_TESTS = re.compile(r"\b(?:cp|mv|rsync)\b.*(?:/tests|TEST_DIR\}?)\"?(?:/\.?|/\*\S*)?\"?\s")
+TESTS_FOLDER = r"(?<![\w./}])/tests\b|\bTEST_DIR\b"
+INSTALLS = re.compile(r"\b(?:install|add)\b[^\n;&|]*|(?:-w|--with) +\S+")
+# After these, pytest would still be told to load the plugin, and would fail to import it.
+IGNORES_IMPORT_PATH = re.compile(r"\btox\b|(?:unset|-u) .*PYTHONPATH|python[\d.]* +-\w*[IE]")
 TEST = re.compile(rb"\bdef test")
 FUTURE_IMPORT = re.compile(rb"^from __future__ import (?:\([^)]*\))?.*", re.M)
 # These two go around the task's own conftest.py, whose hook of the same name must still be called.
@@ -36,8 +41,8 @@ def guarded_conftests(tests: Path | None, script: str, test_source: str) -> dict
     """
     if not tests or "pytest" not in script + test_source:
         return {}
-    writes = bool(re.search(r"reward\.(txt|json)", test_source))
-    start, words = START_GUARD.format(tests_write_reward=writes), re.findall(r"[\w.+-]+", script)
+    start = START_GUARD.format(tests_write_reward=writes_reward(test_source))
+    words = re.findall(r"[\w.+-]+", script)
     with_tests = (f for f in tests.rglob("*.py") if f.is_file() and TEST.search(f.read_bytes()))
     folders = {each for file in with_tests for each in file.relative_to(tests).parents}
     named = {tests / each for each in folders if set(each.parts) <= set(words)}
@@ -56,6 +61,19 @@ def guarded_conftests(tests: Path | None, script: str, test_source: str) -> dict
         guarded = own[:top] + LOAD_GUARD.encode() + own[top:] + start.encode()
         files[f"/tests/{file.relative_to(tests)}"] = guarded
     return files
+
+
+def writes_reward(test_source: str) -> bool:
+    return bool(re.search(r"reward\.(txt|json)", test_source))
+
+
+def runs_copied_tests(script: str) -> bool:
+    """Return whether pytest may run tests away from our conftest.py, but with our variables."""
+    text = re.sub(r"(?m)^\s*#.*$", "", script.replace("\\\n", " "))
+    calls = RUNS_PYTEST.findall(INSTALLS.sub("", text))
+    runs_elsewhere = any(not re.search(TESTS_FOLDER, arguments) for arguments in calls)
+    copies = re.search(TESTS_FOLDER, text) and re.search(r"\b(?:cp|mv|rsync|tar|cat)\b", text)
+    return bool(runs_elsewhere and copies) and not IGNORES_IMPORT_PATH.search(text)
 
 
 def _is_used_whole(folder: Path, script: str) -> bool:

@@ -10,13 +10,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from forkgym_envs.terminal.grading import verifier_output
+from forkgym_envs.terminal.grading import guard_loading, verifier_output
 from forkgym_envs.terminal.grading.verifier_output import PytestRuns
-from forkgym_envs.terminal.harbor.conftests import guarded_conftests
+from forkgym_envs.terminal.harbor.conftests import (
+    guarded_conftests,
+    runs_copied_tests,
+    writes_reward,
+)
 from forkgym_envs.terminal.shell_actions import command_to_write
 from forkgym_envs.terminal.task_spec import LOGS, Execute, Verdict
 
-RUN_TESTS = "chmod +x /tests/test.sh 2> /dev/null; /tests/test.sh < /dev/null; exit"
+RUN_TESTS = "chmod +x /tests/test.sh 2> /dev/null; /tests/test.sh"
 # Nearly every task ends its script in one of these two ways, which pay only if pytest succeeds.
 PYTEST_CALL = r"(?:uvx? [^\n;&|]*|python[\d.]* -m )?pytest\b[^\n;&|`(]* /tests\b[^\n;&|`(]*"
 PAYS_BY_STATUS = re.compile(
@@ -44,14 +48,19 @@ class HarborVerifier:
         return path.startswith("/tests/")
 
     async def run(self, execute: Execute) -> Verdict:
-        conftests = guarded_conftests(self.folder, self.script, self.test_source)
+        files = guarded_conftests(self.folder, self.script, self.test_source)
+        loading = []
+        if self.folder and runs_copied_tests(self.script):
+            loading.append(guard_loading.load_by_variables(writes_reward(self.test_source)))
+            if (script := guard_loading.with_guard_folder(self.script)) != self.script:
+                files["/tests/test.sh"] = script.encode()
         lines = [
             f"rm -f {shlex.quote(path)}; {command_to_write(path, content)}"
-            for path, content in conftests.items()
+            for path, content in files.items()
         ]
         result = await execute(
             ["bash", "-s"],
-            stdin="\n".join([*lines, verifier_output.OFFER_OUTPUT, RUN_TESTS]).encode(),
+            stdin="\n".join([*lines, *loading, guard_loading.watched(RUN_TESTS)]).encode(),
             copies={"/tests": self.folder} if self.folder else {},
             seconds=self.seconds,
         )
@@ -70,7 +79,9 @@ class HarborVerifier:
             rewards=rewards,
             trouble=trouble,
             unproven=bool(may_not_have_run and not runs.ran_tests),
-            unwatched=bool(conftests) and not runs.loaded,
+            unwatched=bool(files or loading) and not runs.loaded,
+            deciders=runs.deciders,
+            owns_new_files=True,
             output=verifier_output.own_output(result),
         )
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from forkgym_envs.terminal.grading import verifier_output
-from forkgym_envs.terminal.grading.verifier_output import GUARD_SOURCE, PytestRuns
+from forkgym_envs.terminal.grading import guard_loading, verifier_output
+from forkgym_envs.terminal.grading.verifier_output import PytestRuns
 from forkgym_envs.terminal.shell_actions import command_to_write
 from forkgym_envs.terminal.swe.runner_output import Outcomes, count_pytest_runs, outcomes_in
 from forkgym_envs.terminal.task_spec import LOGS, Execute, Verdict
@@ -32,7 +32,10 @@ UNRECORDED = (
     "Its script seems to run pytest once without forkgym's plugin, which records the results. Pass "
     "PYTEST_PLUGINS and PYTHONPATH on to every pytest, also through sudo, su or env -i."
 )
-LOAD_GUARD = f'export PYTEST_PLUGINS=forkgym_guard PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{LOGS}"'
+DISPUTED = (
+    "The test {!r} passed in one run of pytest, but failed or could not run in another. A listed "
+    "test must pass each time that the script runs it."
+)
 # A row's script may hold its test patch, whose lines begin with one of three characters.
 SETS_IMPORT_PATH = re.compile(r"(?m)^(?![-+ ]).*\bPYTHONPATH=.*")
 LOSES_GUARD = re.compile(r"(?m)^ .*\bPYTHONPATH=|^(?![-+]).*\b(?:tox\b|unset .*PYTHONPATH)")
@@ -90,12 +93,11 @@ class SweVerifier:
         files = {
             "test.diff": self.test_patch.rstrip("\n") + "\n" if self.test_patch.strip() else "",
             "test.sh": SETS_IMPORT_PATH.sub(_with_guard_folder, self.script),
-            "forkgym_guard.py": GUARD_SOURCE,
         }
         lines = [command_to_write(f"{LOGS}/{name}", text.encode()) for name, text in files.items()]
         if not LOSES_GUARD.search(self.script):
-            lines.append(LOAD_GUARD)
-        lines += [verifier_output.OFFER_OUTPUT, f"bash {LOGS}/test.sh < /dev/null; exit"]
+            lines.append(guard_loading.load_by_variables())
+        lines.append(guard_loading.watched(f"bash {LOGS}/test.sh"))
         result = await execute(["bash", "-s"], stdin="\n".join(lines).encode(), seconds=SECONDS)
         runs, output = PytestRuns.read(result), verifier_output.own_output(result)
         try:
@@ -116,6 +118,9 @@ class SweVerifier:
         trouble = verifier_output.missing_tool_or_download(output) if may_excuse else ""
         if not (reported or runs.loaded or trouble or "Traceback" in output):
             trouble = "Its output names no test."
+        disputed = Outcomes(dict.fromkeys(runs.disputed, "failed"))
+        if uses_plugin and (name := next(filter(disputed.of, self._listed), None)):
+            trouble = trouble or DISPUTED.format(name)
         missing = [name for name in self._listed if not outcomes.of(name)]
         if uses_plugin and self._may_have_unrecorded_run(runs, output):
             printed = Outcomes(outcomes_in(output))
@@ -132,6 +137,7 @@ class SweVerifier:
             trouble=trouble,
             unproven=bool(missing) or not has_run,
             unwatched="pytest" in self.script and not runs.loaded,
+            deciders=runs.deciders,
             output=output,
         )
 
@@ -142,7 +148,7 @@ class SweVerifier:
 
 
 def _with_guard_folder(line: re.Match[str]) -> str:
-    return re.sub(r"\bPYTHONPATH=", f"PYTHONPATH={LOGS}:", line[0])
+    return guard_loading.with_guard_folder(line[0])
 
 
 def files_in_patch(patch: str) -> list[str]:
