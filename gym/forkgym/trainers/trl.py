@@ -99,7 +99,7 @@ def _rollouts(
     processor, images = trainer.processing_class, getattr(trainer, trl_images.ATTRIBUTE, None)
     if images:
         tokenizer = load_tokenizer(processor, model_format, trainer.model.config.model_type)
-        images.ban(vision_of(tokenizer).reserved_ids)
+        images.prepare(tokenizer)
     else:
         tokenizer = load_tokenizer(getattr(processor, "tokenizer", processor), model_format)
     tokenizer.end_of_turn_ids |= set(trainer.eos_token_ids)

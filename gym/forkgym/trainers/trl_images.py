@@ -2,18 +2,26 @@
 
 The trainer's batch carries each row's images as files, and they become pixels only for one forward
 pass at a time.
+
+If the vision encoder's weights are sharded, all ranks must run it together, or they hang. So among
+several ranks, a forward pass without images gets one more row, with a blank image, whose result is
+thrown away.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from forkgym.engines.protocol import EngineError
 from forkgym.errors import BadRequest
 from forkgym.images.decoding import open_image
+from forkgym.images.parts import image_part
 from forkgym.records import SequenceImage
+from forkgym.tokens.prompt import images_of
+from forkgym.tokens.tokenizer import Tokenizer, vision_of
 from forkgym.tokens.vision.gemma3 import Gemma3
 from forkgym.tokens.vision.image_tokens import ImageTokens
 from forkgym.tokens.vision.qwen_vl import QwenVl
@@ -46,6 +54,7 @@ class TrlImages:
         self._placeholder: int = config.image_token_id
         self.rows: Sequence[Sequence[SequenceImage]] = ()
         """The images of each row of the batch that the trainer is working on."""
+        self._blank: Request | None = None
 
     def patch_trainer(self) -> None:
         """Wrap three private methods of TRL 1.20, which otherwise trains on bare placeholders.
@@ -60,8 +69,13 @@ class TrlImages:
             setattr(self._trainer, name, functools.partial(wrapper, getattr(self._trainer, name)))
         setattr(self._trainer, ATTRIBUTE, self)
 
-    def ban(self, token_ids: frozenset[int]) -> None:
-        """Keep the trainer from sampling these tokens."""
+    def prepare(self, tokenizer: Tokenizer) -> None:
+        """Keep the trainer from sampling placeholders, and make the row with a blank image."""
+        if self._trainer.accelerator.num_processes > 1 and not self._blank:
+            blank = image_part(import_from_trainer("PIL.Image").new("RGB", (64, 64), "white"))
+            prompt = tokenizer.prompt([{"role": "user", "content": [blank]}])
+            self._blank = Request(prompt.token_ids, 1, Future(), images_of(prompt))
+        token_ids = vision_of(tokenizer).reserved_ids
         if self._trainer.use_vllm:
             options = self._trainer.vllm_generation.generation_kwargs
             bias = dict.fromkeys(token_ids, -100.0)
@@ -72,6 +86,8 @@ class TrlImages:
 
     def sample(self, requests: Sequence[Request], vision: ImageTokens) -> tuple[Any, Any]:
         """Return the replies to one round of requests, and their logprobs if vLLM sampled them."""
+        if self._blank and not self._trainer.use_vllm and not any(r.images for r in requests):
+            return self.sample([*requests, self._blank], vision)[0][:-1], None
         prompts = [request.prompt_ids for request in requests]
         images = [[open_image(image.url) for image in request.images] for request in requests]
         if not self._trainer.use_vllm:
@@ -125,18 +141,35 @@ class TrlImages:
                 [open_image(image["url"]) for image in row if image["end"] <= length]
                 for row, length in zip(self.rows[chunk], mask.sum(1).tolist(), strict=True)
             ]
+            own_rows = len(ids)
+            if self._blank and not any(images):
+                ids, mask = self._with_row(ids, mask, self._blank.prompt_ids)
+                images.append([open_image(image.url) for image in self._blank.images])
             pixels = self._pixels([image for row in images for image in row])
             inputs = {name: tensor.to(ids.device) for name, tensor in pixels.items()}
             inputs["num_images"] = [len(row) for row in images]
             if self._token_types:
                 inputs[self._token_types] = (ids == self._placeholder).long()
-            results.append(original(model, ids, mask, logits_to_keep, **options | inputs))
+            found, entropy, aux = original(model, ids, mask, logits_to_keep, **options | inputs)
+            results.append((found[:own_rows], None if entropy is None else entropy[:own_rows], aux))
         logprobs, entropies, aux_losses = zip(*results, strict=True)
         return (
             torch.cat(logprobs),
             None if entropies[0] is None else torch.cat(entropies),
             None if aux_losses[0] is None else torch.stack(aux_losses).mean(),
         )
+
+    def _with_row(self, ids: Any, mask: Any, token_ids: list[int]) -> tuple[Any, Any]:
+        """Add a row to a chunk, and pad the shorter of the two on the left."""
+        torch, width = import_from_trainer("torch"), max(ids.size(1), len(token_ids))
+
+        def joined(chunk: Any, row: list[int], filler: int) -> Any:
+            parts = (chunk, chunk.new_tensor([row]))
+            pad = functools.partial(torch.nn.functional.pad, value=filler)
+            return torch.cat([pad(part, (width - part.size(1), 0)) for part in parts])
+
+        filler = self._trainer.eos_token_ids[0]
+        return joined(ids, token_ids, filler), joined(mask, [1] * len(token_ids), 0)
 
     def _pixels(self, images: list[Any]) -> dict[str, Any]:
         """Process a whole batch's images as one list. A model matches them to tokens in order."""

@@ -22,8 +22,6 @@ COMMON |= {"max_steps": 1, "learning_rate": 0.01}
 
 
 def loaded(kind):
-    if not Path(kind).exists():
-        families.save_model(Path(kind), kind)
     processor = families.save_processor(Path("processor"), kind)
     processor.chat_template = processor.tokenizer.chat_template
     processor.tokenizer.pad_token = "<|im_end|>"
@@ -67,6 +65,15 @@ def record_sampling(model):
 
     model.generate = recording
     return sampled
+
+
+def record_encoder(model):
+    """Return a list that notes each call of the vision encoder, and each gradient that it gets."""
+    calls, names = [], ("visual", "vision_tower", "vision_model")
+    encoder = next(part for name, part in model.named_modules() if name.endswith(names))
+    encoder.register_forward_hook(lambda *_: calls.append("forward"))
+    next(encoder.parameters()).register_hook(lambda _: calls.append("backward"))
+    return calls
 
 
 def pretend_vllm(trainer, processor, width):
@@ -119,6 +126,7 @@ def train(case):
         args=GRPOConfig("out", **config | case.get("config", {})),
     )
     trainer.passes, trainer.rows, sampled = [], [], record_sampling(model)
+    encoder_calls = record_encoder(model)
     if width := case.get("vllm"):
         pretend_vllm(trainer, processor, width)
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
@@ -132,6 +140,7 @@ def train(case):
     return {
         "rows": [described(kind, trainer, sampled, row) for row in trainer.rows],
         "moved": moved,
+        "encoder_calls": encoder_calls,
     }
 
 
@@ -146,6 +155,8 @@ def train_on_export(form, file):
     return [len(trainer.data_collator([row]).get("pixel_values", ())) for row in rows]
 
 
+for kind in {case["kind"] for case in job["cases"].values()}:
+    families.save_model(Path(kind), kind)  # Once training has begun, only the first rank saves.
 report = {name: train(case) for name, case in job["cases"].items()}
 report |= {form: train_on_export(form, file) for form, file in job["exports"].items()}
 Path("report.json").write_text(json.dumps(report))
