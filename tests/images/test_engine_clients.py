@@ -54,6 +54,21 @@ async def test_vllm_gets_one_marker_and_may_sample_no_placeholder(server):
     assert {*map(int, body["sampling_params"]["logit_bias"])} == vision_of(SEEING).reserved_ids
 
 
+@pytest.mark.parametrize("kind", [VllmEngine, SglangEngine])
+async def test_no_placeholder_may_be_sampled_after_a_prompt_of_text(server, kind):
+    async def banned(tokenizer, **sampling):
+        engine.tokenizer = tokenizer
+        with pytest.raises(GymError, match="without token ids"):
+            await engine.generate([5, 6], Sampling(max_tokens=1, **sampling))
+        (body,) = server.requests.values()
+        return body.get("sampling_params", body).get("logit_bias")
+
+    engine = server.client(kind)
+    assert await banned(SEEING) == {str(token): -100 for token in vision_of(SEEING).reserved_ids}
+    assert await banned(byte_tokenizer()) is None
+    assert await banned(SEEING, prompt_logprobs=True) is None  # A teacher only scores a prompt.
+
+
 @pytest.mark.parametrize(
     ("status", "reply", "message"),
     [

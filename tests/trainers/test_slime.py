@@ -12,6 +12,7 @@ from typing import Any
 
 import pytest
 import yaml
+from tests.images import families
 from tests.support import ROOT, served
 from tests.trainers import sides
 from tests.trainers.sglang import LAYERS, TOP_K, routes
@@ -77,6 +78,21 @@ def turns_in(sample, sglang):
     return sglang.turns_in(
         sample.tokens, prompt + sample.loss_mask, prompt + sample.rollout_log_probs
     )
+
+
+@pytest.mark.slow
+async def test_an_images_placeholder_is_an_ordinary_token_since_slime_has_no_images(
+    args, sglang, tmp_path
+):
+    pad = families.save_processor(tmp_path, "qwen3_vl").image_token_id
+    args.hf_checkpoint = str(tmp_path)
+
+    def placeholders(meta):
+        meta["output_token_logprobs"] = [[-1.0, pad, None] for _ in meta["output_token_logprobs"]]
+
+    sglang.spoil = placeholders
+    sample = await generate(args, asked("none-fails", 330), PARAMS)
+    assert (sample.status.name, sample.reward) == ("COMPLETED", 10) and pad in sample.tokens
 
 
 async def test_a_sample_holds_what_the_router_sampled_and_its_routes(args, sglang):

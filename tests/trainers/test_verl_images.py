@@ -13,6 +13,7 @@ ALWAYS = [f"{ROLLOUT}.n=2", "data.filter_overlong_prompts=False"]
 CASES = {
     "shapes": {"overrides": ALWAYS},
     "stray": {"overrides": ALWAYS, "stray": True},
+    "text": {"overrides": [*ALWAYS, "data.train_files=text.parquet"]},
     "sglang": {"overrides": [*ALWAYS, f"{ROLLOUT}.name=sglang"]},
 }
 
@@ -20,8 +21,10 @@ CASES = {
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verl-images")
-    with served(SHAPES, "--no-model") as gym:
+    with served(SHAPES, sides.HERE / "side/flaky.py", "--no-model") as gym:
         done = sides.export(gym.url, "shapes", "--limit", 2, "--out", folder / "train.parquet")
+        assert done.returncode == 0, done.stderr
+        done = sides.export(gym.url, "flaky", "--limit", 2, "--out", folder / "text.parquet")
         assert done.returncode == 0, done.stderr
         (folder / "dev.parquet").symlink_to("train.parquet")
         done = run_script(SCRIPTS[0], folder, MODEL=folder / "model", DATA=folder)
@@ -47,3 +50,7 @@ def test_the_actor_gets_the_pixels_and_positions_that_sampling_had(report):
 def test_what_cannot_be_trained_on_exactly_gives_no_row(report, case, cause):
     assert report[case]["rows"] == {} and set(report[case]["status"].values()) == {"failure"}
     assert cause in report["log"]
+
+
+def test_no_placeholder_may_be_sampled_after_a_prompt_of_text(report):
+    assert len(report["text"]["rows"]) == 4, report["log"][-4000:]

@@ -12,6 +12,7 @@ from forkgym.engines.http_connection import (
     ServedModel,
     TransientError,
 )
+from forkgym.engines.placeholder_ban import placeholder_ban
 from forkgym.engines.protocol import Generation, Sampling
 from forkgym.errors import BadRequest, GymError
 
@@ -106,6 +107,7 @@ class SglangEngine(ServerClient):
                 "stop_token_ids": sorted(self.tokenizer.end_of_turn_ids),
                 "skip_special_tokens": False,
                 "no_stop_trim": True,
+                **placeholder_ban(self.tokenizer, sampling),
                 **({"structural_tag": sampling.grammar} if sampling.grammar else {}),
             },
             "return_logprob": True,

@@ -11,6 +11,11 @@ from forkgym.engines.vllm import VllmEngine
 class TransformersEngine(VllmEngine):
     """Sends images as one more field of a completion, beside ids that are already expanded."""
 
+    def _body(self, prompt: object, sampling: Sampling, stream: bool) -> dict[str, Any]:
+        body = super()._body(prompt, sampling, stream)
+        body.pop("logit_bias", None)  # This engine bans the placeholders of images by itself.
+        return body
+
     def _image_request(
         self, body: dict[str, Any], prompt: list[int], sampling: Sampling
     ) -> tuple[str, dict[str, Any]]:

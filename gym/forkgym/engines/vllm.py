@@ -8,6 +8,7 @@ from typing import Any
 from forkgym.engines import vllm_images, vllm_reply_parsing
 from forkgym.engines.base_server_client import CONTROL_TIMEOUT, ServerClient
 from forkgym.engines.http_connection import HttpReply, Parser
+from forkgym.engines.placeholder_ban import placeholder_ban
 from forkgym.engines.protocol import EngineError, ExpertRoutes, Generation, Sampling
 from forkgym.engines.vllm_routed_experts import read_routed_experts
 from forkgym.errors import GymError
@@ -91,6 +92,7 @@ class VllmEngine(ServerClient):
             "logprobs": sampling.top_logprobs,
             "return_token_ids": True,
             "skip_special_tokens": False,
+            **placeholder_ban(self.tokenizer, sampling),
         } | {name: value for name, value in optional.items() if value is not None}
 
     def _parser(self, prompt_json: bytes, sampling: Sampling) -> Parser:

@@ -29,8 +29,7 @@ def request_body(
     return {name: completion[name] for name in NOT_SAMPLING if name in completion} | {
         "token_ids": vision.collapse(prompt, images),
         "content_parts": [{"type": "image_url", "url": image.url} for image in images],
-        "sampling_params": sampling
-        | {"logit_bias": {str(token): -100.0 for token in vision.reserved_ids}},
+        "sampling_params": sampling,
     }
 
 

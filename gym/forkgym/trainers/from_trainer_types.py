@@ -15,7 +15,7 @@ from forkgym.engines.protocol import ExpertRoutes, Generation, Sampling
 from forkgym.formats.incremental_detokenizer import stop_length
 from forkgym.formats.registry import FormatChoice
 from forkgym.tokens.routed_experts import RoutesError
-from forkgym.tokens.tokenizer import Tokenizer
+from forkgym.tokens.tokenizer import Tokenizer, vision_of
 from forkgym.trainers.shared_rollout_runner import import_from_trainer
 
 __all__: list[str] = []
@@ -27,10 +27,13 @@ def load_tokenizer(
 ) -> Tokenizer:
     """Load from a name, a folder, or a transformers tokenizer with its current chat template.
 
-    To encode images too, give a processor as `source`, and its model's `model_type`.
+    To encode images too, give a processor as `source`, and its model's `model_type`. Without
+    images, their placeholders are ordinary tokens, so sampling one does not fail a rollout.
     """
     if isinstance(source, str | os.PathLike):
-        return Tokenizer.load(source, model_format=model_format)
+        tokenizer = Tokenizer.load(source, model_format=model_format)
+        vision_of(tokenizer).reserved_ids = frozenset()
+        return tokenizer
     with tempfile.TemporaryDirectory() as folder:
         source.save_pretrained(folder)
         if model_type:

@@ -135,7 +135,8 @@ class _Engine:
         shown = {}
         if sampling.images:  # verl collapses each image's tokens again before it calls vLLM.
             shown["image_data"] = [open_image(image.url) for image in sampling.images]
-            params["logit_bias"] = dict.fromkeys(vision_of(self.tokenizer).reserved_ids, -100.0)
+        if reserved := vision_of(self.tokenizer).reserved_ids:
+            params["logit_bias"] = dict.fromkeys(reserved, -100.0)
         output = await self._servers.generate(
             session, prompt_ids=list(prompt_ids), sampling_params=params, **shown
         )

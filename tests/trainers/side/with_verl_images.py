@@ -29,14 +29,14 @@ families.recomputed_logprobs.__globals__["_stock"] = lambda _: (model, processor
 
 
 class Servers(text.Servers):
-    async def sample(self, prompt_ids, sampling_params, image_data, **_):
+    async def sample(self, prompt_ids, sampling_params, image_data=None, **_):
         """Reply with two fixed tokens, unless the placeholder is allowed or is forced."""
         pad = processor.image_token_id
         forced = self.stray or pad not in sampling_params.get("logit_bias", ())
         reply = [pad if forced else 20, processor.tokenizer.eos_token_id]
         places = range(len(prompt_ids), len(prompt_ids) + 2)
         logprobs = [-1.0, -1.0]
-        if not forced:
+        if image_data and not forced:
             logprobs = families.recomputed_logprobs(folder, prompt_ids + reply, image_data, places)
         return TokenOutput(token_ids=reply, log_probs=logprobs, stop_reason="completed")
 
@@ -46,6 +46,9 @@ class Queue(text.Queue):
         """Compute the logprobs from the fields that verl's actor reads, and with other pixels."""
         ids, mask = fields["input_ids"][0], fields["response_mask"][0].bool()
         given = tensordict_utils.get(fields, "multi_modal_inputs")[0]
+        if "image_grid_thw" not in given:
+            self.rows[keys[0]] = {"images": 0}
+            return
         inputs = {"image_grid_thw": given["image_grid_thw"], "input_ids": ids[None]}
         inputs["position_ids"] = fields["position_ids"][0][:, None]
         row = {"images": len(given["image_grid_thw"])}
@@ -70,7 +73,8 @@ async def played(case):
     tensordict_utils.assign_non_tensor_data(batch, "global_steps", 9)
     await worker.generate_sequences(batch)
     await asyncio.gather(*worker.background_tasks)
-    parts = [part["type"] for part in dataset[0]["raw_prompt"][0]["content"]]
+    content = dataset[0]["raw_prompt"][0]["content"]
+    parts = ["text"] if isinstance(content, str) else [part["type"] for part in content]
     return {"status": queue.status, "rows": queue.rows, "prompt": parts}
 
 

@@ -104,12 +104,12 @@ class ImageTokens:
         return collapsed
 
     def check_sampled(self, generation: Generation) -> None:
-        """Refuse a reply that holds a reserved token, so that no sequence can."""
+        """Refuse a reply that holds a reserved token, which its engine should have banned."""
         if self.reserved_ids and not self.reserved_ids.isdisjoint(generation.token_ids):
             token = min(self.reserved_ids.intersection(generation.token_ids))
             raise EngineError(
                 f"The model sampled {self._vocabulary.decode([token])}, which a trainer would take "
-                "for an image. If this happens often, lower the temperature or check the weights."
+                "for an image. Check that the engine bans this token, or applies logit_bias."
             )
 
     def _without_newlines(self, token_ids: list[int]) -> list[int]:
