@@ -9,10 +9,13 @@ import httpx
 import pyarrow.parquet
 import pytest
 from tests.agents.teams import call
+from tests.analysis.groups import group as group_of
 from tests.images.samples import noise, url
 from tests.sampling.credit import NIM, by_turn, env, said, say
 from tests.sampling.searching import choosing
-from tests.support import ENVS, read_groups
+from tests.sampling.test_subagent_credit import FILE as TEAMS
+from tests.sampling.test_subagent_credit import two_teams
+from tests.support import ENVS, read_groups, run_gym
 
 from forkgym import group_packing
 
@@ -68,8 +71,10 @@ def test_rescoring_gives_new_turn_rewards_and_needs_a_files_settings(gym, sample
     groups = sample(env("Coins"), choosing("1230"), **TURNS)
     write_groups("old.jsonl", *groups)
     doubled = (env("DoubledCoins"), "old.jsonl", "--saved-as", "coins")
-    assert "not of the kind centered" in gym.refusal("rescore", *doubled)
-    (new,) = rescored(gym, *doubled, "--advantage", "turn_returns", "--discount", 0.5)
+    assert "Pass --advantage," in gym.refusal("rescore", *doubled)
+    by_turns = (*doubled, "--advantage", "turn_returns")
+    assert "Pass --discount and --step-weight," in gym.refusal("rescore", *by_turns)
+    (new,) = rescored(gym, *by_turns, "--discount", 0.5)
     for before, now in zip(groups[0]["rollouts"], new["rollouts"], strict=True):
         assert [t["reward"] for t in now["turns"]] == [2 * t["reward"] for t in before["turns"]]
         expected = [2 * gain - before["advantage"] for gain in by_turn(before)]
@@ -82,6 +87,26 @@ def test_rescoring_gives_new_turn_rewards_and_needs_a_files_settings(gym, sample
     write_groups("old.jsonl", *groups)
     assert rescored(gym, *doubled) == groups
     assert "has no `turns`" in gym.refusal("rescore", *doubled, "--advantage", "turn_returns")
+
+
+def test_rescoring_takes_a_new_discount_once_the_other_settings_are_known(gym, sample):
+    coins, usual = env("Coins"), {"group_size": 6, "advantage": "turn_returns", "max_turns": 4}
+    (group,) = sample(coins, choosing("1230"), limit=1, **usual)
+    write_groups("old.jsonl", group)
+    (new,) = rescored(gym, coins, group["run_id"], "--discount", 0.5)
+    assert new != group
+    flags = ("--advantage", "turn_returns", "--discount", 0.5)
+    assert rescored(gym, coins, "old.jsonl", *flags) == [new]
+
+
+async def test_rescoring_does_not_assume_the_baseline_of_subagents(searching, tmp_path):
+    rollouts = await two_teams(searching, "Judged", agent_baseline="rollout")
+    write_groups(
+        old := tmp_path / "old.jsonl",
+        group_of("any", rollouts) | {"env": "judged", "split": "train", "seed": 0},
+    )
+    flags = ("rescore", f"{TEAMS}:Judged", old, "--advantage", "centered")
+    assert "Pass --agent-baseline," in run_gym(*flags).stderr
 
 
 def test_rescoring_scores_the_group_again(gym, sample):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import math
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -158,14 +159,25 @@ class Rescorer:
                 f"A rollout of {_label(group)} has no `turns`, which turn_returns needs. Choose "
                 "another --advantage, or sample it anew."
             )
-        if "advantage" not in self.credit:
-            set_advantages(expected := [*map(_without_advantages, group["rollouts"])], settings)
-            if not all(map(_same_advantages, group["rollouts"], expected)):
-                raise BadRequest(
-                    f"The advantages of {_label(group)} are not of the kind {settings.advantage}. "
-                    "Say which kind to compute with --advantage."
-                )
+        known = self.credit.keys() | (stored.keys() - {"advantage"})
+        assumed = [name for name in _settings_in_use(group, settings) if name not in known]
+        if assumed and not any(_explains(each, group) for each in self._run_may_have_had(stored)):
+            values = " and ".join(f"{name} {getattr(settings, name)}" for name in assumed)
+            flags = " and ".join("--" + name.replace("_", "-") for name in assumed)
+            raise BadRequest(
+                f"The saved advantages of {_label(group)} do not follow from {values}, so its run "
+                f"had other settings. Pass {flags}, either as the run had or as you now want."
+            )
         return settings
+
+    def _run_may_have_had(self, stored: Mapping[str, Any]) -> Iterator[GroupSettings]:
+        """Yield the settings to check. A value in `credit` may repeat the run's, or replace it."""
+        usual = GroupSettings(**stored)
+        choices = {name: [value, getattr(usual, name)] for name, value in self.credit.items()}
+        if "advantage" in choices:
+            choices["advantage"] += RESCORED_ADVANTAGES
+        for values in itertools.product(*map(dict.fromkeys, choices.values())):
+            yield usual.model_copy(update=dict(zip(choices, values, strict=True)))
 
     async def _score_together(self, group: Saved, rollouts: list[Saved]) -> None:
         """Let the environment score the replayed rollouts as a group."""
@@ -279,6 +291,22 @@ def _without_advantages(rollout: Saved) -> Saved:
     for sequence in copy["sequences"]:
         sequence.pop("advantages", None)
     return copy | {"agents": [*map(dict, copy["agents"])]} if "agents" in copy else copy
+
+
+def _settings_in_use(group: Saved, settings: GroupSettings) -> Iterator[str]:
+    """Yield those of `CREDIT_SETTINGS` on which the group's new advantages can depend."""
+    yield "advantage"
+    if settings.advantage == "turn_returns":
+        yield from ("discount", "step_weight")
+    agents = (agent for rollout in group["rollouts"] for agent in rollout.get("agents") or ())
+    if any(agent["parent"] and agent["reward"] is not None for agent in agents):
+        yield "agent_baseline"
+
+
+def _explains(settings: GroupSettings, group: Saved) -> bool:
+    """Return whether these settings turn the group's saved rewards into its saved advantages."""
+    set_advantages(expected := [*map(_without_advantages, group["rollouts"])], settings)
+    return all(map(_same_advantages, group["rollouts"], expected))
 
 
 def _same_advantages(saved: Saved, expected: Saved) -> bool:
