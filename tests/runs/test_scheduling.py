@@ -132,6 +132,15 @@ async def test_groups_without_variance_are_dropped_and_more_are_sampled(scripted
             await listed(await client.start_run("tally", limit=1, **settings))
 
 
+async def test_a_search_that_finds_one_rollout_is_dropped_for_having_no_variance(scripted):
+    async with scripted(["1"], env=TALLY) as client:
+        settings = {"sampler": "mcts", "width": 2, "max_turns": 1, "drop_zero_variance": True}
+        run = await client.start_run("tally", limit=2, **settings)
+        with pytest.raises(GymError, match=r"Every group was dropped.*equal rewards"):
+            await listed(run)
+        assert (await run.status())["dropped"] == {"zero_variance": 2}
+
+
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [("centered", 0.25), ("std", 0.707105), ("leave_one_out", 0.5)],

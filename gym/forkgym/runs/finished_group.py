@@ -80,7 +80,7 @@ def finish_group(
     if too_long := [failure for failure in failures if failure["kind"] in TOO_LONG]:
         failures, drop = [], Drop("prompt_too_long", too_long[0]["message"])
     elif request.plan.drop_zero_variance and not can_teach(rollouts):
-        unscored = len(rollouts) - len(failures) < 2
+        unscored = failures and len(rollouts) - len(failures) < 2
         drop = Drop("failed", failures[-1]["message"]) if unscored else NO_VARIANCE
         drop = drop._replace(kept=dropped_groups.pack(group))
     rows = summaries(heading.number, group, None, kept=not drop)
