@@ -107,6 +107,10 @@ class OutsideRollout:
                     self.turned_away("step", None)
                     raise
                 state = await self.wait_for(self.episode.step(action, limits=self.limits))
+        return self.as_seen(state)
+
+    def as_seen(self, state: State) -> State:
+        """Return the state after a step as the agent may see it, under `max_observation_tokens`."""
         if limit := self._settings.max_observation_tokens:
             seen = [clipped([each], self.engine.tokenizer, limit)[0] for each in state.observation]
             return replace(state, observation=seen)

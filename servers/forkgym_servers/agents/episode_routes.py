@@ -74,22 +74,28 @@ async def _answer(seat: Seat, scope: Scope, base: str, episode_id: str, verb: st
         body = json.loads(scope[BODY] or "{}")
     except ValueError as error:
         raise BadRequest(f"The body is not valid JSON: {error}.") from None
+
+    def shown(state: State) -> State:
+        """Cut a state that repeats a step's observation. The first observation is never cut."""
+        return rollout.as_seen(state) if state.turn else state
+
     match scope["method"], verb:
         case "POST", "step":
             action = action_from(validated(request_schemas.Act, body).action.model_dump())
             if not is_fork:
                 return await rollout.step(action)
-            return await rollout.wait_for(episode.step(action, limits=rollout.limits))
+            state = await rollout.wait_for(episode.step(action, limits=rollout.limits))
+            return rollout.as_seen(state)
         case "GET", "reward":
-            return await rollout.wait_for(episode.reward())
+            return shown(await rollout.wait_for(episode.reward()))
         case "DELETE", "":
-            return await rollout.wait_for(episode.close())
+            return shown(await rollout.wait_for(episode.close()))
         case "POST", "fork":
             count = validated(request_schemas.Fork, body).count
             with rollout.clock.stopped():
                 twins = await seat.registry.borrow_forks(episode, count)
             seat.forks |= {twin.id: twin for twin in twins}
-            return {"episodes": [twin.state for twin in twins]}
+            return {"episodes": [shown(twin.state) for twin in twins]}
         case "POST", "record":
             if (in_use := rollout.recording.settings.model_dump()) | body != in_use:
                 raise Conflict(f"The run samples with {in_use}. Leave the settings out.")

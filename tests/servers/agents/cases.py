@@ -296,7 +296,10 @@ def names_every_agent(episode, model):
 
 @case
 def reads_a_long_observation(episode, model):
-    say(model, episode.step("long").text)
+    (before,) = episode.fork()
+    say(model, seen := episode.step("long").text)
+    (after,) = episode.fork()
+    assert before.step("long").text == after.state.text == episode.reward().text == seen
 
 
 @case

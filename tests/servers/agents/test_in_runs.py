@@ -151,7 +151,7 @@ def test_the_tool_calls_of_one_reply_are_one_turn(gym):
 
 def test_an_observation_is_shortened(gym):
     (rollout,) = gym.rollouts("reads_a_long_observation", max_observation_tokens=80)
-    assert 40 < len(rollout["messages"][0]["content"]) <= 80
+    assert not rollout["failure"] and 40 < len(rollout["messages"][0]["content"]) <= 80
 
 
 def test_concurrent_conversations_keep_their_exact_tokens(gym):
