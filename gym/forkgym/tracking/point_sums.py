@@ -65,6 +65,9 @@ def values_of(window: Window, seen: Window) -> dict[str, float]:
         if "turn_rewards" in own:  # A group in which no turn earned a reward counts as 0.
             own["turn_rewards"] *= sums["means"]["turn_rewards"][1] / sums["means"]["pass_rate"][1]
         own |= {name: count / max(sums["rollouts"], 1) for name, count in counts.items()}
+        if "masked" in counts:  # Only a scored rollout can be masked.
+            scored = sums["rollouts"] - counts.get("stop_reasons/failed", 0)
+            own["masked"] = counts["masked"] / max(scored, 1)
         own |= {f"dropped/{reason}": count / groups for reason, count in dropped.items()}
         values |= {f"{series}/{safe_path(name)}": value for name, value in own.items()}
     return values

@@ -406,3 +406,12 @@ def test_a_missing_library_is_refused_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", [str(tmp_path)])
     with pytest.raises(GymError, match=r"pip install '\.\[wandb\]'"):
         Service([str(COUNTER)], settings)
+
+
+async def test_the_masked_share_is_of_the_scored_rollouts_as_on_the_web_page(board, tagged, tasks):
+    tasks("broken", "a")
+    cut = {"max_response_tokens": 3, "mask_truncated": True, "max_failure_rate": 1}
+    async with tagged(**TRACKED) as client:
+        await listed(run := await client.start_run("tally", group_size=2, **cut))
+    point = board.only(run, TALLY)
+    assert (point["stop_reasons/failed"], point["masked"]) == (0.5, 1)
