@@ -158,8 +158,9 @@ def test_a_model_does_not_excuse_a_reset_that_never_asks_it(with_model):
 def test_a_model_that_is_not_on_the_network_can_be_declared(check):
     code, output = check("Unseeded", "--tasks", 1)
     assert code == 1 and "--calls-model" in advice(output) and "forks" in having("ok", output)
-    code, output = check("Unseeded", "--tasks", 1, "--calls-model")
-    assert (code, having("FAIL|warn|skip", output)) == (0, ["same-seed"]), output
+    for name in ("Unseeded", "SandboxedUnseeded"):
+        code, output = check(name, "--tasks", 1, "--calls-model")
+        assert (code, having("FAIL|warn|skip", output)) == (0, ["same-seed"]), output
 
 
 @slow

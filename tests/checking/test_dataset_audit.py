@@ -54,7 +54,7 @@ def test_each_untrusted_row_is_listed_with_its_place_and_cause(audit, env, tmp_p
 def test_the_text_names_each_row_and_counts_those_without_a_solution(audit):
     code, output = audit(ANSWERS)
     assert (code, having("FAIL|warn", output)) == (1, ["rows"]), output
-    assert "2 passed, 5 cannot be trusted, and 1 could not be audited" in output
+    assert "2 passed, 5 cannot be trusted, and 1 could be audited only in part" in output
     assert "rows.jsonl, line 2, id 'capital': The solution scores 0" in output
     assert "rows.jsonl, line 3, id 'signed': The wrong solution '12' scores 1" in output
     assert "id 'crash': The solution failed: ValueError: This row breaks the grader." in output

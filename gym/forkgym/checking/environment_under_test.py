@@ -97,12 +97,12 @@ class EnvironmentUnderTest:
     def calls_model(self, *, in_reset: bool = False) -> bool:
         """Return whether episodes, or their resets, ask a model or another server.
 
-        A sandbox can ask only a second model.
+        A sandbox cannot connect to a server, but it can run a model that its environment loaded.
         """
         if self.env.models.names:
             return not in_reset  # Resets with one seed share the model's replies.
         if self.env.sandboxed:
-            return False
+            return self.said_to_call_model
         connects = self.connects_in_reset if in_reset else bool(self.connections.addresses())
         return connects or self.said_to_call_model
 

@@ -122,7 +122,8 @@ class CheckReport:
         sentences = [
             f"Played {len(audit.rows):,} of {len(subject.listed):,} rows: {len(audit.trusted):,} "
             f"passed, {len(audit.untrusted):,} cannot be trusted, and "
-            f"{len(audit.without_solution):,} could not be audited for lack of a solution."
+            f"{len(audit.without_solution):,} could be audited only in part, for lack of a "
+            "solution."
         ]
         if untested := audit.without_wrong_solutions:
             sentences.append(
