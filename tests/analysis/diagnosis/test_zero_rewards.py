@@ -90,7 +90,7 @@ def test_errors_that_differ_in_their_numbers_count_as_one_and_once_a_rollout(gym
         answered(1, "Error: There is no order 5."),
         answered(0, "Error: There is no order 12.", "Error: There is no order 13."),
         answered(0, "Error: There is no order -3.5.", "Traceback:\n  line 3\nKeyError: 'id'"),
-        answered(0, "0 errors found", '{"error": null}', "ok\n[Exit code 0.]"),
+        answered(0, "0 errors found", '{"error": null}', '{"error": {}}', "ok\n[Exit code 0.]"),
     ]
     zeros = gym.summary(save([group("a", members, group_id="g")]))["zero_rewards"]
     assert [(e["message"], e["rollouts"], e["rewarded"]) for e in zeros["errors"]] == [
@@ -113,6 +113,8 @@ def test_errors_that_differ_in_their_numbers_count_as_one_and_once_a_rollout(gym
         ("Execution failed. Traceback:\nThat is not allowed.", "That is not allowed."),
         ("Execution failed. Traceback:\n  File x\nException: 401", "Exception: 401"),
         ('{"error": "No such file."}', "No such file."),
+        ('{"error": {"code": 404, "message": "No such user."}}', "No such user."),
+        ('{\n  "error": {\n    "message": "No such user."\n  }\n}', "No such user."),
         ([{"type": "text", "text": "x\n" * 9000 + "a.BadError: y"}], "a.BadError: y"),
     ],
 )

@@ -16,7 +16,7 @@ _ERROR_LINE = re.compile(
     r"^[ \t]*(?:"
     r"(?:[\w.]{0,80}(?:Error|Exception)|error|ERROR|fatal|Error during execution)(?::|$)"
     r"|Execution failed\."
-    r"|\{\s*\"error\":\s*\"[^\"]"
+    r"|\{\s*\"error\":\s*(?:\"[^\"]|\{\s*\"[^{}]*)"
     rf"|{NO_ACTION.pattern}"
     r").*",
     re.MULTILINE,
