@@ -51,7 +51,8 @@ def _fetch_slices_from_ray(experts: RoutedExperts) -> list[Any]:
         raise GymError(
             "These routed experts are not in this cluster's object store: their group has been "
             "acknowledged, or the service has restarted. Read them before the ack. After a "
-            "restart, resume the run and read on from the consumer's last ack.",
+            "restart, resume the run and read on from the consumer's last ack. Only a run with a "
+            "consumer samples such groups again, so read with consumer=NAME.",
             code="routes_lost",
         ) from None
     return [slices[piece["key"]] for piece in experts["slices"]]

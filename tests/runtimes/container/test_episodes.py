@@ -77,7 +77,7 @@ def test_a_branch_earns_what_its_parent_would_with_its_server(gym, env, earlier)
 def test_a_fork_that_cannot_get_its_processes_back_is_refused(gym, env):
     with gym.reset(env, "only") as parent:
         parent.step(f"{CLOCK}; touch /done; {SERVE.replace('600', '700')}")
-        with pytest.raises(GymError, match=r"lose its background processes \(sleep 700\)") as error:
+        with pytest.raises(GymError, match=r"a copy would lose what .* \(sleep 700\)") as error:
             parent.fork()
         assert error.value.code == "replay_diverged"
         assert parent.reward().reward == 1

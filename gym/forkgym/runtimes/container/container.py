@@ -50,7 +50,7 @@ class Container:
 
     def __init__(self, launcher: Launcher, config: Message, limits: ContainerLimits) -> None:
         self.lost_processes: list[str] = []
-        """In a fork, this lists the parent's background processes, which the fork lacks."""
+        """In a fork, this lists the parent's processes and open files that the fork lacks."""
         self._launcher, self._config, self._limits = launcher, config, limits
         self._name, self._pid = launcher.new_name(), 0
         self._init, self._may_pass_on_init = "", not config["network"]

@@ -125,7 +125,7 @@ class ContainerInstance(InProcessInstance):
             and await self._executor.call(self._environment.restart_processes, lost) is True
         ):
             return ""
-        return f"a copy would lose its background processes ({list_some(lost)})"
+        return f"a copy would lose what it has running or open ({list_some(lost)})"
 
     async def _fork_by_replay(self, obstacle: str) -> ContainerInstance:
         twin = ContainerInstance(self._runtime, self._task, self._seed)
