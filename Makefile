@@ -62,8 +62,10 @@ bench: setup
 	$(BIN)/python -m benchmarks.search --real
 	$(BIN)/python -m benchmarks.teacher
 	$(BIN)/python -m benchmarks.curriculum
+	$(BIN)/python -m benchmarks.curriculum --real --case also-answered
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.store
+	$(BIN)/python -m benchmarks.store --readers 16
 	$(BIN)/python -m benchmarks.page
 	$(BIN)/python -m benchmarks.learning_with_forks
 	benchmarks/learning.sh

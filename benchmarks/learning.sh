@@ -23,3 +23,4 @@ until url=$(grep -s -m1 -o 'http://[0-9.]*:[0-9]*' log); do
 done
 OMP_WAIT_POLICY=passive "$root/.venv/bin/python" "$root/examples/train_grpo.py" reasoning_gym --url "$url"
 cat grpo/curve.csv
+PYTHONPATH=$root "$root/.venv/bin/python" -m benchmarks.unseen_tasks .forkgym
