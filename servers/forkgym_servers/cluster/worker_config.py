@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from forkgym.data.settings import DataSettings
 from forkgym.episodes.served_environment import ServedEnvironment
+from forkgym_servers.cluster.source_digest import source_digest
 from forkgym_servers.settings import Settings
 
 FORWARDED_PREFIXES = ("APPWORLD_", "HF_", "VLLM_", "NCCL_")
@@ -58,20 +58,14 @@ def signatures(
     found = {name: _signature(env) for name, env in envs.items()}
     for name, agent in settings.outside_agents().items():
         file = Path((agent.function or "").rpartition(":")[0]).expanduser()
-        source = file.read_bytes() if file.is_file() else b""
-        found[f"agent {name}"] = {"source": hashlib.sha256(source).hexdigest()}
+        found[f"agent {name}"] = {"source": source_digest(file)}
     return found
 
 
 def _signature(env: ServedEnvironment) -> dict[str, object]:
-    files = [Path(env.source)] if env.source else []
-    # If the environment is in a package, its grader may be in another file of it.
-    if files and files[0].with_name("__init__.py").exists():
-        files = sorted(files[0].parent.rglob("*.py"))
-    source = b"".join(file.read_bytes() for file in files)
     return {
         "version of forkgym": version("forkgym"),
-        "source": hashlib.sha256(source).hexdigest(),
+        "source": source_digest(Path(env.source) if env.source else None),
         "reward keys": env.reward_defaults,
         "tools": env.tools,
     }
