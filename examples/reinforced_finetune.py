@@ -5,6 +5,7 @@ reinforced_finetune.sh starts a service and runs this script against it.
 
 import csv
 import json
+import os
 import random
 import shutil
 import statistics
@@ -14,6 +15,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any
 
+import httpx
 import torch
 import typer
 from torch.nn.utils.rnn import pad_sequence
@@ -23,7 +25,6 @@ from typer import Option
 from forkgym import GymError
 from forkgym.client import Client, Group, Rollout
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEDS_PER_ROUND = 1_000_000  # Each group takes one seed, and rounds must not share seeds.
 COLUMNS = ("round", "seconds", "version", "sampled", "passed", "kept", "loss")
 COLUMNS += ("held_out", "low", "high", "tasks")
@@ -115,10 +116,24 @@ class Curve:
         return {name: round(value, 3) for name, value in row.items()}
 
 
+def served_model(url: str) -> str:
+    """Return the name or folder of the model that the service was started with."""
+    key = os.environ.get("GYM_API_KEY")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as http:
+        while "still loading" in (reply := http.get("/v1/models")).text:
+            time.sleep(1)
+    if reply.is_error:
+        raise GymError(f"The service has no model to train: {reply.text}")
+    return str(reply.json()["data"][0]["id"])
+
+
 def main(
     env: str,
     url: str = "http://127.0.0.1:8000",
-    model_name: Annotated[str, Option("--model", envvar="GYM_MODEL")] = MODEL,
+    model_name: Annotated[
+        str, Option("--model", help="By default, train the service's model.")
+    ] = "",
     sampler: Annotated[str, Option(help="Sample the training data this way.")] = "linear",
     rounds: Annotated[int, Option(min=1)] = 3,
     groups: Annotated[int, Option(min=1, help="Draw this many tasks in a round.")] = 32,
@@ -142,7 +157,9 @@ def main(
     random.seed(seed)
     gym, curve = Client(url), Curve(out / "curve.csv")
     version = gym.policy_version()
-    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        model_name or served_model(url), dtype=torch.float32
+    )
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0, fused=True)
 

@@ -5,15 +5,18 @@ python examples/train_grpo.py reasoning_gym
 """
 
 import csv
+import os
 import shutil
 import statistics
 import time
 from pathlib import Path
 
+import httpx
 import torch
 import typer
 from transformers import AutoModelForCausalLM, PreTrainedModel, logging
 
+from forkgym import GymError
 from forkgym.client import Batch, Client, Evaluation, mask_logprob_errors
 
 MAX_RATIO = MAX_ERROR = 2.0
@@ -55,10 +58,22 @@ def held_out(evaluation: Evaluation | None) -> dict[str, float]:
     return {"held_out": share, "low": abs(low), "high": high}
 
 
+def served_model(url: str) -> str:
+    """Return the name or folder of the model that the service was started with."""
+    key = os.environ.get("GYM_API_KEY")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as http:
+        while "still loading" in (reply := http.get("/v1/models")).text:
+            time.sleep(1)
+    if reply.is_error:
+        raise GymError(f"The service has no model to train: {reply.text}")
+    return str(reply.json()["data"][0]["id"])
+
+
 def main(
     env: str,
     url: str = "http://127.0.0.1:8000",
-    model_name: str = typer.Option("HuggingFaceTB/SmolLM2-135M-Instruct", "--model"),
+    model_name: str = typer.Option("", "--model", help="By default, train the service's model."),
     steps: int = 16,
     groups: int = 4,
     group_size: int = 8,
@@ -70,7 +85,9 @@ def main(
 ) -> None:
     logging.disable_progress_bar()
     began, gym = time.monotonic(), Client(url)
-    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        model_name or served_model(url), dtype=torch.float32
+    )
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0, fused=True)
     # The service evaluates versions that are multiples of eval_every, so step 0 gets such a one.
