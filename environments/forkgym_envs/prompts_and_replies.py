@@ -18,7 +18,9 @@ OPENING = re.compile(r"(?<!`)(`{3,}+)[ \t]*+([\w+-]*+)[ \t]*+$")
 def require(module: str, extra: str) -> None:
     """Raise an error that names the pip extra if `module` is not installed."""
     if importlib.util.find_spec(module) is None:
-        raise GymError(f"The package {module} is missing. Run: pip install 'forkgym[{extra}]'")
+        raise GymError(
+            f"The package {module} is missing. In forkgym's folder, run: pip install '.[{extra}]'"
+        )
 
 
 def instructed(prompt: str | Sequence[Message], instruction: str) -> list[Message]:

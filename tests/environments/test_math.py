@@ -144,4 +144,4 @@ def test_a_missing_extra_is_named(env, module, extra, tmp_path):
     code = f"import sys; sys.modules[{module!r}] = None; import forkgym_servers.cli.main as m"
     command = [sys.executable, "-c", f"{code}; m.main()", "serve", env, "--no-model", "--port", "0"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=120)
-    assert f"pip install 'forkgym[{extra}]'" in done.stderr
+    assert f"pip install '.[{extra}]'" in done.stderr

@@ -89,5 +89,5 @@ def extra(module: str, needed_for: str) -> Any:
     except ImportError as error:
         raise GymError(
             f"Reading {needed_for} needs {module.partition('.')[0]} ({error}). "
-            "Install it with: pip install 'forkgym[data]'"
+            "In forkgym's folder, run: pip install '.[data]'"
         ) from None

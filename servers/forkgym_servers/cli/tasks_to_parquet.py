@@ -63,7 +63,9 @@ def tasks(
     try:
         import pyarrow.parquet
     except ImportError:
-        raise GymError("Parquet needs pyarrow. Run: pip install pyarrow") from None
+        raise GymError(
+            "Parquet needs pyarrow. In forkgym's folder, run: pip install '.[data]'"
+        ) from None
     with replacing(out) as file:
         rows = asyncio.run(_rows(url, env, split, limit, repeats))
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
