@@ -94,6 +94,7 @@ async def test_a_mistake_is_reported_with_its_line(build, line, problem):
 async def test_copy_places_files_as_docker_does(build, tmp_path):
     files = {"a": "a", "b c": "", "d/e/f": "f", "pack.tgz": gzip.compress(tar_of(entry("x/y")))}
     (write_files(tmp_path, files) / "d/link").symlink_to("/etc/passwd")
+    (tmp_path / "d/e/up").symlink_to("../../a")
     dockerfile = """
         FROM small
         WORKDIR /w/sub
@@ -107,8 +108,8 @@ async def test_copy_places_files_as_docker_does(build, tmp_path):
     """
     listing = await output_of(await build(dockerfile), "find . ! -type d | sort; cat /usr/bin/e/f")
     assert listing.split("\n") == [
-        *("./new/b c", "./new/e/f", "./new/link", "./pack.tgz", "./renamed", "./sub/a"),
-        *("./unpacked/a", "./unpacked/x/y", "f"),
+        *("./new/b c", "./new/e/f", "./new/e/up", "./new/link", "./pack.tgz", "./renamed"),
+        *("./sub/a", "./unpacked/a", "./unpacked/x/y", "f"),
     ]
     with pytest.raises(GymError, match="several sources"):
         await build("FROM small\nCOPY a pack.tgz /new")

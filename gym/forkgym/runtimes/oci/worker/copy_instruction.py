@@ -31,7 +31,8 @@ def place_sources(
         if member.name == FROM_FOLDER:
             extraction.make_folder(destination)
         elif not (unpack and _unpack(tar, member, destination, extraction)):
-            extraction.write(tar, member, path_of(member.name), path_of(member.linkname))
+            link = path_of(member.linkname) if member.islnk() else ""
+            extraction.write(tar, member, path_of(member.name), link)
     extraction.finish()
 
 
