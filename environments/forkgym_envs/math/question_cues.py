@@ -66,10 +66,14 @@ NOT_VARIABLES = re.compile(
     r"\\(?:text[a-z]*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|['\u2019][a-z]\b|"
     r"\b[aAI] (?=[a-z]{2}|\$?\d)|\b[a-zA-Z]\.[a-zA-Z]\.|\b(?:km|m|ft|mi|cm)/[sh]\b"
 )
-# These capitals are prose: a short word that opens a sentence, or the start of a longer word.
+# These capitals are prose: a short word that opens a sentence, a part of a longer word, or an
+# abbreviation such as "RLC". A sentence may follow a label, as in "Problem:" or "(5 points)".
 CAPITAL_IN_PROSE = re.compile(
-    r"(?:^|(?<=[.?!] ))(?:A[nst]?|B[ey]|Do) (?!(?:and|or|is|denotes|stands|equals)\b)(?=[a-z]{2})"
-    r"|\b[A-D](?!(?:sin|cos|tan|exp|log|ln)h?[xt]?\b|[txyz]+e?\b)[a-z]{2,}",
+    r"(?:^|[.?!:)\]}]\**\s|\*\*)\s*(?:A[nst]?|B[ey]|Do) "
+    r"(?!(?:and|or|is|denotes|stands|equals|sinh?|cosh?|tan|exp|log|ln)\b)"
+    r"(?=[a-zA-Z]{2}|[a-zA-Z]-[a-z]{2}|[\d$]|\\\()"
+    r"|\b[A-D](?!(?:sin|cos|tan|exp|log|ln)h?[xt]?\b|[txyz]+e?\b)[a-z]{2,}"
+    r"|\b(?![A-D]+\b)[A-Z]{3,}\b|\b[A-Z]{2}(?= (?:circuit|voltage|source|series))|\bDEs?\b",
     re.MULTILINE,
 )
 MEASURE = re.compile(r"(?<=\d)\$? ([a-zA-Z])(?=[.,;?]|\s+[a-z]{2}|$)")

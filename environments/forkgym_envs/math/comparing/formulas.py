@@ -25,6 +25,7 @@ STEPPED = frozenset({"floor", "ceil", "mod", "max", "min"})
 COUNTING = frozenset({"binom", "factorial", "factorial2"})
 NUMBERED = re.compile(r"[cC]_\d")
 CONSTANT_LETTERS = frozenset("cCkK")
+OTHER_CONSTANT_LETTERS = frozenset("ABD")  # These are as often given quantities.
 PERIODIC = frozenset({"k", "n", "x", "t", "theta"})
 MAX_CONSTANTS = 4
 
@@ -71,7 +72,7 @@ def arbitrary_constants(tree: Node, question: Question) -> list[str]:
 
 def _lettered_constants(names: Set[str], question: Question) -> set[str]:
     """Return the A and B of a general solution. They start at the first letter that is spare."""
-    if not names & set("ABD") or not names - set("ABCD"):
+    if not names & OTHER_CONSTANT_LETTERS or not names - set("ABCD"):
         return set()
     if not question.mentions("general solution") or question.mentions("fixed constants"):
         return set()
@@ -81,7 +82,7 @@ def _lettered_constants(names: Set[str], question: Question) -> set[str]:
 def with_constants_renamed(gold: Node, given: Node, question: Question) -> Iterator[Node]:
     """Yield `given` with its arbitrary constants under the gold's names, in each order."""
     names, own = arbitrary_constants(gold, question), arbitrary_constants(given, question)
-    if new := (variables(given) & {"A", "B"}) - variables(gold) - set(own):
+    if new := (variables(given) & OTHER_CONSTANT_LETTERS) - variables(gold) - set(own):
         own += sorted(new.intersection(question.spare_capitals))
     if not names or len(names) != len(own):
         return
