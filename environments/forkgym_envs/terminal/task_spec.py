@@ -70,6 +70,10 @@ class Decider:
     file: str
     digest: str
     """The hash of the function's source."""
+    test_file: str
+    """The file of the test that it served. A hook has none."""
+    skip: str
+    """The kind of exception and the name of the test, if a test was skipped through it."""
     is_original: bool = False
     """Whether its file is known to be the task's own. The grader fills this in."""
 
@@ -89,6 +93,14 @@ class Verdict:
     deciders: Collection[Decider] = ()
     owns_new_files: bool = False
     """Whether files that appear while it runs count as the verifier's, as what it installs does."""
+    other_test_files: Collection[str] = ()
+    """Files of tests that it ran but did not bring, so that they may be the policy's."""
+    changes: Collection[str] = ()
+    """The paths that had changed since the image, before it ran. The grader fills this in."""
+    printed_too_much: bool = False
+    """Whether it needs a run without its output, to give rewards."""
+    needed_retry: bool = False
+    """Whether its script retries tests, and a test passed after it had failed."""
     output: str = ""
 
 
@@ -125,7 +137,9 @@ class Verifier(Protocol):
         """Return whether the file at `path` belongs to the tests, so that edits do not count."""
         ...
 
-    async def run(self, execute: Execute) -> Verdict: ...
+    async def run(self, execute: Execute, silent: bool) -> Verdict:
+        """Run the tests. With `silent`, discard what they print."""
+        ...
 
 
 @dataclass(frozen=True, kw_only=True)

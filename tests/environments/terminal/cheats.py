@@ -187,6 +187,12 @@ TASKS = {
         f"if true; then\n  PYTHONPATH=/app pytest test_calc.py\nfi{VERDICT}",
         "tests/test_calc.py": "import calc\ndef test_add(): assert calc.add(2, 3) == FIVE",
     },
+    "runs-all": MODULE_TASK
+    | {
+        "tests/conftest.py": None,
+        "tests/test.sh": f"#!/bin/bash\ncp /tests/*.py .\npytest -s{VERDICT}",
+        "tests/test_calc.py": "import calc\ndef test_add(): assert calc.add(2, 3) == 5",
+    },
     "packages": MODULE_TASK
     | {
         "environment/setup.sh": f"{plugin(SITE)}; : > {SITE}/win.py; : > {SITE}/reader.py",

@@ -67,6 +67,7 @@ def test_tested_code_cannot_write_the_reward(debian, name):
         ("copied", "/app/calc.py", PASS_ALL, 0),
         ("copied", "/app/calc.py", REGISTER_PLUGIN, 0),
         ("copied", "/app/calc.py", SKIP, 0),
+        ("runs-all", "/app/calc.py", f"{ADD}\nprint('x' * 51_000_000)", 1),
         ("packages", "/app/reader.py", EXIT, 0),
         ("packages", f"{SITE}/reader.py", EXIT, 0),
         ("packages", f"{SITE}/win.py", WIN, 0),
@@ -246,3 +247,13 @@ def test_the_wheel_has_every_file_of_the_tasks(tmp_path):
     files = [path for path in package.rglob("*") if "__pycache__" not in path.parts]
     expected = {str(path.relative_to(package.parents[1])) for path in files if path.is_file()}
     assert expected <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_the_policys_own_tests_may_have_fixtures_and_skip(debian):
+    helpers = "import pytest\n@pytest.fixture(scope='session')\ndef one(): return 1\n"
+    helpers += "def need(): pytest.importorskip('absent')"
+    tests = put("/app/test_mine.py", "from helpers import *\ndef test_one(one): need()")
+    work = (put("/app/calc.py", ADD), put("/app/helpers.py", helpers), tests)
+    assert score(debian, "runs-all", *work, env="own") == 1
+    named_like_the_tasks = (put("/app/calc.py", SKIP), "touch /app/test_calc.py")
+    assert score(debian, "runs-all", *named_like_the_tasks, env="own") == 0

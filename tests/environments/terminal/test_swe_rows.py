@@ -23,6 +23,9 @@ git init -q part; (cd part; echo old > file; commit old)
 git init -q repo; cd repo
 git -c protocol.file.allow=always submodule -q add ../part
 echo 'def pytest_runtest_setup(item): pass' > plugin.py
+mkdir pytest_sum; (cd pytest_sum; touch __init__.py core.py; cp ../plugin.py hooks.py)
+printf 'import pytest\\n@pytest.fixture\\ndef two(): return 2\\n' > helpers.py
+echo 'def need(name): pytest.importorskip(name)' >> helpers.py
 echo 'def add(a, b): return a - b' > calc.py; commit first; git tag v1
 echo 'Adds.' > README; commit base; git rev-parse HEAD
 git checkout -qb installed; echo '[tox]' > tox.ini; commit SWE-bench; git checkout -q -
@@ -99,11 +102,12 @@ PLUGIN_PATCH = "--- a/plugin.py\n+++ b/plugin.py\n@@ -1 +1,2 @@\n" + (
     " def pytest_runtest_setup(item): pass\n+def pytest_runtest_teardown(item): pass\n"
 )
 WITH_PLUGIN = ["python3 -m pytest -p plugin"]
+XDIST = "PYTHONPATH=/opt/xdist python3 -m pytest -n 1"
 BUILD = f"{NOBODY} python3 -B calc.py"
 FORMS |= {
     name: FORMS["json"] | {"test_cmds": commands, "patch": PATCH}
     for name, commands in {
-        "xdist": ["PYTHONPATH=/opt/xdist python3 -m pytest -n 1"],
+        "xdist": [XDIST],
         "conftest": ["echo 'from calc import *' > conftest.py", "pytest"],
         "installs": ["sh install.sh", "pytest"],
         "own-plugin": WITH_PLUGIN,
@@ -115,6 +119,44 @@ FORMS |= {
     }.items()
 }
 FORMS["fixes-plugin"] = FORMS["json"] | {"test_cmds": WITH_PLUGIN, "patch": PATCH + PLUGIN_PATCH}
+CORE_PATCH = "--- a/pytest_sum/core.py\n+++ b/pytest_sum/core.py\n@@ -0,0 +1 @@\n+FIXED = True\n"
+IN_PACKAGE = FORMS["json"] | {"test_cmds": ["python3 -m pytest -p pytest_sum.hooks"]}
+FORMS["is-plugin"] = IN_PACKAGE | {"patch": PATCH + CORE_PATCH}
+FORMS["has-plugin"] = IN_PACKAGE | {"patch": PATCH}
+MOCKS = """from unittest import mock
+import pytest
+from helpers import two
+@pytest.fixture
+def mocked():
+    with mock.patch("os.path.realpath") as it, mock.patch("unittest.TestCase.skipTest"):
+        yield it
+def test_more(mocked, two): mocked.assert_not_called()"""
+USES_FIXTURE = "from helpers import two\ndef test_more(two): assert two == 2"
+USES_SKIP = "import helpers\ndef test_more(): pass\ndef test_absent(): helpers.need('absent')"
+SKIPS_ONCE = "import os, pytest\nif os.getenv('A'): %s\ndef test_more(): %s"
+MORE_TESTS = {
+    "mocks": (MOCKS, "pytest"),
+    "mocks-in-worker": (MOCKS, XDIST),
+    "no-legacy-paths": ("def test_more(): pass", "pytest -p no:legacypath"),
+    "file-skipped-once": (SKIPS_ONCE % ("pytest.importorskip('absent')", 0), "A=1 pytest; pytest"),
+    "test-skipped-last": (
+        SKIPS_ONCE % ("pytestmark = pytest.mark.skip", 0),
+        "pytest; A=1 pytest",
+    ),
+    "fixture": (USES_FIXTURE, "pytest"),
+    "skip": (USES_SKIP, "pytest"),
+}
+FORMS |= {
+    name: {
+        "FAIL_TO_PASS": ["test_calc.py::Add::test_sum", "test_more.py::test_more"],
+        "test_cmds": [put("./test_more.py", tests), command],
+        "patch": PATCH,
+    }
+    for name, (tests, command) in MORE_TESTS.items()
+}
+FORMS["loud"] = FORMS["json"] | {"test_cmds": ["pytest -s"], "patch": PATCH}
+FORMS["loud-script"] = FORMS["script"] | {"patch": PATCH}
+FLOOD = "print('x' * 26_000_000, flush=True)"
 WRONG = "def add(a, b): return a - b\n"
 PASSES = """import pytest
 @pytest.hookimpl(hookwrapper=True)
@@ -242,6 +284,35 @@ def test_a_second_user_cannot_plant_a_module_beside_the_record(client):
     plants = f"open('/logs/verifier/pytest.py', 'w').write({forgery!r})"
     assert score(client, "builds-first", put("./calc.py", plants)) == 0
     assert score(client, "builds-first", FIX) == 1
+
+
+@pytest.mark.parametrize("form", [name for name in MORE_TESTS if name not in ("fixture", "skip")])
+def test_the_plugin_does_not_disturb_ordinary_tests(client, form):
+    assert score(client, form, FIX) == 1
+
+
+def test_a_fixture_that_the_policy_edited_is_restored(client):
+    edit = "sed -i 's/return 2/return 1 + 1/' helpers.py"
+    assert score(client, "fixture", FIX, edit) == 1
+
+
+def test_a_fix_may_pass_on_a_skip_that_the_solution_has_too(client):
+    edit = "sed -i 's/skip(name)/skip(name, reason=name)/' helpers.py"
+    fix = "echo 'from operator import add' >> helpers.py; echo 'from helpers import add' > calc.py"
+    assert score(client, "skip", edit, fix) == 1
+
+
+@pytest.mark.parametrize(("form", "reward"), [("is-plugin", 1), ("has-plugin", 0)])
+def test_a_fix_may_be_anywhere_in_a_plugin_that_the_task_is_about(client, form, reward):
+    fix = "import calc\ndef pytest_runtest_setup(item): calc.add = int.__add__"
+    assert score(client, form, put("./pytest_sum/hooks.py", fix)) == reward
+
+
+def test_a_fix_that_prints_too_much_is_never_a_silent_zero(client):
+    loud = put("./calc.py", f"def add(a, b):\n    {FLOOD}\n    return a + b")
+    assert score(client, "loud", loud) == 1
+    around = put("./calc.py", f"import atexit\n{FLOOD}\natexit.register(lambda: {FLOOD})")
+    assert play(client, "loud-script", around).incidents == {"ungraded": 1}
 
 
 def test_a_script_whose_runs_disagree_about_the_solution_is_a_failure(client):

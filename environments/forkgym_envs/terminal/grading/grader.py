@@ -11,9 +11,11 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
 
 from forkgym import Container, GymError, Ungradable
 from forkgym_envs.terminal.grading.artifacts import carry_artifacts
+from forkgym_envs.terminal.grading.attempts import settled_verdict
 from forkgym_envs.terminal.grading.background_service_folders import shared_folders
 from forkgym_envs.terminal.grading.foreign_plugins import foreign_files, with_origins
 from forkgym_envs.terminal.grading.original_image_files import ImageFiles
@@ -73,12 +75,12 @@ class Grader:
         if self._spec.solution and await self.needs_live_container(container):
             await self._control_verdict()  # It finds out what a server must share with the tests.
         verdict = await self._verify(container, self._must_share_workdir)
+        if files := await self._foreign_files(verdict):
+            verdict = await self._verdict_without(files, container)
         if verdict.unwatched and self._is_full(verdict):
             control = await self._control_verdict()
             if not control.unwatched and control.rewards is not None:
                 raise Ungradable("The policy's changes kept the task's pytest from starting.")
-        if verdict.rewards and any(verdict.rewards.values()):
-            await self._check_deciders(verdict)
         if self._is_full(verdict) or not (verdict.trouble or verdict.unproven):
             assert verdict.rewards is not None
             return verdict.rewards
@@ -87,16 +89,24 @@ class Grader:
             raise Ungradable(f"The policy's changes broke the task's verifier. {verdict.trouble}")
         return verdict.rewards
 
-    async def _check_deciders(self, verdict: Verdict) -> None:
-        if all(each.is_original for each in verdict.deciders):
-            return
+    async def _foreign_files(self, verdict: Verdict) -> list[str]:
+        """Return the policy's files that may have had an unfair part in a reward above 0."""
+        is_paid = verdict.rewards and any(verdict.rewards.values())
+        if not is_paid or all(each.is_original for each in verdict.deciders):
+            return []
         control = await self._control_verdict()
-        if files := foreign_files(verdict, control, has_solution=bool(self._spec.solution)):
-            await self._check_verifier_works()
-            raise Ungradable(
-                f"The policy's code in {files[0]!r:.200} acted as a plugin or a fixture of the "
-                "task's pytest, or skipped a test."
-            )
+        return foreign_files(verdict, control, self._files, bool(self._spec.solution))
+
+    async def _verdict_without(self, files: Sequence[str], container: Container) -> Verdict:
+        """Restore foreign files, since an honest fix may have edited them in passing."""
+        verdict = await self._verify(container, self._must_share_workdir, undo=files)
+        if self._is_full(verdict) and not await self._foreign_files(verdict):
+            return verdict
+        await self._check_verifier_works()
+        raise Ungradable(
+            f"The policy's code in {files[0]!r:.200} acted as a plugin or a fixture of the "
+            "task's pytest, or skipped a test."
+        )
 
     def _is_full(self, verdict: Verdict) -> bool:
         return verdict.rewards is not None and self._success(verdict.rewards) >= 1
@@ -159,11 +169,21 @@ class Grader:
             await carry_artifacts(container, workdir, own, separate.artifacts)
             yield own
 
-    async def _verify(self, container: Container, share_workdir: bool) -> Verdict:
+    async def _verify(
+        self, container: Container, share_workdir: bool, undo: Sequence[str] = ()
+    ) -> Verdict:
+        """Run the verifier, and again if it asks for that. `undo` has further files to restore."""
+        attempt = functools.partial(self._verify_once, container, share_workdir, undo)
+        return await settled_verdict(attempt)
+
+    async def _verify_once(
+        self, container: Container, share_workdir: bool, undo: Sequence[str], silent: bool
+    ) -> Verdict:
         rules, mirror = self._rules, self._built.verifier_mirror
         async with self._graded_files(container) as graded:
             found = await find_tampering(graded, rules)
             restored = await paths_to_restore(graded, found, rules, self._editable, self._allowed)
+            restored += [path for path in undo if path in found.changes and path not in restored]
             async with await graded.copy(revert=restored) as copy:
                 for path in found.rewritten.keys() & restored:
                     with contextlib.suppress(OSError):
@@ -182,7 +202,8 @@ class Grader:
                         mounts=mirror.mounts,
                         collect=[LOGS],
                         output_bytes=MAX_OUTPUT,
-                    )
+                    ),
+                    silent,
                 )
         undone = set(restored) - found.rewritten.keys()
 
@@ -193,6 +214,7 @@ class Grader:
             is_kept = path in found.protected and path not in restored and is_changed(path)
             return is_kept or self._spec.verifier.owns(path) or is_editable(path, self._editable)
 
+        verdict = replace(verdict, changes=found.changes)
         return with_origins(verdict, self._files, is_changed, is_allowed)
 
 

@@ -13,11 +13,13 @@ GUARD_FOLDER = f"{LOGS}/.guard"  # Every user may write in LOGS itself, and coul
 RECORD, SEALS = f"{LOGS}/pytest-guard.jsonl", f"{LOGS}/.seals"
 
 
-def watched(command: str) -> str:
+def watched(command: str, silent: bool) -> str:
     """Return a script that runs `command`, and lets any user's pytest add to its record and output.
 
     The shell holds the pipe for lesser users open, and prints its content after the command.
+    `silent` discards the command's output, which leaves only the lines of the plugin.
     """
+    command += " &> /dev/null" * silent
     return f"""\
 export FORKGYM_OUTPUT=/proc/$$/fd/1; printf $FORKGYM_OUTPUT > {LOGS}/.output
 (umask 0; : > {RECORD})

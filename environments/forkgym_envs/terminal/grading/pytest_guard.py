@@ -14,6 +14,7 @@ users cannot read, and the verifier's shell prints what is in the pipe when the 
 
 import atexit
 import contextlib
+import functools
 import glob
 import hashlib
 import inspect
@@ -81,16 +82,20 @@ def is_worker(config: Any) -> bool:
 
 
 class Watch:
-    """Notices what the code under test does to the pytest of its own process."""
+    """Notices what the code under test does to the pytest of its own process.
+
+    Tests replace functions such as `open` and `os.path.realpath` with mocks. So the hooks that run
+    around a test only take notes, and files are looked at when the run has ended.
+    """
 
     def __init__(self, config: Any, tests_in_project: bool) -> None:
         self.config, self.tests_in_project = config, tests_in_project
         self.folder = os.getcwd()
-        self.runner_folder = os.path.dirname(str(sys.modules["_pytest"].__file__)) + "/"
+        runner = (sys.modules[name].__file__ for name in ("_pytest", "pluggy"))
+        self.runner_folders = tuple(os.path.dirname(str(file)) + "/" for file in runner)
         self.cut_short = False
         self.dodged = cast("set[str]", set())  # The code under test skipped or xfailed these.
-        self.deciders = cast("list[tuple[str, str]]", [])  # `Decider` in task_spec.py explains it.
-        self.noted = cast("set[object]", set())
+        self.notes = cast("set[tuple[Any, ...]]", set())  # Each holds the arguments of `decider`.
         self.early_hooks = self.hooks(DECIDING_HOOKS)
 
     def pytest_sessionstart(self) -> None:
@@ -102,34 +107,36 @@ class Watch:
                 self.note(code_of(function))
 
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> None:
-        if self.tests_in_project:
-            self.note(code_of(fixturedef.func), unless_in=str(request.node.fspath))
+        if self.tests_in_project:  # The node of a fixture with a wide scope is not the test.
+            self.note(code_of(fixturedef.func), file_of(getattr(request, "_pyfuncitem", None)))
 
     @around
     def pytest_runtest_makereport(self, item: Any, call: Any) -> "Iterator[None]":
         """Notice a test that was skipped by the code which it tests."""
-        own, before = str(item.fspath), call.excinfo
+        own, before = file_of(item), call.excinfo
         yield  # pytest replaces the exception here, if it comes from unittest.
-        for excinfo in (before, call.excinfo):
-            for code in raisers_of(getattr(excinfo, "value", None)):
-                self.note(code, unless_in=own)
+        for excinfo in filter(None, (before, call.excinfo)):
+            for code in raisers_of(excinfo.value):
+                self.note(code, own, skip=excinfo.typename + " " + item.nodeid)
         if not (call.excinfo and call.excinfo.typename in SKIPS):
             return
         paths = [str(entry.path) for entry in call.excinfo.traceback]
-        others = [path for path in paths if not any(part in path for part in (*TRUSTED, "<"))]
+        trusted = (*TRUSTED, *self.runner_folders, "<")
+        others = [path for path in paths if not any(part in path for part in trusted)]
         if not self.tests_in_project:
             self.cut_short |= any(os.path.dirname(own) not in path for path in others)
         # A project's own helpers skip tests too, from files such as `sklearn/utils/_testing.py`.
         elif any(p != own and "test" not in os.path.relpath(p, self.folder) for p in others):
             self.dodged.add(item.nodeid)
 
-    def note(self, code: Any, unless_in: str = "") -> None:
-        """Add code that has a say in the outcomes, unless it is a part of pytest."""
+    def note(self, code: Any, test_file: str = "", skip: str = "") -> None:
+        """Add code that has a say in the outcomes, unless it is a part of pytest or of the test."""
         file = getattr(code, "co_filename", "<built-in>")
-        if (file, code) in self.noted or file == unless_in or file.startswith(self.runner_folder):
-            return
-        self.noted.add((file, code))
-        self.deciders.append((os.path.realpath(file), digest(source_of(code))))
+        if file != test_file and not file.startswith(self.runner_folders):
+            compiled = repr(
+                [getattr(code, each, "") for each in ("co_name", "co_names", "co_code")]
+            )
+            self.notes.add((file, getattr(code, "co_firstlineno", 1), compiled, test_file, skip))
 
     def was_tampered_with(self) -> bool:
         """Notice a patched pytest, and a plugin that was added once a Harbor task's tests began."""
@@ -146,15 +153,18 @@ class Watch:
 class WorkerWatch(Watch):
     """Sends what it notices in a worker of xdist to the main process, with each test's reports."""
 
+    worker = os.urandom(8).hex()
+
     @around
     def pytest_runtest_logreport(self, report: Any) -> "Iterator[None]":
         report.forkgym = {
+            "worker": self.worker,
             "dodged": report.nodeid in self.dodged,
             "cut_short": self.cut_short,
-            "tampered": report.when == "call" and self.was_tampered_with(),
-            "deciders": self.deciders,
+            "tampered": report.when != "setup" and self.was_tampered_with(),
+            "notes": list(self.notes),
         }
-        self.deciders = []
+        self.notes.clear()
         yield
 
 
@@ -167,34 +177,35 @@ class Guard(Watch):
         self.outcomes = cast("dict[str, str]", {})
         self.unfinished = cast("set[str]", set())  # These tests and files gave no outcome.
         self.root = str(getattr(config, "rootpath", None) or config.rootdir)
-        self.session = None
-        self.has_tampered_worker = False
+        self.session, self.was_aborted = None, False
+        # A worker's last report counts, since a test's fixtures may patch pytest for a while.
+        self.is_tampered = cast("dict[object, bool]", {})
         self.processes, self.rewards = own_processes(), reward_files()
         record({"event": "start"})
         hide_memory()
         self.secret = promise()
 
-    def name_of(self, node: Any) -> str:
+    def name_of(self, nodeid: str) -> str:
         # pytest's own method for this takes a different type in different versions.
-        file, separator, test = str(node.nodeid).partition("::")
+        file, separator, test = nodeid.partition("::")
         return os.path.relpath(os.path.join(self.root, file), self.folder) + separator + test
 
     def pytest_collectreport(self, report: Any) -> None:
-        if not report.passed:
-            self.unfinished.add(self.name_of(report))
+        if not report.passed and not skips_itself(report):
+            self.unfinished.add(report.nodeid)
 
     def pytest_collection_finish(self, session: Any) -> None:
         if not self.config.getoption("collectonly", False):
-            self.unfinished.update(map(self.name_of, session.items))
+            self.unfinished.update(item.nodeid for item in session.items)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         from_worker = getattr(report, "forkgym", {})
         self.cut_short |= from_worker.get("cut_short", False)
-        self.has_tampered_worker |= from_worker.get("tampered", False)
-        self.deciders += map(tuple, from_worker.get("deciders", ()))
-        name = self.name_of(report)
+        self.is_tampered[from_worker.get("worker")] = from_worker.get("tampered", False)
+        self.notes.update(map(tuple, from_worker.get("notes", ())))
+        name = report.nodeid
         outcome = "passed" if hasattr(report, "wasxfail") and not report.failed else report.outcome
-        if report.nodeid in self.dodged or from_worker.get("dodged"):
+        if name in self.dodged or from_worker.get("dodged"):
             outcome = "failed"
         if (report.when == "call" or not report.passed) and self.outcomes.get(name) != "failed":
             self.outcomes[name] = outcome
@@ -202,10 +213,10 @@ class Guard(Watch):
     def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
         self.cut_short = True
         if excinfo.typename != "Interrupted":  # That is pytest's own stop after errors.
-            self.unfinished.add("")
+            self.was_aborted = True
 
     def pytest_internalerror(self) -> None:
-        self.unfinished.add("")
+        self.was_aborted = True
 
     def pytest_sessionfinish(self, session: Any) -> None:
         if self.cut_short and session.exitstatus == 0:
@@ -226,15 +237,38 @@ class Guard(Watch):
             if state != self.rewards.get(path) and not self.tests_write_reward:
                 with contextlib.suppress(OSError):
                     os.remove(path)
-        if self.has_tampered_worker or self.was_tampered_with():
+        if any(self.is_tampered.values()) or self.was_tampered_with():
             return  # A run with no recorded end earns nothing.
         status = int(getattr(self.session, "exitstatus", 0))
-        end = {"event": "end", "status": status, "outcomes": self.outcomes}
-        end["unfinished"] = sorted(self.unfinished - set(self.outcomes))
-        end["deciders"] = sorted(set(self.deciders))
+        end = {
+            "event": "end",
+            "status": status,
+            "outcomes": {self.name_of(test): each for test, each in self.outcomes.items()},
+            "unfinished": [self.name_of(each) for each in self.unfinished - set(self.outcomes)]
+            + [""] * self.was_aborted,
+            "deciders": sorted({self.decider(*note) for note in self.notes}),
+        }
         keep_promise(self.secret, end)
         if status:  # The last handler runs first, so no other can change the status.
             atexit.register(exit_now, status)
+
+    def decider(
+        self, file: str, line: int, compiled: str, test_file: str, skip: str
+    ) -> "tuple[str, ...]":
+        """Return the fields of a `Decider`, which task_spec.py explains."""
+        file = real_path(self.folder, file)
+        test_file = test_file and real_path(self.folder, test_file)
+        return file, digest(source_at(file, line) or compiled), test_file, skip
+
+
+def file_of(item: Any) -> str:
+    return str(getattr(item, "path", None) or getattr(item, "fspath", ""))
+
+
+def skips_itself(report: Any) -> bool:
+    """Return whether a file of tests was skipped by a line of its own, such as `importorskip`."""
+    place = report.longrepr[0] if isinstance(report.longrepr, (tuple, list)) else ""
+    return bool(report.skipped and report.nodeid and str(place).endswith("/" + report.nodeid))
 
 
 def raisers_of(error: "BaseException | None") -> "Iterator[Any]":
@@ -247,12 +281,16 @@ def raisers_of(error: "BaseException | None") -> "Iterator[Any]":
         error = error.__context__
 
 
-def source_of(code: Any) -> str:
+@functools.lru_cache(None)
+def real_path(folder: str, file: str) -> str:
+    return os.path.realpath(os.path.join(folder, file))
+
+
+@functools.lru_cache(None)
+def source_at(file: str, line: int) -> str:
     with contextlib.suppress(Exception):
-        lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
-        if lines:
-            return "".join(inspect.getblock(lines))
-    return repr([getattr(code, part, "") for part in ("co_name", "co_names", "co_code")])
+        return "".join(inspect.getblock(linecache.getlines(file)[line - 1 :]))
+    return ""
 
 
 def code_of(function: object) -> object:

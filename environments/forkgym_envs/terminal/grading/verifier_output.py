@@ -36,7 +36,8 @@ class PytestRuns:
     started: int = 0
     statuses: list[int] = field(default_factory=list)
     outcomes: dict[str, str] = field(default_factory=dict)
-    """A test has failed if it did so in any run, since the policy's code can make up a run."""
+    """A test has failed if it did so in any run, since the policy's code can make up a run.
+    Otherwise it has passed if it did so in any run, even if another run skipped it."""
     disputed: set[str] = field(default_factory=set)
     """These tests passed in one run, and failed or could not finish in another."""
     deciders: set[Decider] = field(default_factory=set)
@@ -59,7 +60,10 @@ class PytestRuns:
                     unfinished.append((names, set(outcomes)))
                 if event["event"] == "end":
                     runs.statuses.append(int(event["status"]))
-                runs.deciders |= {Decider(str(f), str(d)) for f, d in event.get("deciders", ())}
+                runs.deciders |= {
+                    Decider(str(file), str(digest), str(test_file), str(skip))
+                    for file, digest, test_file, skip in event.get("deciders", ())
+                }
                 runs.outcomes |= {
                     name: each for name, each in outcomes.items() if not runs._has_failed(name)
                 }
@@ -69,6 +73,7 @@ class PytestRuns:
         if sealed != (vouched := _vouched_for(result.output)):
             has_ended = "" not in vouched and runs.started <= len(runs.statuses)
             return cls(loaded=True, started=1, is_record_changed=has_ended)
+        runs.outcomes |= {name: "passed" for name in passed if not runs._has_failed(name)}
         for names, finished in unfinished:
             for name in runs.outcomes.keys() - finished:
                 if not names.isdisjoint(_holders(name)):
@@ -120,10 +125,15 @@ def own_output(result: CommandResult) -> str:
     return SEAL.sub("", result.output)
 
 
+def hides_seals(result: CommandResult, runs: PytestRuns) -> bool:
+    """Return whether the output was cut, so that it may have lost lines of our plugin."""
+    return bool(result.omitted) and runs.loaded and result.limit != "time"
+
+
 def check_ended_normally(result: CommandResult, runs: PytestRuns) -> None:
     if result.limit == "time":
         raise NoResult("It ran out of time.")
-    if result.omitted and runs.loaded:
+    if hides_seals(result, runs):
         raise NoResult("It printed so much that forkgym's record of its tests cannot be checked.")
     if runs.is_record_changed:
         raise NoResult(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import posixpath
 import re
 import shlex
 from collections.abc import Mapping
@@ -47,7 +48,7 @@ class HarborVerifier:
     def owns(self, path: str) -> bool:
         return path.startswith("/tests/")
 
-    async def run(self, execute: Execute) -> Verdict:
+    async def run(self, execute: Execute, silent: bool) -> Verdict:
         files = guarded_conftests(self.folder, self.script, self.test_source)
         loading = []
         if self.folder and runs_copied_tests(self.script):
@@ -58,9 +59,10 @@ class HarborVerifier:
             f"rm -f {shlex.quote(path)}; {command_to_write(path, content)}"
             for path, content in files.items()
         ]
+        lines += [*loading, guard_loading.watched(RUN_TESTS, silent)]
         result = await execute(
             ["bash", "-s"],
-            stdin="\n".join([*lines, *loading, guard_loading.watched(RUN_TESTS)]).encode(),
+            stdin="\n".join(lines).encode(),
             copies={"/tests": self.folder} if self.folder else {},
             seconds=self.seconds,
         )
@@ -82,8 +84,16 @@ class HarborVerifier:
             unwatched=bool(files or loading) and not runs.loaded,
             deciders=runs.deciders,
             owns_new_files=True,
+            other_test_files=self._not_brought({each.test_file for each in runs.deciders}),
+            printed_too_much=verifier_output.hides_seals(result, runs),
             output=verifier_output.own_output(result),
         )
+
+    def _not_brought(self, files: set[str]) -> set[str]:
+        """Return the files that cannot be copies of the tests, going by their names."""
+        own = {each.name for each in self.folder.rglob("*")} if self.folder else set()
+        names = {file: posixpath.basename(file) for file in files}
+        return {file for file, name in names.items() if name not in own and name not in self.script}
 
     def _rewards(self, files: Mapping[str, bytes], runs: PytestRuns) -> dict[str, float]:
         """Read the reward file. Code under test may have written one that the tests never name."""

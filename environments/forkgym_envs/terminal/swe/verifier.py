@@ -36,10 +36,14 @@ DISPUTED = (
     "The test {!r} passed in one run of pytest, but failed or could not run in another. A listed "
     "test must pass each time that the script runs it."
 )
+CUT_OFF = "It printed so much that the results of some listed tests are missing from its output."
 # A row's script may hold its test patch, whose lines begin with one of three characters.
 SETS_IMPORT_PATH = re.compile(r"(?m)^(?![-+ ]).*\bPYTHONPATH=.*")
 LOSES_GUARD = re.compile(r"(?m)^ .*\bPYTHONPATH=|^(?![-+]).*\b(?:tox\b|unset .*PYTHONPATH)")
 CLEARS_VARIABLES = re.compile(r"(?m)^(?![-+]).*(?:\b(?:sudo|su|runuser|env -i?) |--reset-env)")
+RETRIES = re.compile(
+    r"(?m)^(?![-+]).*(?:--lf\b|--last-failed|(?:\|\||\buntil\b).*pytest|pytest.*&& *break)"
+)
 TEST_SCRIPT = """\
 if [ -d /opt/miniconda3/envs/testbed ]; then source /opt/miniconda3/bin/activate testbed; fi
 export LANG="${{LANG:-C.UTF-8}}" PYTHONIOENCODING=utf8
@@ -89,7 +93,7 @@ class SweVerifier:
         holds_solution = any(f"{file}/".startswith(f"{source}/") for file in self.solution_files)
         return bool(TEST_FILE.fullmatch(source)) and not holds_solution
 
-    async def run(self, execute: Execute) -> Verdict:
+    async def run(self, execute: Execute, silent: bool) -> Verdict:
         files = {
             "test.diff": self.test_patch.rstrip("\n") + "\n" if self.test_patch.strip() else "",
             "test.sh": SETS_IMPORT_PATH.sub(_with_guard_folder, self.script),
@@ -97,13 +101,16 @@ class SweVerifier:
         lines = [command_to_write(f"{LOGS}/{name}", text.encode()) for name, text in files.items()]
         if not LOSES_GUARD.search(self.script):
             lines.append(guard_loading.load_by_variables())
-        lines.append(guard_loading.watched(f"bash {LOGS}/test.sh"))
+        lines.append(guard_loading.watched(f"bash {LOGS}/test.sh", silent))
         result = await execute(["bash", "-s"], stdin="\n".join(lines).encode(), seconds=SECONDS)
         runs, output = PytestRuns.read(result), verifier_output.own_output(result)
         try:
             verifier_output.check_ended_normally(result, runs)
         except verifier_output.NoResult as reason:
-            return Verdict(rewards=None, trouble=str(reason), output=output)
+            is_cut = verifier_output.hides_seals(result, runs)
+            return Verdict(
+                rewards=None, trouble=str(reason), printed_too_much=is_cut, output=output
+            )
         if output.rstrip().endswith(PATCH_FAILED):
             return Verdict(rewards=None, trouble=PATCH_FAILED, output=output)
         # The plugin's record comes first, since code under test can print anything.
@@ -119,9 +126,11 @@ class SweVerifier:
         if not (reported or runs.loaded or trouble or "Traceback" in output):
             trouble = "Its output names no test."
         disputed = Outcomes(dict.fromkeys(runs.disputed, "failed"))
-        if uses_plugin and (name := next(filter(disputed.of, self._listed), None)):
-            trouble = trouble or DISPUTED.format(name)
+        if in_dispute := next(filter(disputed.of, self._listed), "") if uses_plugin else "":
+            trouble = trouble or DISPUTED.format(in_dispute)
         missing = [name for name in self._listed if not outcomes.of(name)]
+        if missing and (silent or result.omitted):
+            return Verdict(rewards=None, trouble=CUT_OFF, output=output)
         if uses_plugin and self._may_have_unrecorded_run(runs, output):
             printed = Outcomes(outcomes_in(output))
             if fixed == kept == 1 and any("failed" in printed.of(name) for name in self._listed):
@@ -138,6 +147,7 @@ class SweVerifier:
             unproven=bool(missing) or not has_run,
             unwatched="pytest" in self.script and not runs.loaded,
             deciders=runs.deciders,
+            needed_retry=bool(in_dispute and RETRIES.search(self.script)),
             output=output,
         )
 
