@@ -290,6 +290,96 @@ def test_labels_that_the_question_has_make_boxes_one_answer(math, question, repl
     assert [gold for gold in golds if reward(math, task(question, gold), reply)] == paid
 
 
+WIDTH, MARBLES = (
+    "Find the width given the height.",
+    "Some are blue. How many red marbles are there?",
+)
+
+
+def paid_golds(math, question, reply):
+    return [gold for gold in ("1", "2", "3", "2, 3") if reward(math, task(question, gold), reply)]
+
+
+@pytest.mark.parametrize(
+    ("question", "asked", "other"),
+    [
+        (WIDTH, "Width", "Height"),
+        (WIDTH, "Width (cm)", "Height (cm)"),
+        ("Given the height, what is the width? Round your answer.", "width", "height"),
+        ("Solve this problem. A box is 3 tall. Find its width.", "Width", "Height"),
+        ("Find the width of a box whose height is 3.", "Width of the box", "Height of the box"),
+        ("Find the area of the square around a circle.", "Area of square", "Area of circle"),
+        ("Find the radius of a circle of area 9.", "Radius", "Area"),
+        ("Find the width for a height of 3.", "Width", "Height"),
+        ("Find the sum of the width and the height.", "Sum", "Width"),
+        ("There are cats and dogs. Find the number of cats.", "Cats", "Number of dogs"),
+        ("How many apples does Tom have, if Ann has 3?", "Tom", "Ann"),
+        (MARBLES, "Red marbles", "Blue marbles"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("form", "joiner"),
+    [
+        (r"LABEL: \boxed{N}", ", "),
+        (r"- **LABEL:** $\boxed{N}$ units", "\n"),
+        ("LABEL:\n\\[\n\\boxed{N}\n\\]", "\n"),
+        (r"the LABEL is \(\boxed{N}\)", " and "),
+        (r"\text{LABEL} = \boxed{N}", r" \quad "),
+        (r"\boxed{LABEL: N}", ", "),
+        (r"\boxed{\text{LABEL: } N}", "\n"),
+    ],
+)
+def test_the_box_whose_label_is_asked_for_counts(math, question, asked, other, form, joiner):
+    boxes = [
+        form.replace("N", n).replace("LABEL", each) for each, n in ((asked, "2"), (other, "3"))
+    ]
+    for reply in (joiner.join(boxes), joiner.join(reversed(boxes))):
+        assert [reward(math, task(question, gold), reply) for gold in ("2", "3")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("reply", "paid"),
+    [
+        (r"Width: \boxed{2}, Width: \boxed{3}", ["2, 3"]),
+        (r"Width: \boxed{1}, Width: \boxed{2}, Height: \boxed{3}", []),
+        (r"Width: \boxed{1} or \boxed{2}, Height: \boxed{3}", []),
+        (r"Width: \boxed{2} or Height: \boxed{3}", []),
+        (r"Width: \boxed{1}, Height: \boxed{3} or Width: \boxed{2}, Height: \boxed{3}", []),
+        (r"\boxed{Width: 1, Width: 2, Height: 3}", []),
+        (r"Width: \boxed{2}, Guess: \boxed{3}", ["2"]),
+        (r"Guess: \boxed{2}, Hunch: \boxed{3}", ["3"]),
+        (r"Width: \boxed{1}. No, wait. Width: \boxed{2}, Height: \boxed{3}", ["2", "2, 3"]),
+        (r"Width: \boxed{1}, Height: \boxed{3}. Final answer: \boxed{2}", ["2"]),
+        (r"Width: \boxed{1}. Correction: \boxed{2}", ["2"]),
+        (r"Width: \boxed{1}. Oops, a second try gives: \boxed{2}", ["2"]),
+        (r"Twice the width is \boxed{1}, and half is \boxed{2}", ["2"]),
+    ],
+)
+def test_a_second_labelled_box_is_no_second_guess(math, reply, paid):
+    assert paid_golds(math, WIDTH, reply) == paid
+
+
+@pytest.mark.parametrize(
+    ("question", "first", "last", "paid"),
+    [
+        ("Find the width. Then find the height.", "Width", "Height", ["3", "2, 3"]),
+        ("What is the width? And the height?", "Width", "Height", ["3", "2, 3"]),
+        ("Find the width if the area is 6, and the height.", "Width", "Height", ["3", "2, 3"]),
+        ("Find the speed when t=2 and the height when t=3.", "Speed", "Height", ["3", "2, 3"]),
+        ("How many apples are left?", "Apples", "Remaining", ["3"]),
+        ("How many more has Tom than Ann?", "Tom", "Gap", ["3"]),
+        ("Find the cost of the apples.", "Apples", "Price", ["3"]),
+    ],
+)
+def test_a_label_in_the_request_need_not_be_all_that_it_asks_for(math, question, first, last, paid):
+    assert paid_golds(math, question, rf"{first}: \boxed{{2}}, {last}: \boxed{{3}}") == paid
+
+
+def test_a_stored_answer_is_graded_by_the_label_that_is_asked_for(math):
+    stored = r"\text{width} \,= 2;\;\; \text{height} \,= 3"
+    assert [math.grade(task(WIDTH, gold), stored)["reward/success"] for gold in "23"] == [1, 0]
+
+
 @pytest.mark.parametrize("last", ["x < 3", "x^2 + y^2 = 4", r"\text{Evelyn}", "2:3"])
 def test_a_label_does_not_change_what_the_last_box_says(math, last):
     reply = rf"a: \boxed{{7}}, b: \boxed{{{last}}}"

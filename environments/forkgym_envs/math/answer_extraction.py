@@ -10,7 +10,7 @@ from fractions import Fraction
 from functools import partial
 
 from forkgym_envs.final_answer_options import AnswerForm
-from forkgym_envs.math import box_labels, join_boxed_answers
+from forkgym_envs.math import asked_box, box_labels, join_boxed_answers
 from forkgym_envs.math.join_boxed_answers import Box
 from forkgym_envs.math.question_cues import Question
 
@@ -50,16 +50,24 @@ def last_box(text: str) -> str | None:
 
 
 def final_boxes(reply: str, question: Question = NO_QUESTION) -> str | None:
-    """Return a reply's last box, together with those just before it that have other labels."""
-    if not (boxes := _boxes(reply)):
+    """Return a reply's last box, together with those just before it that have other labels.
+
+    If the question asks for one label in words, the box with that label may stand alone instead.
+    """
+    if not (boxes := _boxes(reply)[-join_boxed_answers.MAX_VARIABLES :]):
         return None
     last = [
         each._replace(content=box_labels.with_equals_signs(each.content, question))
-        for each in boxes[-join_boxed_answers.MAX_VARIABLES :]
+        for each in boxes
     ]
     parts = [each._replace(content=each.content.strip().removesuffix(".")) for each in last]
     joined = join_boxed_answers.joined(reply, parts, question)
-    return joined if joined and len(joined) <= MAX_LENGTH else last[-1].content
+    joined = joined if joined and len(joined) <= MAX_LENGTH else None
+    asked = asked_box.asked_value(reply, boxes, question)
+    # A joined answer can also match a gold of several values, so it stays if it leads to that box.
+    if asked and not (joined and asked_box.single_value(joined, question) == asked):
+        return asked
+    return joined or last[-1].content
 
 
 def _boxes(text: str) -> list[Box]:

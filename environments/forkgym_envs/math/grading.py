@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from forkgym import Ungradable
 from forkgym_envs.math import (
     arithmetic_lookalikes,
+    asked_box,
     choices,
     join_boxed_answers,
     yes_no_with_reason,
@@ -53,7 +54,7 @@ def grade(
     if join_boxed_answers.BETWEEN_VARIABLES in answer:
         # Together the boxes can only match a gold with more values than one box, so this is no
         # second guess.
-        answers.append(join_boxed_answers.final_value(answer, question.asked_variable))
+        answers.append(asked_box.single_value(answer, question))
     try:
         return any(is_right(gold, each, question, options) for gold in golds for each in answers)
     except Exception as error:

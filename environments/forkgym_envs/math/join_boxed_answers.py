@@ -64,7 +64,7 @@ def joined(text: str, boxes: Sequence[Box], question: Question) -> str | None:
 
 
 def final_value(answer: str, asked: str | None) -> str:
-    """Return the box that counts by itself: the one for the variable `asked`, or else the last."""
+    """Return the box that counts by itself: the one with the name `asked`, or else the last."""
     boxes = answer.split(BETWEEN_VARIABLES)
     named = (box for box in boxes if asked and re.match(rf"{re.escape(asked)} ?(?:\\,)?=", box))
     box = next(named, boxes[-1])
