@@ -375,6 +375,13 @@ def test_a_label_in_the_request_need_not_be_all_that_it_asks_for(math, question,
     assert paid_golds(math, question, rf"{first}: \boxed{{2}}, {last}: \boxed{{3}}") == paid
 
 
+def test_labelled_values_stay_together_in_one_box_or_after_two_questions(math):
+    gold, one = "tip: 6, length: 2", "How fast does the tip of the shadow move?"
+    assert reward(math, task(one, gold), boxed(gold)) == 1
+    two = task(f"{one} At what rate does the shadow shorten?", gold)
+    assert reward(math, two, r"\boxed{tip: 6}, \boxed{length: 2}") == 1
+
+
 def test_a_stored_answer_is_graded_by_the_label_that_is_asked_for(math):
     stored = r"\text{width} \,= 2;\;\; \text{height} \,= 3"
     assert [math.grade(task(WIDTH, gold), stored)["reward/success"] for gold in "23"] == [1, 0]

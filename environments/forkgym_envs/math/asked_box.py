@@ -52,6 +52,8 @@ class Phrase(NamedTuple):
 
 def asked_value(text: str, boxes: Sequence[Box], question: Question) -> str | None:
     """Return the value whose label the question asks for, or None unless exactly one stands out."""
+    if text.count("\\boxed") + text.count("\\fbox") < 2:
+        return None
     return _pick(_last_values(text, boxes, question), question)
 
 
@@ -65,7 +67,7 @@ def single_value(answer: str, question: Question) -> str:
 
 def _pick(values: Mapping[Phrase, str], question: Question) -> str | None:
     """Return the value whose label has all of the requested words that any label has."""
-    if len(values) < 2:
+    if len(values) < 2 or question.text.count("?") > 1:
         return None
     requests = ASKED_PHRASE.findall(question.text)
     if any(map(DERIVED.search, requests)):
@@ -87,8 +89,6 @@ def _last_values(text: str, boxes: Sequence[Box], question: Question) -> dict[Ph
 
     A label that comes again ends them, since the reply may have corrected itself.
     """
-    if len(boxes) == 1 and ", " not in boxes[0].content:
-        return {}
     values: dict[Phrase, str] = {}
     following, gap = None, ""
     for before, written, value in reversed(list(_labelled(text, boxes))):
@@ -109,7 +109,9 @@ def _labelled(text: str, boxes: Sequence[Box]) -> Iterator[tuple[str, str, str]]
     for box in boxes:
         before, end = MARKUP.sub(" ", text[end : box.start][-2 * MAX_GAP :]), box.end
         items = [LABEL_INSIDE.fullmatch(each) for each in box.content.split(", ")]
-        if all(item and _words(item[1]) for item in items):
+        # Adjacent boxes come as one list. But what the reply put in one box is one answer.
+        opened = len(re.findall(r"\\(?:boxed|fbox)", text[box.start : box.end]))
+        if len(items) == opened and all(item and _words(item[1]) for item in items):
             for item in filter(None, items):
                 yield before, item[1], item[2].strip().removesuffix(".")
                 before = ""
