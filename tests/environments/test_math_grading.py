@@ -376,9 +376,9 @@ def test_a_label_in_the_request_need_not_be_all_that_it_asks_for(math, question,
 
 
 def test_labelled_values_stay_together_in_one_box_or_after_two_questions(math):
-    gold, one = "tip: 6, length: 2", "How fast does the tip of the shadow move?"
+    gold, one = "tip: 6, length: 2", "Find the rate at which the tip of the shadow moves."
     assert reward(math, task(one, gold), boxed(gold)) == 1
-    two = task(f"{one} At what rate does the shadow shorten?", gold)
+    two = task(f"{one} Find the rate at which it shortens.", gold)
     assert reward(math, two, r"\boxed{tip: 6}, \boxed{length: 2}") == 1
 
 

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from forkgym_envs.math.join_boxed_answers import MAX_GAP, OR, Box, final_value
-from forkgym_envs.math.question_cues import REQUEST, Question
+from forkgym_envs.math.question_cues import REQUEST_VERBS, Question
 
 # A second request may have no verb, as in "..., and the width?" or "... and the width when t = 3".
 REQUEST_START = (
-    rf"\b(?:{REQUEST}|what|how|give|state|identify|estimate)\b|[,?] and(?=(?: \w+){{1,3}}[.?])"
+    rf"\b(?:{REQUEST_VERBS}|what|how|give|state|identify|estimate)\b"
+    r"|[,?] and(?=(?: \w+){1,3}[.?])"
     r"|\band(?= (?:the|its)(?: \w+){1,2} (?:when|if|at|after)\b)"
 )
 CONDITION_START = (
@@ -27,6 +28,7 @@ ASKED_PHRASE = re.compile(
     rf"(?:{REQUEST_START})(?=(.{{0,200}}?)(?:[.?](?!\d)|$|{CONDITION_START}))",
     re.IGNORECASE | re.DOTALL,
 )
+ONE_QUESTION = re.compile(r"\?|\b(?:find|compute|determine|calculate)\b", re.IGNORECASE)
 # "Twice the width" is not the width.
 DERIVED = re.compile(r"\b(?:more|less|fewer|than|twice|half|times)\b", re.IGNORECASE)
 # "The sum of the width and the height" asks for neither of the two.
@@ -67,7 +69,7 @@ def single_value(answer: str, question: Question) -> str:
 
 def _pick(values: Mapping[Phrase, str], question: Question) -> str | None:
     """Return the value whose label has all of the requested words that any label has."""
-    if len(values) < 2 or question.text.count("?") > 1:
+    if len(values) < 2 or len(ONE_QUESTION.findall(question.text)) > 1:
         return None
     requests = ASKED_PHRASE.findall(question.text)
     if any(map(DERIVED.search, requests)):

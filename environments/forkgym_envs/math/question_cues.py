@@ -89,11 +89,12 @@ PRECISION = re.compile(
     re.IGNORECASE,
 )
 SOLVED_PARTS = re.compile(r"\bSubproblem \d+:.*(?=\bSubproblem \d+:)", re.DOTALL)
-REQUEST = r"(?i:find|what is|what's|compute|determine|calculate|evaluate|solve)"
+REQUEST_VERBS = r"(?i:find|what is|what's|compute|determine|calculate|evaluate|solve)"
+ASKS = re.compile(rf"\?|\b(?:{REQUEST_VERBS}|(?i:value of))\b")
 LETTER = r"(?:\$|\\\()? ?([a-zA-Z]) ?(?:\$|\\\))?"
 ASKED_VARIABLE = re.compile(
-    rf"\b(?:{REQUEST}|(?i:for|value of)) {LETTER}(?:[.?:]| if| when|$)"
-    rf"|\b{REQUEST} (?:for |the value of )?(?!a (?:given|satisfying)\b){LETTER},? "
+    rf"\b(?:{REQUEST_VERBS}|(?i:for|value of)) {LETTER}(?:[.?:]| if| when|$)"
+    rf"|\b{REQUEST_VERBS} (?:for |the value of )?(?!a (?:given|satisfying)\b){LETTER},? "
     r"(?:if|when|where|given|such that|so that|for which|satisfying|assuming|using|from|in)\b"
 )
 SET_UNIT = re.compile(r"\\(?:text[a-z]*|mathrm|mbox)\s*\{[~ ]*([a-zA-Z]+)|\bin ([a-zA-Z])[.?,)]")
@@ -135,8 +136,7 @@ class Question:
     def asked_variable(self) -> str | None:
         """Return the x of "Find x", if the question asks for one variable."""
         # Conditions or advice on the answer's form may follow the request.
-        asks = re.compile(rf"\?|\b(?:{REQUEST}|(?i:value of))\b").search
-        request = next(filter(asks, reversed(self.sentences)), self.last_sentence)
+        request = next(filter(ASKS.search, reversed(self.sentences)), self.last_sentence)
         names = set(map("".join, ASKED_VARIABLE.findall(request)))
         return names.pop() if len(names) == 1 else None
 
