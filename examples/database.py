@@ -28,8 +28,12 @@ class Database(sqlite3.Connection):
     """An in-memory database that `copy.deepcopy` can copy, which is how an episode is forked."""
 
     def __init__(self) -> None:
-        # A fork is used on another thread than the one that made it.
-        super().__init__(":memory:", isolation_level=None, check_same_thread=False)
+        super().__init__(
+            ":memory:",
+            isolation_level=None,
+            check_same_thread=False,  # A fork's own thread copies its parent's database.
+            cached_statements=0,  # A cached statement would keep its count of instructions.
+        )
         self.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 1000)
         self.execute("PRAGMA max_page_count = 256")
         self.text_factory = lambda data: data.decode(errors="replace")  # SQL can store any bytes.
