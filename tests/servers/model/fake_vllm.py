@@ -14,6 +14,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from forkgym.engines.scripted import CHATML
 
+NAN_WEIGHTS = 66
+"""The weights that say this token give it NaN as a logprob."""
+
 
 class FakeVllm:
     """Weights in a folder called "7" only ever say token 7; the first ones say 100.
@@ -164,6 +167,8 @@ class FakeVllm:
         if stalls := stall_at is not None and stall_at < count:
             count, finish = stall_at, "abort"
         logprob = 0.0 if body["top_k"] == 1 and not self.raw_logprobs else -1.0
+        if token == NAN_WEIGHTS:
+            logprob = float("nan")
 
         def reply(count, finish, **more):
             logprobs = {"token_logprobs": [logprob] * count}

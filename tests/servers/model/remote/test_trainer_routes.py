@@ -2,10 +2,11 @@
 
 import asyncio
 import base64
+import json
 import pickle
 
 import pytest
-from tests.servers.model.fake_vllm import save_weights
+from tests.servers.model.fake_vllm import NAN_WEIGHTS, save_weights
 
 pytestmark = [pytest.mark.timeout(60), pytest.mark.parametrize("labels", [True])]
 
@@ -110,6 +111,23 @@ async def test_a_turn_survives_a_sleep_that_drops_the_weights(serve, server):
             [100, 100, 7, 7],
             ((2, 1),),
         )
+
+
+async def test_nan_weights_loaded_in_a_sleep_give_no_token_and_no_score(serve, server, tmp_path):
+    async with serve([server]) as gym:
+        await post(gym, "/sleep?level=2", "/wake_up?tags=weights")
+        await gym.update(1, save_weights(tmp_path / str(NAN_WEIGHTS)))
+        await post(gym, "/wake_up?tags=kv_cache")
+        refusal = await post(gym, "/v1/chat/completions", status=502, **CHAT)
+        assert refusal["error"]["code"] == "invalid_logprobs"
+        run = {"env": "counter", "limit": 1, "group_size": 1, "max_tokens": 2}
+        run_id = (await gym.http.post("/v1/runs", json=run)).json()["run_id"]
+        stream = await gym.http.get(f"/v1/runs/{run_id}/stream")
+        (rollout,) = json.loads(stream.text.split("\n")[0])["rollouts"]
+        assert rollout["failure"]["kind"] == "invalid_logprobs"
+        assert not any(any(sequence["loss_mask"]) for sequence in rollout["sequences"])
+        await gym.update(2, save_weights(tmp_path / "7"))
+        assert await gym.says() == {(7, 2)}
 
 
 async def test_a_sleep_that_fails_after_dropping_the_weights_reloads_them(serve, server):
