@@ -28,6 +28,10 @@ UNTRUSTED = (
     "Do not train with updates from a folder on this engine. Turn off any quantization, or try "
     "another version of the engine."
 )
+RESTART = (
+    "Restart the servers, so that they hold the model's own weights, and run this check again. "
+    "If it still fails, the engine is at fault."
+)
 NO_CACHE = (
     "Turn off any external KV cache, or try another version of the engine. Or turn off prefix "
     "caching, with `enable_prefix_caching: false` in vllm_args or SGLang's --disable-radix-cache."
@@ -76,7 +80,12 @@ async def _update_and_return(setup: SetupUnderTest) -> str:
         raise Broken(f"{replicas_named(unchanged)} {finding}", UNTRUSTED)
     if astray := await replies.changed():
         finding = f"does not reply as before, after loading {weights.folder} again."
-        raise Broken(f"{replicas_named(astray)} {finding}", UNTRUSTED)
+        fix = UNTRUSTED
+        if setup.uses_running_servers:
+            # Taking the first replies after a reload would hide a reload that damages the weights.
+            finding += " Either it held trained weights, which it has now lost, or it loads badly."
+            fix = f"{RESTART} {UNTRUSTED}"
+        raise Broken(f"{replicas_named(astray)} {finding}", fix)
     if stale := await caches.stale():
         finding = "still reads prompts from a cache that its earlier weights computed."
         raise Broken(f"{replicas_named(stale)} {finding}", NO_CACHE)

@@ -150,6 +150,15 @@ async def test_one_replica_that_misses_an_update_is_named(doctor, engines, tmp_p
     assert [*options["shared_dir"].iterdir()] == []
 
 
+async def test_trained_weights_are_named_as_a_cause_of_a_changed_reply(doctor, engine, tmp_path):
+    engine.logprob, options = -3.0, disturbing(tmp_path)
+    report = await doctor(START + "weights", options=options, model_url=engine.url)
+    report.assert_says("weights", "FAIL", "held trained weights", "Restart the servers")
+    engine.logprob = -1.0  # It has restarted with the model's own weights.
+    report = await doctor(START + "weights", options=options, model_url=engine.url)
+    report.assert_says("weights", "ok")
+
+
 @pytest.mark.parametrize(
     ("count", "faults", "verdict"), [(1, (), "ok"), (1, {"keeps memory"}, "FAIL"), (0, (), "skip")]
 )
