@@ -158,6 +158,17 @@ def test_what_a_reader_of_the_score_must_know_is_said(gym, sample):
     assert (written()["b"], written()["c"][0]) == (UNTOUCHED, [4])
 
 
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [("backend = None", "has no backend"), ("submission_format = 'zip'", "must be an object")],
+)
+def test_a_format_that_cannot_be_used_is_refused_with_the_cause(gym, line, fault):
+    save([attempt("a")])
+    last = "submission_format = OneFileForEachTask()"
+    Path("flawed.py").write_text(CONTEST.read_text().replace(last, f"{last}\n    {line}"))
+    assert fault in gym.refusal(*command(form="flawed.py"))
+
+
 def test_wrong_formats_and_flags_are_refused(gym):
     save([attempt("a")])
     assert "has no format of its own" in gym.refusal(*command(form=COUNTER))

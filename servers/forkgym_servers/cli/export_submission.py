@@ -26,10 +26,20 @@ def export_submission(
     """Write the folder `out` in the format of the environment `spec`, and print its scores."""
     found = find(spec)
     form = found.cls.submission_format
-    if not (isinstance(form, SubmissionFormat) and backend_of(found.cls)):
+    if form is None:
         raise BadRequest(
             f"The environment {found.name} has no format of its own. `gym export --help` lists the "
             "formats."
+        )
+    if not isinstance(form, SubmissionFormat):
+        raise BadRequest(
+            f"The submission_format of {found.name} must be an object with options, ranked_splits, "
+            "check_folder and files."
+        )
+    if not backend_of(found.cls):
+        raise BadRequest(
+            f"The environment {found.name} has no backend, which its submission_format needs. Set "
+            "`backend` on its class."
         )
     attempts = SingleAttempts(groups)
     if attempts.env != found.name:
