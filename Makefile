@@ -51,24 +51,27 @@ test-slow: setup
 test-integrations: setup
 	$(BIN)/pytest -m integration
 
+# A benchmark that misses a target fails, so the rest run first and the failures are listed last.
 bench: setup
-	$(BIN)/python -m benchmarks.appworld
-	$(BIN)/python -m benchmarks.rollouts
-	$(BIN)/python -m benchmarks.openenv
-	$(BIN)/python -m benchmarks.containers
-	$(BIN)/python -m benchmarks.data
-	$(BIN)/python -m benchmarks.graders
-	$(BIN)/python -m benchmarks.search
-	$(BIN)/python -m benchmarks.search --real
-	$(BIN)/python -m benchmarks.teacher
-	$(BIN)/python -m benchmarks.curriculum
-	$(BIN)/python -m benchmarks.curriculum --real --case also-answered
-	$(BIN)/python -m benchmarks.cluster
-	$(BIN)/python -m benchmarks.store
-	$(BIN)/python -m benchmarks.store --readers 16
-	$(BIN)/python -m benchmarks.page
-	$(BIN)/python -m benchmarks.learning_with_forks
-	benchmarks/learning.sh
+	@run() { echo "$$*"; "$$@" || failed="$$failed\n  $$*"; }; failed=; \
+	run $(BIN)/python -m benchmarks.appworld; \
+	run $(BIN)/python -m benchmarks.rollouts; \
+	run $(BIN)/python -m benchmarks.openenv; \
+	run $(BIN)/python -m benchmarks.containers; \
+	run $(BIN)/python -m benchmarks.data; \
+	run $(BIN)/python -m benchmarks.graders; \
+	run $(BIN)/python -m benchmarks.search; \
+	run $(BIN)/python -m benchmarks.search --real; \
+	run $(BIN)/python -m benchmarks.teacher; \
+	run $(BIN)/python -m benchmarks.curriculum; \
+	run $(BIN)/python -m benchmarks.curriculum --real --case also-answered; \
+	run $(BIN)/python -m benchmarks.cluster; \
+	run $(BIN)/python -m benchmarks.store; \
+	run $(BIN)/python -m benchmarks.store --readers 16; \
+	run $(BIN)/python -m benchmarks.page; \
+	run $(BIN)/python -m benchmarks.learning_with_forks; \
+	run benchmarks/learning.sh; \
+	[ -z "$$failed" ] || { printf 'These failed or missed a target:%b\n' "$$failed" >&2; exit 1; }
 
 docs: setup
 	$(BIN)/python -m docs.generate_reference

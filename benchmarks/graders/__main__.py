@@ -2,8 +2,9 @@
 
 python -m benchmarks.graders [SET...] [--results FOLDER] [--rows N]
 
-datasets.py names the files that the folder of `--data` must hold. The comparison with math-verify
-takes most of the time, because it is slow on long formulas, and `--no-peer` leaves it out.
+The datasets are not in the repository. docs/reference/graders.md says where to get the files that
+the folder of `--data` must hold. The comparison with math-verify takes most of the time, because it
+is slow on long formulas, and `--no-peer` leaves it out.
 
 Each file is loaded as published, with `--skip-bad-rows` and no other flag. A row has *one final
 answer* unless its gold answer is blank, has more than three words outside its mathematics, or
@@ -121,7 +122,7 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("sets", nargs="*", metavar="SET", help=f"Of {', '.join(DATASETS)}. Default: all.")
-    add("--data", type=Path, default=PUBLISHED, help="The folder of the published files.")
+    add("--data", type=Path, default=PUBLISHED, help="The datasets' folder. Default: %(default)s.")
     add("--results", type=Path, help="Keep each set's grades here, and show all that it holds.")
     add("--rows", type=int, help="Only this many rows of each set, spread over its file.")
     add("--episodes-every", type=int, default=25, metavar="N", help="1 plays every math row.")
@@ -130,9 +131,13 @@ def arguments() -> argparse.Namespace:
     given = parser.parse_args()
     if unknown := set(given.sets) - set(DATASETS):
         parser.error(f"There is no set {min(unknown)}. Choose from: {', '.join(DATASETS)}.")
-    if not given.show and not given.data.is_dir():
-        print(f"Skipped: {given.data} is not here. Name the files' folder with --data.")
-        parser.exit()
+    files = [DATASETS[name].file for name in given.sets or DATASETS]
+    missing = [file for file in files if not (given.data / file).is_file()]
+    if missing and not given.show:
+        sys.exit(
+            f"{given.data} lacks {', '.join(missing)}. docs/reference/graders.md says where to get "
+            "each file. Put them in that folder, or name another with --data."
+        )
     return given
 
 
