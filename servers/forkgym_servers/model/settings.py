@@ -52,8 +52,8 @@ class ModelSettings(SettingsPart):
     engine_timeout: float = Field(
         default=60,
         gt=0,
-        description="If no server answers at --model-url, let a call to the model wait this many "
-        "seconds before it fails.",
+        description="Let calls to the model wait until every server at --model-url has been down "
+        "for this many seconds. They then fail, and later calls fail at once until one answers.",
     )
     max_model_len: int | None = Field(
         default=None,
