@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 import random
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,6 +58,8 @@ class BackendHost:
         self._environment = environment
         self._backend = backend = cls.__new__(cls)
         backend.options, backend.cache_dir = environment.options, environment.cache_dir
+        self._clock: CallCpuClock | None = None  # Only a worker has one.
+        vars(backend)["uncharged"] = self._loading  # `__init__` or `warm` may keep the method.
         backend.__init__()  # type: ignore[misc]
         run_sync(backend.warm(zygote))
         self._functions = BackendFunctions(backend)
@@ -68,7 +70,6 @@ class BackendHost:
 
     def start_worker(self, clock: CallCpuClock) -> None:
         self._clock = clock
-        vars(self._backend)["uncharged"] = self._loading
 
     def serve(
         self,
@@ -80,6 +81,7 @@ class BackendHost:
         sent: tuple[bytes, dict[str, bytes]] | None,
     ) -> Result | None:
         """Run one of the four methods below. Return None if the world must be `sent` first."""
+        assert self._clock
         copy = self._take_copy(version)
         if sent:
             copy = _Copy(*sent, sum(size_of(*item) for item in sent[1].items()))
@@ -108,7 +110,7 @@ class BackendHost:
         return result
 
     def _loading(self) -> AbstractContextManager[None]:
-        return self._clock.running(self._charge_loading)
+        return self._clock.running(self._charge_loading) if self._clock else nullcontext()
 
     def _reset(self, seed: int, world: WorldView, copy: _Copy) -> Result:
         random.seed(seed)
