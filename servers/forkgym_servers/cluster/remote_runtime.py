@@ -15,12 +15,13 @@ from forkgym.runtimes.close_episode_once import wait_for_cleanup
 from forkgym.runtimes.forking.replay import (
     Diverged,
     ReplayLog,
+    compare,
     outcome_of,
     ungradable_after_timeout,
 )
 from forkgym.runtimes.forking.volatile_text import VolatileText
 from forkgym.runtimes.forkserver.pickled_tasks import portable
-from forkgym.runtimes.protocol import EnvInstance, Runtime
+from forkgym.runtimes.protocol import EnvInstance, EnvironmentFailure, Runtime
 from forkgym.runtimes.service_calls.recording import RecordedCalls, replayed_calls
 from forkgym.runtimes.time_limits.fair_timeout import step_budget
 from forkgym_servers.cluster.actor_calls import NodeLost
@@ -151,7 +152,9 @@ class ClusterInstance:
         cause = self._why_lost
         self._abandon()
         try:
-            await self._log.replay(await self._open(), self._replay_step)
+            await self._replay()
+            if cause != CANCELLED_STEP:  # As on one machine, that replay only undoes the step.
+                await self._check_rewards_repeat()
         except BaseException as error:
             self._abandon()
             if not isinstance(error, GymError):
@@ -168,6 +171,27 @@ class ClusterInstance:
             ) from None
         self._restored = True
         log.info("%s An episode of %s was restored by replay.", cause, self._env)
+
+    async def _replay(self) -> None:
+        await self._log.replay(await self._open(), self._replay_step)
+
+    async def _check_rewards_repeat(self) -> None:
+        """Replace a replayed instance with a second one, which must earn the same rewards.
+
+        State that no observation has shown may still show in the rewards. The original can no
+        longer be scored, and scoring it after every step would cost too much.
+        """
+        first = await self._rewards_or_error()
+        await self.close()
+        await self._replay()
+        compare("at its rewards: the score", first, await self._rewards_or_error())
+
+    async def _rewards_or_error(self) -> dict[str, float] | str:
+        assert self._worker
+        try:
+            return dict(await self._worker.call("score", self._name))
+        except EnvironmentFailure as error:
+            return str(error)
 
     async def _replay_step(self, action: Action) -> dict[str, Any]:
         assert self._worker
