@@ -57,7 +57,9 @@ class SecondModelSettings(SettingsPart):
         default=5,
         ge=0,
         description="Repeat a request this many times after a lost connection, a 408, a 429 or a "
-        "5xx. The delay doubles from half a second, and follows Retry-After up to a minute.",
+        "5xx. The delay doubles from half a second, and follows Retry-After up to a minute. "
+        "For a teacher, this counts only the repeats after a bad reply, since a run waits out its "
+        "outages.",
     )
     engine: Literal["auto", "vllm", "transformers", "sglang"] = Field(
         default="auto",
