@@ -20,9 +20,9 @@ SPECS = [str(COUNTER), PROBES["plain"], f"{ENVS / 'shop.py'}:Shop"]
 @pytest.fixture
 def start(tmp_path):
     @contextlib.asynccontextmanager
-    async def start(**settings):
+    async def start(specs=SPECS, **settings):
         folders = {"state_dir": tmp_path, "cache_dir": tmp_path}
-        service = Service(SPECS, Settings(port=0, no_model=True, **folders, **settings))
+        service = Service(specs, Settings(port=0, no_model=True, **folders, **settings))
         async with serving(service) as url:
             await service.environments_ready()
             async with httpx.AsyncClient(base_url=url, trust_env=False, verify=False) as http:
@@ -94,6 +94,14 @@ async def test_a_failure_is_an_error_and_never_a_reward(start, action):
             assert (error["code"], error["reason"]) == ("EXECUTION_ERROR", "environment_error")
         state = await ask(ws, "state")
         assert state["reward"] is None and "ZeroDivisionError" in state["failure"]["message"]
+
+
+async def test_a_failed_episode_is_not_blamed_on_a_malformed_action(start):
+    async with start([f"{ENVS / 'team.py'}:Team"]) as http, socket(http, "team") as ws:
+        await ask(ws, "reset")
+        call = {"tool_name": "ask", "arguments": {"goals": ["a"], "worlds": ["shared"]}}
+        error = await ask(ws, "step", type="call_tool", **call)
+        assert (error["code"], error["reason"]) == ("EXECUTION_ERROR", "invalid_request")
 
 
 async def test_bad_messages_are_explained_and_lose_nothing(start):

@@ -122,6 +122,7 @@ def _parse_json(frame: str | bytes) -> Any:
 
 
 def _error_frame(error: GymError) -> str:
-    code = OPENENV_ERROR_CODES.get(error.code, "EXECUTION_ERROR")
+    # A failed episode has a status of 500, and its kind may also be the code of a refused message.
+    code = (error.status < 500 and OPENENV_ERROR_CODES.get(error.code)) or "EXECUTION_ERROR"
     data = {"message": error_body(error)["message"], "code": code, "reason": error.code}
     return orjson.dumps({"type": "error", "data": data}).decode()
