@@ -103,9 +103,10 @@ class ModelSession(ABC):
             raise engine_timeout()  # Scoring here would blame the policy for a slow engine.
         if self._rate_limiter:
             await self._rate_limiter.wait()
-        allowed, deadline = min(settings.step_timeout, settings.rollout_timeout), RolloutDeadline()
+        allowed = min(settings.step_timeout, settings.rollout_timeout)
+        deadline = RolloutDeadline(allowed - self._turn_seconds)
         try:
-            async with deadline.timeout(allowed - self._turn_seconds):
+            async with deadline:
                 message = await self._reply()
         except TimeoutError:
             raise engine_timeout() from None

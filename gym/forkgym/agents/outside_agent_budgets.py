@@ -179,9 +179,9 @@ class BudgetedRecording(Recording):
             raise engine_timeout()
         if self._rate_limiter:
             await self._rate_limiter.wait()
-        deadline = RolloutDeadline()
+        deadline = RolloutDeadline(min(settings.step_timeout, settings.rollout_timeout))
         try:
-            async with deadline.timeout(min(settings.step_timeout, settings.rollout_timeout)):
+            async with deadline:
                 yield
         except TimeoutError:
             raise engine_timeout() from None

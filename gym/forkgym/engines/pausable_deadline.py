@@ -4,37 +4,37 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 _running: ContextVar[RolloutDeadline | None] = ContextVar("clock", default=None)
 
 
 class RolloutDeadline:
-    """Times one block. Tasks that the block starts share the clock."""
+    """Acts like `asyncio.timeout`, but does not count time spent in `off_the_clock`.
 
-    def __init__(self) -> None:
+    Tasks that the block starts share the clock.
+    """
+
+    def __init__(self, seconds: float) -> None:
         self._now = asyncio.get_running_loop().time
-        self._began = self._now()
-        self._timeout: asyncio.Timeout | None = None
-        self._seconds = self._paused_at = 0.0
-        self._waiting = 0
+        self._began, self._seconds = self._now(), seconds
+        self._timeout = asyncio.timeout_at(self._began + seconds)
+        self._has_ended, self._paused_at, self._waiting = False, 0.0, 0
 
     @property
     def elapsed(self) -> float:
         return self._now() - self._began
 
-    @contextlib.asynccontextmanager
-    async def timeout(self, seconds: float) -> AsyncIterator[None]:
-        """Act like `asyncio.timeout`, but do not count time spent in `off_the_clock`."""
-        self._seconds = seconds
-        async with asyncio.timeout_at(self._began + seconds) as self._timeout:
-            token = _running.set(self)
-            try:
-                yield
-            finally:
-                self._timeout = None
-                _running.reset(token)
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+        self._token = _running.set(self)
+
+    async def __aexit__(self, *error: Any) -> None:
+        self._has_ended = True
+        _running.reset(self._token)
+        await self._timeout.__aexit__(*error)
 
     def _pause(self) -> None:
         self._waiting += 1
@@ -49,7 +49,7 @@ class RolloutDeadline:
             self._reschedule(self._began + self._seconds)
 
     def _reschedule(self, when: float | None) -> None:
-        if self._timeout and not self._timeout.expired():
+        if not (self._has_ended or self._timeout.expired()):
             self._timeout.reschedule(when)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from forkgym import log_context, metrics
 from forkgym.records import Attempt
@@ -30,6 +30,15 @@ from forkgym.tracking.prometheus_rewards import REWARD_SUMS
 log = logging.getLogger("forkgym")
 
 MemberResult = tuple[Member[Any], Attempt]
+
+
+class _OpenGroup(NamedTuple):
+    """Collects the members of a group that is being sampled, by their numbers."""
+
+    heading: GroupHeading
+    assignment: Assignment
+    size: int
+    results: dict[int, MemberResult]
 
 
 class Scheduler:
@@ -90,12 +99,12 @@ class Scheduler:
             self._run_state.start_group(index)
             if self._adaptive:
                 assignment = await self._adaptive.assign(index, assignment.part)
-            heading, members = self._heading(assignment, index), []
-            for member in range(1 if assignment.prefix else self._request.sampling.group.members):
+            size = 1 if assignment.prefix else self._request.sampling.group.members
+            group = _OpenGroup(self._heading(assignment, index), assignment, size, {})
+            for member in range(size):
                 for _ in range(self._slots_of(assignment) - (not member)):
                     await self._slots.acquire()
-                members.append(tasks.create_task(self._sample_member(heading, assignment, member)))
-            tasks.create_task(self._finish_group(heading, assignment, members))
+                tasks.create_task(self._add_member(group, member))
 
     def _slots_of(self, assignment: Assignment) -> int:
         """Return the slots of one sample. With a prefix, one sample plays all of a group."""
@@ -145,6 +154,13 @@ class Scheduler:
             run_state.set_waiting_for(reason)
             await run_state.next_change()
 
+    async def _add_member(self, group: _OpenGroup, member: int) -> None:
+        """Sample one member. The member that ends last also finishes the group."""
+        heading, assignment, size, results = group
+        results[member] = await self._sample_member(heading, assignment, member)
+        if len(results) == size:
+            await self._finish_group(heading, assignment, [results.pop(n) for n in range(size)])
+
     async def _sample_member(
         self, heading: GroupHeading, assignment: Assignment, member: int
     ) -> MemberResult:
@@ -180,13 +196,9 @@ class Scheduler:
                 self._slots.release()
 
     async def _finish_group(
-        self,
-        heading: GroupHeading,
-        assignment: Assignment,
-        members: list[asyncio.Task[MemberResult]],
+        self, heading: GroupHeading, assignment: Assignment, results: list[MemberResult]
     ) -> None:
-        """Wait for a group's members, and then store the group or drop it."""
-        results = [await member for member in members]
+        """Store a group whose members have all ended, or drop it."""
         if assignment.env.scores_groups:
             group = await self._score_and_finish(heading, assignment, results)
         else:
