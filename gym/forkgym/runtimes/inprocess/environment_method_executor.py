@@ -36,7 +36,7 @@ class EpisodeExecutor:
         self.coroutine: Any = None
         """If the running method is async, this is its coroutine."""
         self._thread_ids: tuple[int, int] | None = None
-        self._lock = asyncio.Lock()
+        self._became_idle: asyncio.Event | None = None  # It exists only while someone waits.
         self._episode_thread: EpisodeThread | None = None
         self._work: asyncio.Future[Outcome] | None = None
         self._executor_jobs: set[concurrent.futures.Future[Any]] = set()
@@ -56,23 +56,24 @@ class EpisodeExecutor:
         An error in either is raised as `EnvironmentFailure`. `cancel` says whether an async method
         is cancelled when its caller is.
         """
-        deadline = timeout_apart_from_calls(self.timeout)
         try:
-            async with deadline:
-                result = await self._run_alone(method, arguments, cancel)
-                return then(result) if then else result
+            if self.running:
+                await self._within_deadline(self.idle())
+            result = await self._run(method, arguments, cancel)
+            return then(result) if then else result
+        except _Late:
+            raise EnvironmentFailure(
+                f"{_name(method)}() did not return within {self.timeout:g} s. "
+                "Raise --env-timeout if it needs longer."
+            ) from None
         except (Exception, SystemExit) as error:
-            if deadline.expired():
-                raise EnvironmentFailure(
-                    f"{_name(method)}() did not return within {self.timeout:g} s. "
-                    "Raise --env-timeout if it needs longer."
-                ) from None
             raise EnvironmentFailure.reported(plain_error(error)) from None
 
     async def idle(self) -> None:
         """Wait until no method is running."""
-        async with self._lock:
-            pass
+        while self.running:
+            self._became_idle = self._became_idle or asyncio.Event()
+            await self._became_idle.wait()
 
     def blocked_on(self) -> wait_reasons.Blocking:
         """Return what the running method is waiting for."""
@@ -97,10 +98,9 @@ class EpisodeExecutor:
             self._episode_thread.close()
             self._episode_thread = None
 
-    async def _run_alone(
+    async def _run(
         self, method: Callable[..., Any], arguments: tuple[Any, ...], cancel: bool
     ) -> Any:
-        await self._lock.acquire()
         self.running, abandoned = _name(method), False
         call = CALLS.current().begin(self.blocked_on)
 
@@ -120,13 +120,12 @@ class EpisodeExecutor:
                 result = begin()
             else:
                 self._episode_thread = self._episode_thread or EpisodeThread.take()
-                _, awaited, self._work = self._episode_thread.run(begin)
-                result = _result_of(await awaited)
+                result = await self._result_of(self._episode_thread.run(begin))
             if inspect.isawaitable(result):
-                self._work = asyncio.create_task(self._await_outcome(result), context=self._context)
-                result = _result_of(await asyncio.shield(self._work))
+                task = asyncio.create_task(self._await_outcome(result), context=self._context)
+                result = await self._result_of(task)
             return result
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, _Late):
             abandoned = call.abandoned = True
             if cancel:
                 self.interrupt()
@@ -134,7 +133,27 @@ class EpisodeExecutor:
             raise
         finally:
             if not abandoned:
-                self._unlock(call)
+                self._end_call(call)
+
+    async def _result_of(self, work: asyncio.Future[Outcome]) -> Any:
+        """Wait for `work` without ever cancelling it, and return or raise its outcome."""
+        self._work = work
+        await asyncio.sleep(0)  # Quick work has then ended, and needs neither timer nor shield.
+        if not work.done():
+            await self._within_deadline(asyncio.shield(work))
+        result, error = work.result()
+        if isinstance(error, Exception):
+            raise error
+        if error:
+            raise RuntimeError(f"The environment raised {error!r}.") from error
+        return result
+
+    async def _within_deadline(self, awaited: Awaitable[object]) -> None:
+        try:
+            async with timeout_apart_from_calls(self.timeout):
+                await awaited
+        except TimeoutError:
+            raise _Late from None
 
     async def _await_outcome(self, call: Awaitable[Any]) -> Outcome:
         self._executor_jobs = set()
@@ -145,21 +164,27 @@ class EpisodeExecutor:
             return None, error
 
     async def _drain(self, call: Call) -> None:
-        """Stay locked until the method whose caller left has ended, and so have its threads."""
+        """Stay busy until the method whose caller left has ended, and so have its threads."""
         assert self._work
         await asyncio.wait([self._work])
         jobs = map(asyncio.wrap_future, self._executor_jobs.copy())
         await asyncio.gather(*jobs, return_exceptions=True)
-        self._unlock(call)
+        self._end_call(call)
 
-    def _unlock(self, call: Call) -> None:
+    def _end_call(self, call: Call) -> None:
         self.running, self._work, self._draining = "", None, None
         self.coroutine = None
         call.calls.end(call)
         self._executor_jobs.clear()
-        self._lock.release()
+        if self._became_idle:
+            self._became_idle.set()
+            self._became_idle = None
         if self._closed:
             self.close()
+
+
+class _Late(Exception):
+    """A deadline has passed. A `TimeoutError` could be the environment's own."""
 
 
 class _DiscardableCoroutine:
@@ -175,14 +200,5 @@ class _DiscardableCoroutine:
         self._coroutine.close()
 
 
-def _result_of(outcome: Outcome) -> Any:
-    result, error = outcome
-    if isinstance(error, Exception):
-        raise error
-    if error:
-        raise RuntimeError(f"The environment raised {error!r}.") from error
-    return result
-
-
 def _name(method: Callable[..., Any]) -> str:
-    return getattr(method, "__name__", type(method).__name__)
+    return getattr(method, "__name__", "") or type(method).__name__

@@ -37,13 +37,10 @@ Outcome = tuple[Any, BaseException | None]
 
 
 class Job(NamedTuple):
-    """Holds one blocking call. Both futures get its outcome."""
+    """Holds one blocking call. `ended` gets its outcome, and must not be cancelled."""
 
     work: Callable[[], Any]
-    awaited: asyncio.Future[Outcome]
-    """This one is for the caller, who cancels it by leaving. The work then runs all the same."""
     ended: asyncio.Future[Outcome]
-    """This one is done only when the work has really ended."""
 
 
 _local = threading.local()
@@ -71,10 +68,11 @@ class EpisodeThread:
         thread._loop, thread._context = asyncio.get_running_loop(), contextvars.Context()
         return thread
 
-    def run(self, work: Callable[[], Any]) -> Job:
-        futures = self._loop.create_future(), self._loop.create_future()
-        self._send(job := Job(functools.partial(self._context.run, work), *futures))
-        return job
+    def run(self, work: Callable[[], Any]) -> asyncio.Future[Outcome]:
+        """Begin `work` in the loop's next iteration, and return its `Job.ended`."""
+        ended = self._loop.create_future()
+        self._send(Job(functools.partial(self._context.run, work), ended))
+        return ended
 
     def close(self) -> None:
         """Give the thread back for reuse. It must have no job."""
@@ -150,7 +148,7 @@ class ThreadDispatcher:
         thread, job = self.waiting[0]
         if job:  # The first job stands for all, since reading the CPU's clock is a system call.
             timed = functools.partial(self._note_sleep, job.work)
-            self.waiting[0] = thread, Job(timed, job.awaited, job.ended)
+            self.waiting[0] = thread, Job(timed, job.ended)
         self._wakeups = queue.SimpleQueue()
         self._wake_next()
         try:
@@ -210,5 +208,3 @@ class ThreadDispatcher:
         while self._finished:
             job, outcome = self._finished.popleft()
             job.ended.set_result(outcome)
-            if not job.awaited.cancelled():
-                job.awaited.set_result(outcome)
