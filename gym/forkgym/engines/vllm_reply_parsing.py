@@ -60,4 +60,4 @@ def _without_echo(content: bytes, prompt: bytes) -> bytes:
     start = content.find(ECHO + b"[") + len(ECHO)
     if not prompt or start < len(ECHO) or not content.startswith(prompt, start):
         return content
-    return content[:start] + b"null" + content[start + len(prompt) :]
+    return b"null".join((memoryview(content)[:start], content[start + len(prompt) :]))

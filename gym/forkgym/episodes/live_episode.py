@@ -85,16 +85,16 @@ class LiveEpisode(TimedEpisode):
 
     async def reset(self, split: str, task: Task, seed: int) -> None:
         """Start the episode. `Full` is raised, and any other error makes the episode a failure."""
-        full = None
-        async with self._exclusive():
+        async with self._lock:
             try:
                 self._instance, observation = await self.env.open(split, task, seed)
-            except Full as error:
-                full, observation = error, []
-            self._change(observation=observation, tools=self.env.own_tools(task))
-        if full:
-            raise full
-        metrics.EPISODES.labels(self.env.name, "reset").inc()
+                self._change(observation=observation, tools=self.env.own_tools(task))
+            except Full:
+                raise
+            except Exception as error:
+                await self._fail_and_discard(error)
+        self.last_used = time.monotonic()
+        self.env.resets.inc()
 
     async def step(
         self,
@@ -123,8 +123,7 @@ class LiveEpisode(TimedEpisode):
             try:  # This inlines `_exclusive`, which costs more than a small step.
                 await self._advance(instance, action, limits, may_delegate)
             except Exception as error:
-                self._fail(error)
-                await self.discard()
+                await self._fail_and_discard(error)
             finally:
                 self.last_used = time.monotonic()
                 self.env.step_seconds.observe(seconds := self.last_used - began)
@@ -156,8 +155,7 @@ class LiveEpisode(TimedEpisode):
                 except (GymError, OSError):
                     raise
                 except Exception as error:
-                    self._fail(error)
-                    await self.discard()
+                    await self._fail_and_discard(error)
                     raise
                 twin.state = replace(self.state, episode_id=twin.id)
                 twin._seconds_used, twin.turns = self._seconds_used, list(self.turns)
@@ -367,6 +365,10 @@ class LiveEpisode(TimedEpisode):
         metrics.EPISODE_FAILURES.labels(self.env.name, kind).inc()
         self._end_as_failure(kind, str(error))
 
+    async def _fail_and_discard(self, error: Exception) -> None:
+        self._fail(error)
+        await self.discard()
+
     def _end_as_failure(self, kind: str, message: str) -> None:
         self._change(
             terminated=False,
@@ -383,8 +385,7 @@ class LiveEpisode(TimedEpisode):
             try:
                 yield
             except Exception as error:
-                self._fail(error)
-                await self.discard()
+                await self._fail_and_discard(error)
             finally:
                 self.last_used = time.monotonic()
 

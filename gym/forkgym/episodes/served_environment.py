@@ -101,11 +101,13 @@ class ServedEnvironment:
         self.players = self._checked_players(self._sample.players)
         self.subagent_worlds = self._checked_subagent_worlds(self._sample.subagent_worlds)
         self.scores_groups = overrides(self.cls, "score_group")
+        self._has_labels = overrides(self.cls, "report_labels")
         self.step_timeout_is_failure = self._sample.step_timeout_is_failure
         stops = self._sample.step_stop
         self.step_stop = [stops] if isinstance(stops, str) else list(stops)
         self.volatile = VolatileText(self._sample.volatile_patterns, self.name)
         self.step_seconds = metrics.STEP_SECONDS.labels(self.name)
+        self.resets = metrics.EPISODES.labels(self.name, "reset")
         self._data = own.dataset.data or dataset.data
         self._read = functools.partial(
             read_tasks, cls=type(self._sample), **own.dataset.how_to_read(dataset)
@@ -203,7 +205,7 @@ class ServedEnvironment:
 
     def labels_field(self, task: Task) -> dict[str, dict[str, str]]:
         """Return the field `labels` for a group of `task`, or no field if it has none."""
-        if not overrides(self.cls, "report_labels") or is_sealed(task := unsealed(task)):
+        if not self._has_labels or is_sealed(task := unsealed(task)):
             return {}
         try:
             labels = {str(name): str(value) for name, value in self.cls.report_labels(task).items()}

@@ -111,7 +111,8 @@ class BpeCache:
             elif part:
                 pieces = iter(SURE_BREAK.split(part))
                 ids += self._first_pieces[next(pieces)]
-                reduce(iadd, map(self._later_pieces.__getitem__, pieces), ids)
+                for tokens in map(self._later_pieces.__getitem__, pieces):
+                    ids += tokens
         return ids
 
     def _encode_piece(self, piece: str) -> list[int]:

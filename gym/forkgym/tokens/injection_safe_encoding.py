@@ -172,6 +172,8 @@ class _InternedIds(dict[int, int]):
 
 def _without_surrogates(text: str) -> str:
     """Replace lone surrogates, which the tokenizer refuses."""
+    if text.isascii():
+        return text
     try:
         text.encode()  # This finds them sooner than the pattern does.
     except UnicodeEncodeError:
