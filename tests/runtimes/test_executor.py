@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from forkgym.runtimes.inprocess import episode_threads, loop_wait_policy
 from forkgym.runtimes.inprocess.environment_method_executor import EpisodeExecutor
 from forkgym.runtimes.protocol import EnvironmentFailure
 
@@ -110,9 +111,9 @@ async def test_a_call_whose_caller_left_before_it_began_ends_before_the_next(exe
 
 async def test_the_loop_stops_waiting_for_calls_that_sleep(executors, monkeypatch):
     """The first call ends well within the wait. The second ends only if the loop does not wait."""
-    patient = {"QUICK_SECONDS": 20, "SERIAL_SECONDS": 20, "_local": threading.local()}
-    for name, value in patient.items():
-        monkeypatch.setattr(f"forkgym.runtimes.inprocess.episode_threads.{name}", value)
+    monkeypatch.setattr(loop_wait_policy, "QUICK_SECONDS", 20)
+    monkeypatch.setattr(episode_threads, "SERIAL_SECONDS", 20)
+    monkeypatch.setattr(episode_threads._local, "wait_policy", loop_wait_policy.LoopWaitPolicy())
     loop, loop_has_run = asyncio.get_running_loop(), threading.Event()
 
     def wait_for_loop():

@@ -120,10 +120,11 @@ class EpisodeExecutor:
                 result = begin()
             else:
                 self._episode_thread = self._episode_thread or EpisodeThread.take()
-                result = await self._result_of(self._episode_thread.run(begin))
+                job = self._episode_thread.run(begin)
+                result = await self._result_of(job.ended, job.ended_or_slow)
             if inspect.isawaitable(result):
                 task = asyncio.create_task(self._await_outcome(result), context=self._context)
-                result = await self._result_of(task)
+                result = await self._result_of(task, asyncio.sleep(0))
             return result
         except (asyncio.CancelledError, _Late):
             abandoned = call.abandoned = True
@@ -135,10 +136,13 @@ class EpisodeExecutor:
             if not abandoned:
                 self._end_call(call)
 
-    async def _result_of(self, work: asyncio.Future[Outcome]) -> Any:
-        """Wait for `work` without ever cancelling it, and return or raise its outcome."""
+    async def _result_of(self, work: asyncio.Future[Outcome], short_wait: Awaitable[None]) -> Any:
+        """Wait for `work` without ever cancelling it, and return or raise its outcome.
+
+        Most work ends within `short_wait`, and then needs neither a timer nor a shield.
+        """
         self._work = work
-        await asyncio.sleep(0)  # Quick work has then ended, and needs neither timer nor shield.
+        await short_wait
         if not work.done():
             await self._within_deadline(asyncio.shield(work))
         result, error = work.result()

@@ -5,9 +5,6 @@ starve the event loop. So a thread that has finished wakes the next, and the las
 After `SERIAL_SECONDS`, each wakes the next before it begins, so that slow work overlaps without
 limit.
 
-The loop blocks while quick calls run, because passing the GIL back and forth costs more than they
-do. If they prove slow, or sleep while the loop could work, it stops waiting for calls for a while.
-
 With plain threads that each wake the loop, a blocking step over HTTP costs the service 13% to 18%
 more CPU (the `steps` part of `benchmarks.rollouts`, with 64 episodes on 2 busy cores).
 """
@@ -22,28 +19,37 @@ import functools
 import os
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from forkgym.runtimes.inprocess.loop_wait_policy import LoopWaitPolicy
+
 SERIAL_SECONDS = 0.005  # A thread that computes keeps the GIL this long anyway.
-QUICK_SECONDS = 0.00015  # The loop waits this long for each call, and as long again to wake one.
-SLEEP_SECONDS = 0.00003  # A call that is off the CPU for longer than this is not worth a wait.
-LOST_SHARE = 0.02  # Waits for slow or sleeping calls take about this share of the loop's time.
 MAX_IDLE = 128
 
 Outcome = tuple[Any, BaseException | None]
 
 
 class Job(NamedTuple):
-    """Holds one blocking call. `ended` gets its outcome, and must not be cancelled."""
+    """Holds one blocking call."""
 
     work: Callable[[], Any]
     ended: asyncio.Future[Outcome]
+    """This is done only when the work has really ended, so it must not be cancelled."""
+    ended_or_slow: asyncio.Future[None]
+    """This is done by then too, and at the latest after `SERIAL_SECONDS`. It may be cancelled."""
 
 
-_local = threading.local()
+class _LoopState(threading.local):
+    """Holds what each event loop's thread has for itself."""
+
+    def __init__(self) -> None:
+        self.dispatcher: ThreadDispatcher | None = None
+        self.wait_policy = LoopWaitPolicy()
+
+
+_local = _LoopState()
 _idle: list[EpisodeThread] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
@@ -68,11 +74,10 @@ class EpisodeThread:
         thread._loop, thread._context = asyncio.get_running_loop(), contextvars.Context()
         return thread
 
-    def run(self, work: Callable[[], Any]) -> asyncio.Future[Outcome]:
-        """Begin `work` in the loop's next iteration, and return its `Job.ended`."""
-        ended = self._loop.create_future()
-        self._send(Job(functools.partial(self._context.run, work), ended))
-        return ended
+    def run(self, work: Callable[[], Any]) -> Job:
+        futures = self._loop.create_future(), self._loop.create_future()
+        self._send(job := Job(functools.partial(self._context.run, work), *futures))
+        return job
 
     def close(self) -> None:
         """Give the thread back for reuse. It must have no job."""
@@ -101,10 +106,10 @@ class EpisodeThread:
             del dispatcher, job  # Otherwise an idle thread keeps its last episode alive.
 
     def _send(self, job: Job | None) -> None:
-        dispatcher: ThreadDispatcher | None = getattr(_local, "dispatcher", None)
+        dispatcher = _local.dispatcher
         if dispatcher is None or dispatcher.started or dispatcher.loop is not self._loop:
             dispatcher = _local.dispatcher = ThreadDispatcher(self._loop)
-            self._loop.call_soon(dispatcher.start)
+            self._loop.call_soon(dispatcher.start, _local.wait_policy)
         dispatcher.waiting.append((self, job))
 
 
@@ -121,14 +126,18 @@ class ThreadDispatcher:
         self._watchdog: asyncio.TimerHandle | None = None
         self._overlapping = False
         self._wakeups: queue.SimpleQueue[None] | None = None  # The waiting loop reads this.
-        self._slept = 0.0
+        self._undelivered: set[asyncio.Future[None]] = set()
 
-    def start(self) -> None:
+    def start(self, policy: LoopWaitPolicy) -> None:
         self.started = True
-        if time.monotonic() < getattr(_local, "no_waits_until", 0):
-            self._wake_and_watch()
+        self._undelivered = {job.ended_or_slow for _, job in self.waiting if job}
+        if seconds := min(policy.seconds_to_wait(len(self.waiting)), SERIAL_SECONDS):
+            self._wake_and_wait(policy, seconds)
         else:
-            self._wake_and_wait()
+            self._wake_next()
+        self._deliver_results()
+        if self.waiting or self._undelivered:
+            self._watchdog = self.loop.call_later(SERIAL_SECONDS - seconds, self._start_overlapping)
 
     def run_job(self, job: Job | None) -> None:
         """Run one job on the thread that calls this, and wake the next thread or the loop."""
@@ -142,44 +151,30 @@ class ThreadDispatcher:
         if not (self.waiting if woke_next else self._wake_next()):
             self._deliver_results_soon()
 
-    def _wake_and_wait(self) -> None:
-        """Block the loop until the jobs have ended, or have taken longer than quick ones do."""
-        seconds = min((len(self.waiting) + 1) * QUICK_SECONDS, SERIAL_SECONDS)
+    def _wake_and_wait(self, policy: LoopWaitPolicy, seconds: float) -> None:
+        """Block the loop until the jobs have ended, or `seconds` have passed."""
         thread, job = self.waiting[0]
-        if job:  # The first job stands for all, since reading the CPU's clock is a system call.
-            timed = functools.partial(self._note_sleep, job.work)
-            self.waiting[0] = thread, Job(timed, job.ended)
+        if job:  # The first job stands for all.
+            self.waiting[0] = thread, Job(functools.partial(policy.measure, job.work), *job[1:])
         self._wakeups = queue.SimpleQueue()
         self._wake_next()
         try:
             self._wakeups.get(timeout=seconds)
-            was_in_vain = self._slept > SLEEP_SECONDS
         except queue.Empty:
-            was_in_vain = True
-        if was_in_vain:
-            _local.no_waits_until = time.monotonic() + seconds / LOST_SHARE
+            policy.note_wait(seconds, sufficed=False)
+        else:
+            policy.note_wait(seconds, sufficed=True)
         self._wakeups = None
-        if self.waiting:
-            self._watchdog = self.loop.call_later(SERIAL_SECONDS - seconds, self._start_overlapping)
-        self._deliver_results()
 
-    def _note_sleep(self, work: Callable[[], Any]) -> Any:
-        before = time.monotonic() - time.thread_time()
-        try:
-            return work()
-        finally:
-            self._slept = time.monotonic() - time.thread_time() - before
-
-    def _wake_and_watch(self) -> None:
+    def _start_overlapping(self) -> None:
+        self._overlapping = True
         # The length is read first, since the woken threads may empty the queue at once.
         if len(self.waiting) > 1:
             self._watchdog = self.loop.call_later(SERIAL_SECONDS, self._start_overlapping)
         self._wake_next()
-
-    def _start_overlapping(self) -> None:
-        self._overlapping = True
-        self._wake_and_watch()
         self._deliver_results()
+        while self._undelivered:
+            _settle(self._undelivered.pop())
 
     def _wake_next(self) -> bool:
         while True:
@@ -203,8 +198,15 @@ class ThreadDispatcher:
             self.loop.call_soon_threadsafe(self._deliver_results)
 
     def _deliver_results(self) -> None:
-        if self._watchdog and not self.waiting:
-            self._watchdog.cancel()
         while self._finished:
             job, outcome = self._finished.popleft()
             job.ended.set_result(outcome)
+            self._undelivered.discard(job.ended_or_slow)
+            _settle(job.ended_or_slow)
+        if self._watchdog and not (self.waiting or self._undelivered):
+            self._watchdog.cancel()
+
+
+def _settle(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
