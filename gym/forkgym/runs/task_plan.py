@@ -103,7 +103,7 @@ async def _select_tasks(
     )
     shaping = _shaping_of(env, part, request)
     if part.task_ids:
-        chosen = [await env.task(task_id, part.split) for task_id in part.task_ids]
+        chosen = [await env.task(task_id, part.split) for task_id in part.task_ids][: part.limit]
     else:
         split = env.split(part.split)
         tasks = itertools.islice((await env.tasks(split)).values(), part.limit)
@@ -111,7 +111,7 @@ async def _select_tasks(
         if not chosen:
             raise BadRequest(f"The split {split} of {env.name} has no tasks. Choose another.")
     shard, shards = request.plan.shard_numbers()
-    if not (chosen := chosen[: part.limit][shard::shards]):
+    if not (chosen := chosen[shard::shards]):
         raise BadRequest(
             f"{env.name} has no task left for shard {request.plan.shard}. Use fewer shards."
         )
