@@ -1,7 +1,7 @@
 """Lists the agents, each with the condition under which a run uses it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from forkgym.agents.default import DefaultAgent
 from forkgym.agents.hosted_model import HostedAgent
@@ -13,8 +13,7 @@ from forkgym.engines.hosted_api import HostedModel
 from forkgym.engines.protocol import Engine
 
 
-@dataclass(frozen=True, slots=True)
-class RunFacts:
+class RunFacts(NamedTuple):
     """Holds what the choice of an agent may depend on."""
 
     env: str
@@ -24,8 +23,7 @@ class RunFacts:
     sampler: str
 
 
-@dataclass(frozen=True, slots=True)
-class AgentEntry:
+class AgentEntry(NamedTuple):
     """Says how an agent is built, and when it applies."""
 
     build: Callable[[AgentSetup], Agent]

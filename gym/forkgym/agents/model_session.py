@@ -7,7 +7,6 @@ import contextlib
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
 
 from forkgym.agents import prefix_limits
@@ -87,7 +86,7 @@ class ModelSession(ABC):
 
     def offer(self, tools: Sequence[Mapping[str, Any]]) -> None:
         """Show the model `tools` from its next reply on, in place of those that it has."""
-        self.setup = replace(self.setup, tools=tools)
+        self.setup = self.setup._replace(tools=tools)
 
     async def query(self) -> Message | None:
         """Return the model's next reply, or None if it is paused and another query must finish it.

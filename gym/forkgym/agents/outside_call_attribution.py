@@ -10,7 +10,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -69,7 +68,7 @@ def outside_traces(
             count = _calls_until_source(exchanges, count, turn.action)
         played[turn.player or owners[count]].append(turn)
     return [
-        replace(_trace(name, own[name], played[name], seconds), parent=parent, role=roles[name])
+        _trace(name, own[name], played[name], seconds)._replace(parent=parent, role=roles[name])
         for name, parent in parents.items()
     ]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from forkgym.agents.default import DefaultAgent
 from forkgym.agents.model_session import TokenSession
@@ -34,7 +36,7 @@ class ThreadedSession(TokenSession):
     def __init__(self, setup: AgentSetup) -> None:
         assert setup.threads
         self._tags, self._max_threads = setup.threads.thread_tags, setup.threads.max_threads
-        super().__init__(replace(setup, pauses=[f"</{self._tags.goal}>"]))
+        super().__init__(setup._replace(pauses=[f"</{self._tags.goal}>"]))
         self.parts: tuple[ReplyPart, ...] = ()
         self.critical_path = 0
 

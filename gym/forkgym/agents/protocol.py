@@ -7,7 +7,6 @@ it an entry in `catalog.py`. A search can use the agent if it also satisfies `Fo
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from forkgym.agents.rollout_settings import RolloutSettings
@@ -23,8 +22,7 @@ if TYPE_CHECKING:
     from forkgym.engines.hosted_api import HostedModel
 
 
-@dataclass(frozen=True, slots=True)
-class AgentSetup:
+class AgentSetup(NamedTuple):
     """Holds everything that the agent of one rollout is built from."""
 
     first: State

@@ -7,7 +7,6 @@ import logging
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from forkgym.agents.default import DefaultAgent
@@ -188,7 +187,7 @@ def _as_player(trace: AgentTrace, last: State) -> AgentTrace:
     """Give the trace of a player its reward and its role."""
     if trace.name not in last.player_rewards:
         return trace
-    return replace(trace, reward=last.player_rewards[trace.name], role=trace.name.partition(":")[0])
+    return trace._replace(reward=last.player_rewards[trace.name], role=trace.name.partition(":")[0])
 
 
 def failure_from(error: Exception) -> Failure:

@@ -85,8 +85,8 @@ class SelfPlayAgent:
         seed = derive_seed(self._seed, session.names.index(player))
         settings = self._setup.settings.model_copy(update={"seed": seed})
         first = replace(self.state, observation=messages)
-        setup = replace(self._setup, first=first, settings=settings, pauses=())
-        agent = self._build(setup if tools is None else replace(setup, tools=tools))
+        setup = self._setup._replace(first=first, settings=settings, pauses=())
+        agent = self._build(setup if tools is None else setup._replace(tools=tools))
         if not isinstance(agent, ForkableAgent):
             raise BadRequest(
                 f"The agent {type(agent).__name__} runs a loop of its own, so it cannot take turns "
@@ -133,7 +133,7 @@ class GameSession(ModelSession):
             for trace in agent.model.traces() if agent else [AgentTrace(MAIN_AGENT, ())]:
                 parent = trace.parent and trace.parent.replace(MAIN_AGENT, name, 1)
                 own_name = trace.name.replace(MAIN_AGENT, name, 1)
-                traces.append(replace(trace, name=own_name, parent=parent))
+                traces.append(trace._replace(name=own_name, parent=parent))
         return traces
 
     def fork(self, seed: int) -> Self:

@@ -154,7 +154,7 @@ class _Agent:
         tools = self._current_tools(names)
         first = replace(setup.first, episode_id=f"{self.world.state.episode_id}-{name}")
         settings = setup.settings.model_copy(update={"seed": derive_seed(self.model.seed, name)})
-        setup = replace(setup, first=first, tools=tools, settings=settings, pauses=())
+        setup = setup._replace(first=first, tools=tools, settings=settings, pauses=())
         model = (HostedSession if isinstance(setup.engine, HostedModel) else TokenSession)(setup)
         model.tokens_allowed = share
         assert isinstance(spec.prompt, list)
@@ -184,8 +184,8 @@ class _Agent:
             if child.world is not self.world:
                 forks[child.name], info["kept"] = tuple(child.world.steps), False
                 incidents += child.world.new_incidents
-            own = replace(own, name=child.name, parent=self.name, role="subagent", info=info)
-            traces += [replace(own, stop_reason=child.outcome), *descendants]
+            own = own._replace(name=child.name, parent=self.name, role="subagent", info=info)
+            traces += [own._replace(stop_reason=child.outcome), *descendants]
             tokens += child.share - (child.model.tokens_allowed or 0)
             for name, count in incidents.items():
                 model.count_incident(name, count)
@@ -204,7 +204,7 @@ class _Agent:
             self.model.count_incident("keep_conflict")
             return SubagentResult(name, CONFLICT, "conflict")
         traces = tuple(
-            replace(trace, info={**trace.info, "kept": True}) if trace.name == name else trace
+            trace._replace(info={**trace.info, "kept": True}) if trace.name == name else trace
             for trace in (_with_rewards(trace, steps, rewards) for trace in record.traces)
         )
         forks = {other: steps for other, steps in record.forks.items() if other != name}
@@ -228,7 +228,7 @@ def _with_rewards(
             turns[number] = turns[number]._replace(reward=reward)
         elif reward is not None:
             turns[number] = turns[number]._replace(reward=(turns[number].reward or 0.0) + reward)
-    return replace(trace, turns=tuple(turns))
+    return trace._replace(turns=tuple(turns))
 
 
 @dataclass(kw_only=True)

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from forkgym.environment import Message
 from forkgym.episode import PlayedTurn
@@ -17,8 +16,7 @@ from forkgym.records import MAIN_AGENT, AgentRecord, TokenSequence, Turn
 from forkgym.tokens.call_tree import ModelCall, placed_sequences
 
 
-@dataclass(frozen=True)
-class AgentTrace:
+class AgentTrace(NamedTuple):
     """Holds what one agent did in an episode. `AgentRecord` explains most of the fields."""
 
     name: str
@@ -30,7 +28,7 @@ class AgentTrace:
     role: str | None = None
     reward: float | None = None
     stop_reason: str | None = None
-    info: Mapping[str, Any] = field(default_factory=dict)
+    info: Mapping[str, Any] = {}
     earlier_conversations: Sequence[Sequence[Message]] = ()
 
 

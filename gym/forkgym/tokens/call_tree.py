@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from itertools import pairwise
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from forkgym.records import TokenSequence, TokenSpan, VersionSpan
 from forkgym.tokens.generation_request_and_result import ExpertRoutes, Generation, check_generation
@@ -19,8 +21,13 @@ from forkgym.tokens.routed_experts import checked_slice, join_slices
 _UNPLACED = -1
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Context:
+class _Node(Struct, frozen=True, eq=False):
+    """Is immutable, and equal only to itself. It is far quicker to make than a frozen dataclass."""
+
+    __repr__ = object.__repr__  # The usual one would print every earlier call.
+
+
+class Context(_Node, frozen=True):
     """The prompt of a call: every token of the `parent` call, if any, and then those `given`."""
 
     parent: ModelCall | None
@@ -85,8 +92,7 @@ class Context:
         )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ModelCall:
+class ModelCall(_Node, frozen=True):
     """One finished call. `end` is the length of its prompt and its `sampled` tokens together."""
 
     number: int

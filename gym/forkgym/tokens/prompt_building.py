@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from forkgym.errors import BadRequest
 from forkgym.tokens.call_tree import Context, ModelCall
@@ -17,8 +16,7 @@ History = Literal["append", "template"]
 Messages = Sequence[Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
-class PromptBuilder:
+class PromptBuilder(NamedTuple):
     """Builds the prompts of one conversation, whose tools and template variables stay the same."""
 
     tokenizer: Tokenizer

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from forkgym.errors import BadRequest
 from forkgym.formats.incremental_detokenizer import TextReader
@@ -115,7 +116,7 @@ class Transcript:
     def offer(self, tools: Sequence[Mapping[str, Any]]) -> None:
         """Replace the tools. The template then renders the next prompt, which starts a sequence."""
         require_readable(self.builder.tokenizer, tools=bool(tools))
-        self.builder, self._tools_changed = replace(self.builder, tools=tools), True
+        self.builder, self._tools_changed = self.builder._replace(tools=tools), True
 
     def restart(self, messages: Messages, observed_tokens: int) -> None:
         """Replace the context with `messages`, in place of an `observe`. This starts a sequence.
