@@ -227,8 +227,7 @@ class Store:
         db = self._db
         if not version:
             schema.prepare_new_file(db)
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = FULL")  # A power cut must not take back a delivered seq.
+        schema.prepare_writer(db)
         if not version:
             with db:
                 schema.begin_format(db, 0)
