@@ -1,8 +1,10 @@
 """CPU for a model turn and bytes for a rollout, end to end, against an engine with no latency.
 
 A round has 160 turns of each rollout length, with at most 64 rollouts in flight. Both sides call a
-mock vLLM, whose CPU is not counted. The observed passages repeat, as in a long run, so forkgym's
-cache of tokenized words is warm.
+mock vLLM, whose CPU is not counted. The observed passages repeat, as in a long run, so forkgym has
+their words cached, and whole first prompts too. That flatters one-turn rollouts, so those are also
+measured with a first prompt that no earlier group had, both in groups of 8 and singly. NeMo Gym
+caches nothing and collects each rollout by itself, so its one figure serves for all three.
 
 forkgym's figure covers the service with a blocking environment, tokenizing, the store and a client
 that reads the groups. NeMo Gym's figure covers the four servers that a rollout passes through, and
@@ -30,10 +32,17 @@ from benchmarks.processes import cpu_now
 from benchmarks.rollouts import servers
 from benchmarks.rollouts.figures import Targets, ratio, row
 
-CONCURRENCY = 64
+CONCURRENCY, GROUP_SIZE = 64, 8
 NO_BARS = {"TQDM_DISABLE": 1}
 OURS, IDS_ON, IDS_OFF = "forkgym", "NeMo Gym", "NeMo Gym, token ids off"
-TIMES_CHEAPER = {(IDS_ON, 1): 8, (IDS_ON, 40): 25, (IDS_OFF, 1): 3, (IDS_OFF, 40): 3}
+NEW_GROUPS, NEW_SINGLES = "forkgym, new prompts, groups of 8", "forkgym, new prompts, singly"
+TIMES_CHEAPER = {
+    (OURS, IDS_ON, 1): 8,
+    (NEW_GROUPS, IDS_ON, 1): 8,
+    (OURS, IDS_ON, 40): 25,
+    (OURS, IDS_OFF, 1): 3,
+    (OURS, IDS_OFF, 40): 3,
+}
 
 
 @dataclass
@@ -46,6 +55,7 @@ class Side:
 
     def collect(self, rollouts: int, length: int) -> tuple[float, float]:
         """The milliseconds of CPU for a turn, and the bytes stored for a rollout."""
+        rollouts += -rollouts % self.request.get("group_size", 1)  # Groups are whole.
         size, cpu = self.stored_bytes(), sum(map(self.cpu_of, self.pids))
         asked = {"rollouts": rollouts, "length": length, "concurrency": CONCURRENCY}
         print(json.dumps(asked | dict(self.request)), file=self.collector.stdin, flush=True)
@@ -73,14 +83,17 @@ def collector(
             process.kill()
 
 
-def forkgym_side(engine: servers.Engine, stack: contextlib.ExitStack) -> Side:
+def forkgym_side(
+    engine: servers.Engine, stack: contextlib.ExitStack, env: str = "Passages", group_size: int = 1
+) -> Side:
     state = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     flags = ("--model-url", engine.url, "--state-dir", state)
-    env = servers.environment("Passages")
-    service = stack.enter_context(servers.forkgym(env, *flags, variables=engine.variables))
+    started = servers.forkgym(servers.environment(env), *flags, variables=engine.variables)
+    service = stack.enter_context(started)
     command = [sys.executable, servers.SIDE / "collector.py", service.url]
     reader = stack.enter_context(collector(command, state, {}))
-    return Side(reader, [service.pid, reader.pid], lambda: _stored_bytes(state), {})
+    request = {"group_size": group_size}
+    return Side(reader, [service.pid, reader.pid], lambda: _stored_bytes(state), request)
 
 
 def _stored_bytes(state: Path) -> int:
@@ -118,11 +131,15 @@ def measure(options: Namespace, targets: Targets) -> None:
         engine = stack.enter_context(servers.engine(options.tokenizer, options.lengths))
         sides = {OURS: forkgym_side(engine, stack)}
         sides |= nemo_sides(options.nemo_gym, engine, stack) if options.nemo_gym else {}
-        for side in sides.values():
-            for length in options.lengths:  # To warm up.
+        by_length = {length: dict(sides) for length in options.lengths}
+        if 1 in by_length:
+            by_length[1][NEW_GROUPS] = forkgym_side(engine, stack, "NewPrompts", GROUP_SIZE)
+            by_length[1][NEW_SINGLES] = forkgym_side(engine, stack, "NewPrompts")
+        for length, sides in by_length.items():  # To warm up.
+            for side in sides.values():
                 side.collect(max(min(CONCURRENCY, options.turns) // length, 1), length)
         for number in range(1, options.rounds + 1):
-            for length in options.lengths:
+            for length, sides in by_length.items():
                 for name, side in sides.items():
                     milliseconds, stored = side.collect(max(options.turns // length, 1), length)
                     cpu[name, length].append(milliseconds)
@@ -132,11 +149,13 @@ def measure(options: Namespace, targets: Targets) -> None:
     for (name, length), costs in cpu.items():
         stored = f"{median(size[name, length]) / 1000:7.1f} KB a rollout"
         row(f"{name}, length {length}", f"{median(costs):6.2f} ms a turn", stored)
-    for (name, length), least in TIMES_CHEAPER.items():
-        if (name, length) in cpu:
-            times = ratio(cpu[name, length], cpu[OURS, length])
-            claim = f"length {length}: {least} times less CPU than {name}"
+    for (ours, peer, length), least in TIMES_CHEAPER.items():
+        if (peer, length) in cpu:
+            times = ratio(cpu[peer, length], cpu[ours, length])
+            claim = f"length {length}: {ours} takes {least} times less CPU than {peer}"
             targets.check(claim, times.value >= least, times)
+    if (IDS_ON, 1) in cpu:
+        row(f"{NEW_SINGLES}: times cheaper ", ratio(cpu[IDS_ON, 1], cpu[NEW_SINGLES, 1]))
     if (IDS_ON, 40) in size:
         times = ratio(size[IDS_ON, 40], size[OURS, 40])
         targets.check(f"length 40: 10 times fewer bytes than {IDS_ON}", times.value > 10, times)

@@ -8,17 +8,19 @@ from forkgym.client import Client
 BATCH = 32
 
 with Client(sys.argv[1]) as client:
-    for asked in map(json.loads, sys.stdin):
+    env = client.envs()[0]["name"]
+    for number, asked in enumerate(map(json.loads, sys.stdin)):
         group_size = asked.get("group_size", 1)
         groups = asked["rollouts"] // group_size
         run = client.start_run(
-            "passages",
+            env,
             split=str(asked["length"]),
             limit=groups,
             group_size=group_size,
             concurrency=asked["concurrency"],
             max_turns=asked["length"],
             agent=asked.get("agent"),
+            seed=number << 20,  # Its groups' seeds count up from here.
         )
         reward = turns = sampled = 0
         for count, group in enumerate(run.groups(consumer="trainer"), 1):

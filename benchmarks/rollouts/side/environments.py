@@ -68,3 +68,10 @@ class Passages(Environment):
     def _passage(self) -> str:
         observations = workload()["observations"]
         return observations[self.at % len(observations)]["text"]
+
+
+class NewPrompts(Passages):
+    """Begins with the group's seed, so that no two groups have the same prompt."""
+
+    def reset(self, task: Task, seed: int) -> str:
+        return f"{seed}\n{super().reset(task, seed)}"

@@ -13,11 +13,13 @@ from __future__ import annotations
 import logging
 import random
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import reduce
 from itertools import islice
 from operator import iadd
 from typing import Any
+
+from forkgym.tokens.text_to_tokens_cache import Encode, TokenCache
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +47,6 @@ CHECK_FRAGMENTS = (
     *("\xe9", "e\u0301", "\xa0", "\x85", "\u2019s", "\u017f", "\u0663", "\u4e2d", "\U0001f600"),
 )
 CHECK_TEXTS = 128
-
-Encode = Callable[[str], list[int]]
 
 
 def with_cache(encode: Encode, spec: Mapping[str, Any], aliases: Collection[str]) -> Encode:
@@ -96,10 +96,10 @@ class BpeCache:
         pattern = pattern.replace(r"\p{L}", "A-Za-z").replace(r"\p{N}", "0-9")
         self._word = re.compile(pattern, re.ASCII)
         self._alias, self._added = _any_of(aliases), _any_of(added)
-        self._words = _TokenTable(encode)
-        self._first_pieces = _TokenTable(self._encode_piece)
+        self._words = _table(encode)
+        self._first_pieces = _table(self._encode_piece)
         # Splitting at a break drops its space, so these keys lack it.
-        self._later_pieces = _TokenTable(lambda text: self._encode_piece(" " + text))
+        self._later_pieces = _table(lambda text: self._encode_piece(" " + text))
 
     def encode(self, text: str) -> list[int]:
         if self._added.search(text):  # An added token may span word boundaries.
@@ -120,21 +120,8 @@ class BpeCache:
         return reduce(iadd, map(self._words.__getitem__, words), [])
 
 
-class _TokenTable(dict[str, tuple[int, ...]]):
-    """Maps a text to its tokens. It encodes a missing text, and starts afresh when it is full."""
-
-    def __init__(self, encode: Encode) -> None:
-        self._encode, self._characters = encode, 0
-
-    def __missing__(self, text: str) -> tuple[int, ...]:
-        tokens = tuple(self._encode(text))
-        if len(text) <= MAX_PIECE_LENGTH:
-            if self._characters >= MAX_CHARACTERS:
-                self.clear()
-                self._characters = 0
-            self[text] = tokens
-            self._characters += len(text)
-        return tokens
+def _table(encode: Encode) -> TokenCache:
+    return TokenCache(encode, MAX_CHARACTERS, MAX_PIECE_LENGTH)
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:

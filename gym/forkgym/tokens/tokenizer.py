@@ -20,6 +20,7 @@ from forkgym.tokens.injection_safe_encoding import Vocabulary
 from forkgym.tokens.model_files import TOKENIZER_FILES, model_folder
 from forkgym.tokens.prompt import Prompt
 from forkgym.tokens.template_traits import TemplateTraits
+from forkgym.tokens.text_to_tokens_cache import TokenCache
 from forkgym.tokens.vision.image_tokens import ImageTokens
 from forkgym.tokens.vision.registry import load_image_tokens
 
@@ -27,6 +28,7 @@ log = logging.getLogger("forkgym")
 
 UNREADABLE_FORMAT = "unreadable_format"
 CUT_MARKER = "\n[... {} characters cut ...]\n"
+PROMPT_CACHE, LONGEST_CACHED_PROMPT = 1_000_000, 100_000  # These count characters.
 
 
 class Tokenizer:
@@ -43,6 +45,7 @@ class Tokenizer:
         self._template = template
         self._vision = ImageTokens(vocabulary)
         self._token_bytes: dict[int, bytes] = {}
+        self._prompts = TokenCache(vocabulary.encode_markup, PROMPT_CACHE, LONGEST_CACHED_PROMPT)
         self._fit = FormatCheck(vocabulary, template, frozenset(eos_ids)).best_fit(model_format)
         self._adapter, self._format = self._fit.adapter, self._fit.adapter.format
         self._closers = self._format.codec.ids_of(self._format.closers)
@@ -146,7 +149,10 @@ class Tokenizer:
             markup = self._adapter.continuation(shielded, tools, variables)
         if images:
             markup = self._vision.with_markers(markup)
-        token_ids = self._vocabulary.encode_markup(markup)
+        # All the rollouts of a group begin with the same prompt, and later turns differ.
+        token_ids = (
+            list(self._prompts[markup]) if after is None else self._vocabulary.encode_markup(markup)
+        )
         if after in self.end_of_turn_ids:
             del token_ids[: self._closing_length(token_ids, after)]
         prompt = Prompt(token_ids, thinking=self._format.opens_thought(markup))
