@@ -122,3 +122,30 @@ async def test_the_loop_stops_waiting_for_calls_that_sleep(executors, monkeypatc
 
     await executors[0].call(time.sleep, 0.001)
     assert await executors[0].call(wait_for_loop)
+
+
+@pytest.mark.parametrize("kind", ["blocking", "async"])
+async def test_a_hung_call_is_given_up_and_keeps_the_next_from_overlapping_it(kind):
+    free, calls = threading.Event(), []
+
+    async def hang():
+        await asyncio.to_thread(free.wait)
+
+    with contextlib.closing(EpisodeExecutor(0.05)) as executor:
+        with pytest.raises(EnvironmentFailure, match=r"did not return within 0\.05 s"):
+            await executor.call(free.wait if kind == "blocking" else hang)
+        with pytest.raises(EnvironmentFailure, match=r"append\(\) did not return"):
+            await executor.call(calls.append, "early")
+        free.set()
+        executor.timeout = 30
+        await asyncio.gather(*(executor.call(calls.append, n) for n in range(3)))
+    assert calls == [0, 1, 2]
+
+
+async def test_an_environments_own_timeout_is_not_taken_for_the_deadline(executors):
+    def give_up():
+        time.sleep(0.02)
+        raise TimeoutError("the database is busy")
+
+    with pytest.raises(EnvironmentFailure, match="the database is busy"):
+        await executors[0].call(give_up)

@@ -183,3 +183,12 @@ def test_importing_the_model_side_loads_no_heavy_library():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     heavy = {"tokenizers", "jinja2", "huggingface_hub", "aiohttp", "torch", "transformers"}
     assert not heavy.intersection(loaded)
+
+
+def test_a_repeated_prompt_is_unharmed_by_what_callers_did_to_the_last(chat):
+    messages = [user("What is 2 + 2?")]
+    expected = chat.render(messages)
+    for _ in range(3):
+        token_ids = chat.ours.prompt(messages).token_ids
+        assert token_ids == expected
+        token_ids.clear()
