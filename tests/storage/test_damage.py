@@ -229,6 +229,11 @@ async def test_damaged_attempts_summaries_and_token_texts_are_left_out(service, 
         assert ((await tokens())["texts"], str(file) in (await tokens())["damage"]) == (None, True)
         await listed(await client.start_run("tally", limit=1))
         assert (await tokens())["texts"]
+        # The next run also mends damage that comes after the service has found the row intact.
+        sql(file, "UPDATE spellings SET spellings = CAST(substr(spellings, 2) AS BLOB)")
+        assert "The next run" in (await tokens())["damage"]
+        await listed(await client.start_run("tally", limit=1))
+        assert (await tokens())["texts"]
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,8 @@ class StoreReader:
         self.path = path
         self.rows = RowReader(db, has_checksums=version > 1)
         self.groups = GroupReader(self.rows, spool_folder)
+        # Comparing with the last intact copy is far quicker than decompressing a vocabulary again.
+        self._intact_token_bytes: bytes | None = None
 
     def runs(self) -> list[StoredRun]:
         """Return every run, oldest first."""
@@ -130,8 +132,9 @@ class StoreReader:
         for name, dumped in list(
             self.rows.matching(checksummed_rows.TOKEN_BYTES, "tokenizer = ?", tokenizer)
         ):
-            if name == tokenizer and _decompresses(dumped):
-                return bytes(dumped)
+            if name == tokenizer and (dumped == self._intact_token_bytes or _decompresses(dumped)):
+                self._intact_token_bytes = bytes(dumped)
+                return self._intact_token_bytes
         return None
 
     def _parse_rows(

@@ -69,7 +69,6 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.path = folder / schema.FILE
         self._deleted: set[int] = set()
-        self._saved_tokenizers: set[str] = set()
         self._next_rebuild = self._has_room_until = 0.0
         self._noted_versions = self._saved_versions = b""
         with contextlib.ExitStack() as undo:
@@ -151,18 +150,12 @@ class Store:
             self._thread.submit(self._save_versions)
 
     async def save_token_bytes(self, tokenizer: str, dump: Callable[[], bytes]) -> None:
-        """Store the bytes of a tokenizer's tokens under its fingerprint, unless they are intact.
-
-        Checking them means decompressing the whole vocabulary, so only the first call does that.
-        """
-        if tokenizer in self._saved_tokenizers:
-            return
+        """Store the bytes of a tokenizer's tokens under its fingerprint, unless they are intact."""
         if not await self.read(lambda store: store.token_bytes(tokenizer)):
             row = tokenizer, await asyncio.to_thread(dump)
             await self._write(
                 lambda db: checksummed_rows.write(db, checksummed_rows.TOKEN_BYTES, [row])
             )
-        self._saved_tokenizers.add(tokenizer)
 
     async def delete(self, run: int) -> None:
         def write(db: sqlite3.Connection) -> None:
@@ -248,7 +241,6 @@ class Store:
         self._next_rebuild = time.monotonic() + REBUILD_PAUSE_SECONDS
         rebuild_damaged_store.rebuild(self._reader)
         self._db.close()
-        self._saved_tokenizers.clear()
         self._open()
 
     def _prune(self, run: int, last: int) -> None:
