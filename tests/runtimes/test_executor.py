@@ -1,6 +1,7 @@
 """Tests the executors of many episodes, whose blocking calls come in together."""
 
 import asyncio
+import collections
 import contextlib
 import decimal
 import threading
@@ -149,3 +150,47 @@ async def test_an_environments_own_timeout_is_not_taken_for_the_deadline(executo
 
     with pytest.raises(EnvironmentFailure, match="the database is busy"):
         await executors[0].call(give_up)
+
+
+async def test_an_async_method_that_never_yields_has_a_deadline_too():
+    async def stall():
+        time.sleep(0.06)
+
+    with (
+        contextlib.closing(EpisodeExecutor(0.05)) as executor,
+        pytest.raises(EnvironmentFailure, match=r"stall\(\) did not return"),
+    ):
+        await executor.call(stall)
+
+
+async def test_the_blocking_and_async_halves_of_a_call_share_one_deadline():
+    def halves():
+        time.sleep(0.07)
+        return asyncio.sleep(0.07)
+
+    with (
+        contextlib.closing(EpisodeExecutor(0.1)) as executor,
+        pytest.raises(EnvironmentFailure, match=r"halves\(\) did not return"),
+    ):
+        await executor.call(halves)
+
+
+async def test_a_result_that_comes_just_after_a_delivery_is_not_left_behind():
+    """A thread wakes the loop only if no job waits, and otherwise relies on the watchdog."""
+    loop = asyncio.get_running_loop()
+    dispatcher = episode_threads.ThreadDispatcher(loop)
+    job = episode_threads.Job(int, loop.create_future(), loop.create_future())
+
+    class Interleaved(collections.deque):
+        def __bool__(self):
+            if (was_filled := len(self) > 0) or not dispatcher.waiting:
+                return was_filled
+            self.append((job, (7, None)))  # One job ends, and then the last begins and hangs.
+            dispatcher.waiting.clear()
+            return False
+
+    dispatcher._finished = Interleaved()
+    dispatcher.waiting.append((episode_threads.EpisodeThread(), None))
+    dispatcher._watchdog = loop.call_later(0, dispatcher._start_overlapping)
+    dispatcher._deliver_results()
+    assert await asyncio.wait_for(job.ended, 5) == (7, None)

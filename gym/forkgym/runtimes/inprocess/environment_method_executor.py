@@ -14,7 +14,7 @@ from forkgym.runtimes.env_adapter.plain_results import plain_error
 from forkgym.runtimes.inprocess.episode_threads import EpisodeThread, Outcome
 from forkgym.runtimes.inprocess.to_thread_job_tracking import record_executor_jobs
 from forkgym.runtimes.protocol import EnvironmentFailure
-from forkgym.runtimes.service_calls.deadline import timeout_apart_from_calls
+from forkgym.runtimes.service_calls.deadline import time_apart_from_calls, timeout_apart_from_calls
 from forkgym.runtimes.time_limits import wait_reasons
 from forkgym.runtimes.time_limits.lock_waits import Call, CallsByLoop
 
@@ -56,10 +56,11 @@ class EpisodeExecutor:
         An error in either is raised as `EnvironmentFailure`. `cancel` says whether an async method
         is cancelled when its caller is.
         """
+        due = time_apart_from_calls() + self.timeout
         try:
             if self.running:
-                await self._within_deadline(self.idle())
-            result = await self._run(method, arguments, cancel)
+                await _wait_until(due, self.idle())
+            result = await self._run(method, arguments, cancel, due)
             return then(result) if then else result
         except _Late:
             raise EnvironmentFailure(
@@ -99,7 +100,7 @@ class EpisodeExecutor:
             self._episode_thread = None
 
     async def _run(
-        self, method: Callable[..., Any], arguments: tuple[Any, ...], cancel: bool
+        self, method: Callable[..., Any], arguments: tuple[Any, ...], cancel: bool, due: float
     ) -> Any:
         self.running, abandoned = _name(method), False
         call = CALLS.current().begin(self.blocked_on)
@@ -121,10 +122,10 @@ class EpisodeExecutor:
             else:
                 self._episode_thread = self._episode_thread or EpisodeThread.take()
                 job = self._episode_thread.run(begin)
-                result = await self._result_of(job.ended, job.ended_or_slow)
+                result = await self._result_of(job.ended, job.ended_or_slow, due)
             if inspect.isawaitable(result):
                 task = asyncio.create_task(self._await_outcome(result), context=self._context)
-                result = await self._result_of(task, asyncio.sleep(0))
+                result = await self._result_of(task, asyncio.sleep(0), due)
             return result
         except (asyncio.CancelledError, _Late):
             abandoned = call.abandoned = True
@@ -136,7 +137,9 @@ class EpisodeExecutor:
             if not abandoned:
                 self._end_call(call)
 
-    async def _result_of(self, work: asyncio.Future[Outcome], short_wait: Awaitable[None]) -> Any:
+    async def _result_of(
+        self, work: asyncio.Future[Outcome], short_wait: Awaitable[None], due: float
+    ) -> Any:
         """Wait for `work` without ever cancelling it, and return or raise its outcome.
 
         Most work ends within `short_wait`, and then needs neither a timer nor a shield.
@@ -144,20 +147,15 @@ class EpisodeExecutor:
         self._work = work
         await short_wait
         if not work.done():
-            await self._within_deadline(asyncio.shield(work))
+            await _wait_until(due, asyncio.shield(work))
+        elif time_apart_from_calls() > due:  # The work blocked the event loop all that time.
+            raise _Late
         result, error = work.result()
         if isinstance(error, Exception):
             raise error
         if error:
             raise RuntimeError(f"The environment raised {error!r}.") from error
         return result
-
-    async def _within_deadline(self, awaited: Awaitable[object]) -> None:
-        try:
-            async with timeout_apart_from_calls(self.timeout):
-                await awaited
-        except TimeoutError:
-            raise _Late from None
 
     async def _await_outcome(self, call: Awaitable[Any]) -> Outcome:
         self._executor_jobs = set()
@@ -202,6 +200,15 @@ class _DiscardableCoroutine:
 
     def __del__(self) -> None:
         self._coroutine.close()
+
+
+async def _wait_until(due: float, awaited: Awaitable[object]) -> None:
+    """Wait for `awaited`, and raise `_Late` once `time_apart_from_calls` reaches `due`."""
+    try:
+        async with timeout_apart_from_calls(due - time_apart_from_calls()):
+            await awaited
+    except TimeoutError:
+        raise _Late from None
 
 
 def _name(method: Callable[..., Any]) -> str:

@@ -198,12 +198,14 @@ class ThreadDispatcher:
             self.loop.call_soon_threadsafe(self._deliver_results)
 
     def _deliver_results(self) -> None:
+        # This is read first, since a job that ends while others wait relies on the watchdog.
+        all_began = not self.waiting
         while self._finished:
             job, outcome = self._finished.popleft()
             job.ended.set_result(outcome)
             self._undelivered.discard(job.ended_or_slow)
             _settle(job.ended_or_slow)
-        if self._watchdog and not (self.waiting or self._undelivered):
+        if self._watchdog and all_began and not self._undelivered:
             self._watchdog.cancel()
 
 

@@ -24,9 +24,6 @@ class _ExtendedTimeout:
         self._timer.cancel()
         await self._timeout.__aexit__(*error)
 
-    def expired(self) -> bool:
-        return self._timeout.expired()
-
     def _clock(self) -> float:
         return time.monotonic() - self._scope.seconds_waited
 
@@ -36,6 +33,12 @@ class _ExtendedTimeout:
             self._timer = asyncio.get_running_loop().call_later(delay, self._check)
         else:
             self._timeout.reschedule(0)
+
+
+def time_apart_from_calls() -> float:
+    """Work like `time.monotonic`, but stand still while a service call is pending."""
+    scope = call_scope.get()
+    return time.monotonic() - (scope.seconds_waited if scope else 0.0)
 
 
 def timeout_apart_from_calls(seconds: float | None) -> asyncio.Timeout | _ExtendedTimeout:
