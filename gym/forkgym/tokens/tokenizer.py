@@ -149,7 +149,7 @@ class Tokenizer:
             markup = self._adapter.continuation(shielded, tools, variables)
         if images:
             markup = self._vision.with_markers(markup)
-        # All the rollouts of a group begin with the same prompt, and later turns differ.
+        # Whole prompts repeat, as all the rollouts of a group begin alike. Continuations rarely do.
         token_ids = (
             list(self._prompts[markup]) if after is None else self._vocabulary.encode_markup(markup)
         )
