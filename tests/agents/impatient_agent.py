@@ -14,7 +14,10 @@ class ImpatientAgent:
         previous = None
         while not episode.state.done:
             action = action_from(await self.model.query())
+            tools = episode.tools
             state = await episode.step(action)
+            if episode.tools != tools:
+                self.model.offer(episode.tools)
             self.model.observe(state.observation)
             if action == previous:
                 return

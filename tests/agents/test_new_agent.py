@@ -83,6 +83,18 @@ async def test_the_example_sees_the_whole_conversation_after_a_prefix(scripted, 
     assert said == ["Walk a.", "9", "at 9", "9", "at 99", "9", "at 999"]
 
 
+async def test_the_example_shows_the_model_tools_that_a_step_adds(scripted, add_agent):
+    def policy(prompt, sampling):
+        name = "glue" if '"glue"' in prompt else "hammer"
+        call = f'<tool_call>{{"name": "{name}", "arguments": {{}}}}</tool_call>'
+        return "Done." if "Go on." in prompt else call
+
+    add_agent(ImpatientAgent, "workshop")
+    async with scripted(policy, f"{ENVS / 'changing_tools.py'}:Workshop") as client:
+        (group,) = await listed(await client.start_run("workshop", task_ids=["hammer"]))
+    assert group["rollouts"][0]["reward"] == 1
+
+
 async def test_the_examples_rollouts_can_be_rescored(scripted, add_agent, tmp_path):
     add_agent(ImpatientAgent)
     async with scripted(always_nine, WALK) as client:

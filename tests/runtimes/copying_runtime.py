@@ -46,7 +46,8 @@ class CopyingRuntime(Runtime):
     async def open(self, split, task, seed):
         with reported_errors():
             environment = self.env_spec.build()
-            return CopyingInstance(environment), checks.opening(environment.reset(task, seed))
+            opening = environment.reset(copy.deepcopy(task), seed)
+            return CopyingInstance(environment), checks.opening(opening)
 
 
 class CopyingInstance:

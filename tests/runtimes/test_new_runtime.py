@@ -25,7 +25,7 @@ class Adder(Environment):
         return [Task("five", {"goal": 5})]
 
     def reset(self, task, seed):
-        self.total, self.goal = 0, task.data["goal"]
+        self.total, self.data = 0, task.data
         return "Add."
 
     def step(self, action):
@@ -33,7 +33,7 @@ class Adder(Environment):
         return Step(str(self.total))
 
     def reward(self):
-        return {"reward/success": self.total == self.goal}
+        return {"reward/success": self.total == self.data["goal"]}
 """
 
 
@@ -67,6 +67,13 @@ async def episode(load_adder, monkeypatch):
     await episode.reset(*await env.task("five", None), seed=0)
     yield episode
     await env.stop()
+
+
+async def test_the_example_gives_each_episode_its_own_task(episode):
+    split, task = await episode.env.task("five", None)
+    instance, _ = await episode.env.runtime.open(split, task, 0)
+    instance.environment.data["goal"] = 6
+    assert task.data == {"goal": 5}
 
 
 async def test_the_example_reports_a_crash_as_the_environments_failure(episode):
