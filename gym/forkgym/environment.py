@@ -206,7 +206,7 @@ class Environment:
 
     async def call_tools_async(self, action: Action) -> Step:
         """Do `call_tools` for an async `step`. In the service, a blocking tool gets a thread."""
-        return await run_calls_async(self, action, self.isolation in ("none", "container"))
+        return await run_calls_async(self, action, self.isolation not in ("process", "sandbox"))
 
     def call_backend(self, function: str, /, *arguments: Any, **named: Any) -> Any:
         """Call one of the backend's `functions` on this episode's world, from `reset` or `step`.

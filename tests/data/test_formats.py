@@ -218,7 +218,7 @@ def test_an_environment_decides_about_its_rows_and_is_quoted_with_the_line(read)
 def test_a_missing_extra_is_named(read, monkeypatch):
     content = parquet(ROWS)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(GymError, match=r"pip install 'forkgym\[data\]'"):
+    with pytest.raises(GymError, match=r"pip install '\.\[data\]'"):
         read("plain.parquet", content)
 
 

@@ -88,7 +88,10 @@ class EnvInstance(Protocol):
     """
 
     async def step(self, action: Action) -> Step:
-        """Play one action. The observation of the result is always a list of messages."""
+        """Play one action. The observation of the result is always a list of messages.
+
+        If `fair_timeout.step_budget` holds a budget, the step must run under `FairTimeout` with it.
+        """
         ...
 
     async def score(self) -> dict[str, float]:
