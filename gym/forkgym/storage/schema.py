@@ -15,7 +15,6 @@ FILE = "runs.sqlite"
 FORMAT_VERSION = 2
 # A long group takes half the CPU to store that it takes with SQLite's 4 KB. Any size can be read.
 PAGE_SIZE = 16384
-LOG_BYTES, CACHE_BYTES = 4 << 20, 2 << 20  # These are SQLite's defaults for 4 KB pages.
 NO_GROUP = -1  # In the stream, this stands for a group that is being sampled again.
 
 FORMAT_1 = """
@@ -103,10 +102,8 @@ def prepare_writer(db: sqlite3.Connection) -> None:
     """Set up the connection that writes. It must come after any `prepare_new_file`."""
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("PRAGMA synchronous = FULL")  # A power cut must not take back a delivered seq.
-    # SQLite counts these two limits in pages, so larger pages would otherwise enlarge both.
-    (page_size,) = db.execute("PRAGMA page_size").fetchone()
-    db.execute(f"PRAGMA wal_autocheckpoint = {LOG_BYTES // page_size}")
-    db.execute(f"PRAGMA cache_size = {CACHE_BYTES // page_size}")
+    # This is SQLite's default of 2 MB, which a new file's larger pages would otherwise multiply.
+    db.execute("PRAGMA cache_size = -2000")
 
 
 def begin_format(db: sqlite3.Connection, version: int) -> None:
