@@ -5,7 +5,6 @@ reinforced_finetune.sh starts a service and runs this script against it.
 
 import csv
 import json
-import os
 import random
 import shutil
 import statistics
@@ -15,9 +14,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any
 
-import httpx
 import torch
 import typer
+from served_model import served_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PreTrainedModel, logging
 from typer import Option
@@ -114,18 +113,6 @@ class Curve:
         row = row | share([passed for _, passed in results])
         row |= share([passed for asked, passed in results if asked not in self.seen], "unseen_")
         return {name: round(value, 3) for name, value in row.items()}
-
-
-def served_model(url: str) -> str:
-    """Return the name or folder of the model that the service was started with."""
-    key = os.environ.get("GYM_API_KEY")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as http:
-        while "still loading" in (reply := http.get("/v1/models")).text:
-            time.sleep(1)
-    if reply.is_error:
-        raise GymError(f"The service has no model to train: {reply.text}")
-    return str(reply.json()["data"][0]["id"])
 
 
 def main(

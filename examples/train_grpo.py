@@ -5,18 +5,16 @@ python examples/train_grpo.py reasoning_gym
 """
 
 import csv
-import os
 import shutil
 import statistics
 import time
 from pathlib import Path
 
-import httpx
 import torch
 import typer
+from served_model import served_model
 from transformers import AutoModelForCausalLM, PreTrainedModel, logging
 
-from forkgym import GymError
 from forkgym.client import Batch, Client, Evaluation, mask_logprob_errors
 
 MAX_RATIO = MAX_ERROR = 2.0
@@ -56,18 +54,6 @@ def held_out(evaluation: Evaluation | None) -> dict[str, float]:
     half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
     low, high = ((share + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1))
     return {"held_out": share, "low": abs(low), "high": high}
-
-
-def served_model(url: str) -> str:
-    """Return the name or folder of the model that the service was started with."""
-    key = os.environ.get("GYM_API_KEY")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as http:
-        while "still loading" in (reply := http.get("/v1/models")).text:
-            time.sleep(1)
-    if reply.is_error:
-        raise GymError(f"The service has no model to train: {reply.text}")
-    return str(reply.json()["data"][0]["id"])
 
 
 def main(
