@@ -6,29 +6,26 @@ import asyncio
 import time
 from typing import Any
 
-from forkgym.runtimes.service_calls.call_scope_and_replay import CallScope, call_scope
+from forkgym.runtimes.service_calls.call_scope_and_replay import call_scope
 
 MIN_CHECK_SECONDS = 0.01
 
 
 class _ExtendedTimeout:
-    def __init__(self, scope: CallScope, seconds: float) -> None:
-        self._scope, self._seconds, self._timeout = scope, seconds, asyncio.timeout(None)
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._timeout = seconds, asyncio.timeout(None)
 
     async def __aenter__(self) -> None:
         await self._timeout.__aenter__()
-        self._due = self._clock() + self._seconds
+        self._due = time_apart_from_calls() + self._seconds
         self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check)
 
     async def __aexit__(self, *error: Any) -> None:
         self._timer.cancel()
         await self._timeout.__aexit__(*error)
 
-    def _clock(self) -> float:
-        return time.monotonic() - self._scope.seconds_waited
-
     def _check(self) -> None:
-        if (left := self._due - self._clock()) > 0:
+        if (left := self._due - time_apart_from_calls()) > 0:
             delay = max(left, MIN_CHECK_SECONDS)
             self._timer = asyncio.get_running_loop().call_later(delay, self._check)
         else:
@@ -44,4 +41,4 @@ def time_apart_from_calls() -> float:
 def timeout_apart_from_calls(seconds: float | None) -> asyncio.Timeout | _ExtendedTimeout:
     """Work like `asyncio.timeout`, but leave out the time spent waiting for service calls."""
     scope = call_scope.get()
-    return _ExtendedTimeout(scope, seconds) if scope and seconds else asyncio.timeout(seconds)
+    return _ExtendedTimeout(seconds) if scope and seconds else asyncio.timeout(seconds)
